@@ -5,7 +5,7 @@ import time
 from hpcdl.engine.status import RunView, StepView
 from hpcdl.spec.base import format_duration
 from hpcdl.store.events import read_failures
-from hpcdl.store.records import Progress
+from hpcdl.store.records import ProgressRecord
 
 _MOST_MISHAPS = 8
 _CAUSES = {
@@ -35,7 +35,7 @@ def detail(step: StepView) -> str:
     return message or (step.reason if step.state in ("waiting", "queued") else "")
 
 
-def _progress(progress: Progress) -> str:
+def _progress(progress: ProgressRecord) -> str:
     """With the count, unless the text has one already or there is nothing to count yet."""
     text = progress.text
     if not progress.total or "/" in text or (text and not progress.done):

@@ -17,7 +17,7 @@ class NotInstalled(Unanswered):
 
 
 @dataclass(frozen=True)
-class Command:
+class Invocation:
     argv: Sequence[str]
     stdin: str = ""
     folder: Path | None = None
@@ -40,7 +40,7 @@ class Answer:
         return Unanswered(f"{self.program} gave no usable answer (exit {self.code}): {self.complaint[:500]}")
 
 
-def run(command: Command, timeout: float, environ: Mapping[str, str] | None = None) -> Answer:
+def run(command: Invocation, timeout: float, environ: Mapping[str, str] | None = None) -> Answer:
     """Raises Unanswered after the timeout, when the command and its children have been killed."""
     program = command.argv[0]
     try:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hpcdl.cluster.commands import Command, run
+from hpcdl.cluster.commands import Invocation, run
 from hpcdl.cluster.nodelists import expand
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site import Site
@@ -68,7 +68,7 @@ def _path_to(leaf: str, parents: dict[str, str]) -> tuple[str, ...]:
     return tuple(path)
 
 
-def _from_output(site: Site, command: Command) -> _Paths:
+def _from_output(site: Site, command: Invocation) -> _Paths:
     answer = run(command, site.command_timeout)
     if answer.code:
         raise answer.failure()
@@ -76,11 +76,11 @@ def _from_output(site: Site, command: Command) -> _Paths:
 
 
 def _from_slurm(site: Site, nodes: Sequence[str]) -> _Paths:
-    return _from_output(site, Command(["scontrol", "show", "topology"]))
+    return _from_output(site, Invocation(["scontrol", "show", "topology"]))
 
 
 def _from_command(site: Site, nodes: Sequence[str]) -> _Paths:
-    return _from_output(site, Command(["bash", "-c", site.topology.command or ""], stdin="\n".join(nodes) + "\n"))
+    return _from_output(site, Invocation(["bash", "-c", site.topology.command or ""], stdin="\n".join(nodes) + "\n"))
 
 
 def _from_file(site: Site, nodes: Sequence[str]) -> _Paths:

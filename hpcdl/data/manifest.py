@@ -19,7 +19,7 @@ class StoredFile(TypedDict):
     xxh3: str
 
 
-class Table(TypedDict):
+class ManifestTable(TypedDict):
     """A little-endian array inside a shard's index file."""
 
     offset: int
@@ -28,7 +28,7 @@ class Table(TypedDict):
 
 
 class IndexFile(StoredFile):
-    tables: dict[str, Table]
+    tables: dict[str, ManifestTable]
 
 
 class Placement(TypedDict, total=False):

@@ -5,7 +5,7 @@ from hpcdl.faults import fault_point
 from hpcdl.steps.job import MOST_TRIES
 from hpcdl.store.atomic import point_link
 from hpcdl.store.events import read_failures
-from hpcdl.store.records import Commit, Result, State, StepState, Task
+from hpcdl.store.records import Commit, Result, State, StepState, TaskRecord
 
 _NOT_THE_USERS_FAULT = ("walltime", "preempted", "node_failure", "hang")
 
@@ -45,7 +45,7 @@ def _after_failure(run: Run, name: str, result: Result) -> State:
     state = run.states[name]
     if result.outcome not in _NOT_THE_USERS_FAULT or result.final:
         errors = sum(attempt.outcome in ("error", "oom") for attempt in state.attempts[state.tries_from :])
-        task = Task.read(run.dir.step(name).attempt(state.attempts[-1]).task)
+        task = TaskRecord.read(run.dir.step(name).attempt(state.attempts[-1]).task)
         return "waiting" if task and not result.final and errors <= task.step.spec.get("retries", 0) else "failed"
     if run.plan.here and result.outcome == "walltime":
         state.message = "the allocation is about to end; run again in another one to go on"

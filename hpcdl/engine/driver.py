@@ -11,7 +11,7 @@ from hpcdl.engine.planning import Draft, Order, draft_plan
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.store.lease import LeaseBusy, lease
-from hpcdl.store.records import Plan, Task
+from hpcdl.store.records import Plan, TaskRecord
 from hpcdl.store.run_dir import RunDir
 
 _SLOWEST_POLL = 60.0
@@ -135,7 +135,7 @@ def _tidy(run: Run) -> None:
     if run.plan.here:
         from hpcdl.job.here import remove_shared_copies
 
-        tasks = [Task.require(run.dir.step(name).attempt(attempt).task) for name, attempt in last.items()]
+        tasks = [TaskRecord.require(run.dir.step(name).attempt(attempt).task) for name, attempt in last.items()]
         if staged := [task for task in tasks if task.here and task.tier in run.site.storage]:
             tiers = {task.tier for task in staged if task.tier}
             remove_shared_copies(run.site, run.dir, tiers, max(task.nodes + task.spare_nodes for task in staged))

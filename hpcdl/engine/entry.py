@@ -19,7 +19,7 @@ from hpcdl.faults import fault_point
 from hpcdl.steps.job import Folders, StepFailed
 from hpcdl.steps.kind import Kind
 from hpcdl.store.hashes import FileHashes
-from hpcdl.store.records import Attempt, Claim, Identity, Result, Task
+from hpcdl.store.records import Attempt, Claim, Identity, Result, TaskRecord
 from hpcdl.store.run_dir import AttemptDir, RunDir
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Entry:
     name: str
     attempt: Attempt
     folder: AttemptDir
-    task: Task
+    task: TaskRecord
     allocation: Allocation
     identity: Identity
     """As last seen, with all its hashes."""
@@ -99,7 +99,7 @@ def enter(folder: RunDir, name: str, token: str) -> Entry | None:
     if attempt is None:
         return None
     own = folder.step(name).attempt(attempt)
-    task = Task.require(own.task)
+    task = TaskRecord.require(own.task)
     nodes = task.choose_nodes(allocation.nodes)
     if not Claim(token=token, job=allocation.job, nodes=nodes, time=time.time()).create(own.claim):
         if (claim := Claim.read(own.claim)) and claim.job == allocation.job:

@@ -10,7 +10,7 @@ from hpcdl.engine.conclude import conclude
 from hpcdl.engine.run import Run
 from hpcdl.spec.base import format_duration
 from hpcdl.steps.commands import log_tail
-from hpcdl.store.records import HEARTBEAT, Attempt, Claim, Job, Outcome, Progress, Result, last_beat
+from hpcdl.store.records import HEARTBEAT, Attempt, Claim, JobRecord, Outcome, ProgressRecord, Result, last_beat
 from hpcdl.store.run_dir import AttemptDir
 
 _ENDINGS = {
@@ -40,7 +40,7 @@ def observe(run: Run, ask: bool, outlived: Collection[str] = ()) -> None:
         run.save(name)
 
 
-def find_job(run: Run, name: str, job: Job) -> list[str] | None:
+def find_job(run: Run, name: str, job: JobRecord) -> list[str] | None:
     """None if the scheduler does not answer."""
     try:
         return run.provider(job.pool).find(run.job_name(name, job.token))
@@ -48,7 +48,7 @@ def find_job(run: Run, name: str, job: Job) -> list[str] | None:
         return None
 
 
-def cancel_job(run: Run, name: str, job: Job) -> bool:
+def cancel_job(run: Run, name: str, job: JobRecord) -> bool:
     """Whether the scheduler has heard it. A job that was submitted twice has two ids."""
     ids = [job.job] if job.job and job.submissions <= 1 else find_job(run, name, job)
     with suppress(Unanswered):
@@ -64,7 +64,7 @@ def give_up(run: Run, name: str, attempt: Attempt, outcome: Outcome, message: st
     Claim(token=attempt.token, time=time.time()).create(folder.claim)
     verdict = None if run.dir.cancelled.exists() else Result.read(folder.verdict)
     (verdict or Result(outcome=outcome, time=time.time(), message=message)).create(folder.result)
-    folder.ballast.unlink(missing_ok=True)
+    folder.disk_reserve.unlink(missing_ok=True)
     _read_records(run, name, attempt)
 
 
@@ -95,7 +95,7 @@ def _read_records(run: Run, name: str, attempt: Attempt) -> None:
             waited = format_duration(run.site.file_grace)
             problem = f"the job ended well, but {missing} did not show up within {waited} (file_grace of the site)"
             result = Result(outcome="error", time=result.time, message=problem, final=True)
-        progress = Progress.read(folder.progress)
+        progress = ProgressRecord.read(folder.progress)
         attempt.progressed = bool(progress and progress.saved)
         conclude(run, name, result)
 

@@ -8,7 +8,7 @@ from hpcdl.engine.run import Run
 from hpcdl.engine.versions import changes, choose_version, hashes_for, reason_to_run, resolve, usable_commit
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.references import BadReference
-from hpcdl.store.records import Identity, Task
+from hpcdl.store.records import Identity, TaskRecord
 
 
 @dataclass(frozen=True)
@@ -53,4 +53,6 @@ def _is_same(run: Run, name: str, identity: Identity, version: str | None) -> bo
     live = run.states[name].attempts[-1]
     if version and live.version:
         return version == live.version
-    return name in run.plan.keep or not changes(Task.require(run.dir.step(name).attempt(live).task).identity, identity)
+    return name in run.plan.keep or not changes(
+        TaskRecord.require(run.dir.step(name).attempt(live).task).identity, identity
+    )

@@ -11,13 +11,13 @@ from hpcdl.cluster.providers.here import held_allocation
 from hpcdl.cluster.sizing import Fit, choose_tier, filled_by_scheduler, fit_job
 from hpcdl.data.sources import folder_size
 from hpcdl.engine.run import Run
-from hpcdl.job.seat import usable_cores
+from hpcdl.job.binding import usable_cores
 from hpcdl.spec.document import read_document
 from hpcdl.spec.site import Site
 from hpcdl.spec.site_files import site_files
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.store.hashes import hash_value
-from hpcdl.store.records import Job
+from hpcdl.store.records import JobRecord
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _check_demand(site: Site, nodes: int, ranks_per_node: int | None, demand: De
         raise Refused(f"one command needs {demand.least} cores, and {where} has {site.node.cores}")
 
 
-def job_request(run: Run, wish: Wish, job: Job, after: str | None = None) -> JobRequest:
+def job_request(run: Run, wish: Wish, job: JobRecord, after: str | None = None) -> JobRequest:
     name, data = wish.kind.resolved.name, wish.kind.data()
     staging = None
     if wish.tier and data:
@@ -118,5 +118,5 @@ def job_request(run: Run, wish: Wish, job: Job, after: str | None = None) -> Job
 
 def job_script(run: Run, wish: Wish, attempt: int = 1) -> str:
     """As it would be submitted, but for its token."""
-    request = job_request(run, wish, Job(number=attempt, token="TOKEN"))
+    request = job_request(run, wish, JobRecord(number=attempt, token="TOKEN"))
     return run.provider(wish.kind.step.resources.pool).script(request)

@@ -8,7 +8,7 @@ from hpcdl.cluster.providers.local import LocalProvider
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
 from hpcdl.store.events import read_failures
-from hpcdl.store.records import HEARTBEAT, Attempt, Claim, Plan, Progress, Result, State, StepState
+from hpcdl.store.records import HEARTBEAT, Attempt, Claim, Plan, ProgressRecord, Result, State, StepState
 from hpcdl.store.run_dir import RunDir
 
 _SHOWN_OF_FAILURES = {"time", "cause", "rank", "node", "message"}
@@ -24,7 +24,7 @@ class StepView:
     attempts: list[Attempt]
     ran: list[Attempt]
     """The attempts under the current plan."""
-    progress: Progress | None
+    progress: ProgressRecord | None
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def view_run(folder: RunDir, plan: Plan | None = None, states: dict[str, StepSta
         if state.plan != plan.id and not live:
             state, ran = StepState(attempts=state.attempts), []
         blocked_by = [need for need in needs if view.steps[need].state != "done" and state.state != "done"]
-        progress = Progress.read(folder.step(name).attempt(live).progress) if live else None
+        progress = ProgressRecord.read(folder.step(name).attempt(live).progress) if live else None
         view.steps[name] = StepView(state.state, blocked_by, state.reason, state.message, state.attempts, ran, progress)
     return view
 
@@ -93,7 +93,7 @@ def _look(folder: RunDir, plan: Plan, name: str) -> StepState:
             if not now.live or now.live.token != attempt.token:
                 return now
             state.state, state.message = "waiting", "its job has ended; `hpcdl run` goes on from here"
-    elif (progress := Progress.read(records.progress)) and time.time() - progress.time > 12 * HEARTBEAT:
+    elif (progress := ProgressRecord.read(records.progress)) and time.time() - progress.time > 12 * HEARTBEAT:
         state.message = f"no sign of life for {format_duration(time.time() - progress.time)}; `hpcdl run` finds out why"
     if result := Result.read(records.result):
         attempt.end(result)

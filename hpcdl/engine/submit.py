@@ -12,7 +12,7 @@ from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.steps.table import kind_for
-from hpcdl.store.records import Attempt, Identity, Job, Task
+from hpcdl.store.records import Attempt, Identity, JobRecord, TaskRecord
 
 _MOST_SUBMISSIONS = 6
 
@@ -36,7 +36,7 @@ def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> No
     job, state.successor = state.successor or _new_job(wish, len(state.attempts) + 1), None
     attempt = Attempt(**job.model_dump(), version=ready.version, cores=cores, gpus=wish.uses_gpus)
     step.attempt(attempt).path.mkdir(parents=True, exist_ok=True)
-    Task(
+    TaskRecord(
         step=wish.kind.resolved,
         identity=ready.identity,
         site=wish.site.dump(),
@@ -76,7 +76,7 @@ def submit_again(run: Run, name: str, attempt: Attempt, in_job: bool) -> None:
 
 
 def wish_of_attempt(run: Run, name: str, attempt: Attempt) -> Wish:
-    return wish_of(run, kind_for(Task.require(run.dir.step(name).attempt(attempt).task).step, run.dir))
+    return wish_of(run, kind_for(TaskRecord.require(run.dir.step(name).attempt(attempt).task).step, run.dir))
 
 
 def queue_successor(run: Run, name: str, attempt: Attempt) -> None:
@@ -120,9 +120,9 @@ def has_room_in_queue(run: Run, wish: Wish) -> bool:
     return wish.fit.jobs is None or sum(job.queue == wish.fit.queue for job in jobs) < wish.fit.jobs
 
 
-def _new_job(wish: Wish, number: int) -> Job:
+def _new_job(wish: Wish, number: int) -> JobRecord:
     pool = wish.kind.step.resources.pool
-    return Job(number=number, token=secrets.token_hex(6), shape=wish.shape, pool=pool, queue=wish.fit.queue)
+    return JobRecord(number=number, token=secrets.token_hex(6), shape=wish.shape, pool=pool, queue=wish.fit.queue)
 
 
 def _submit(run: Run, name: str, wish: Wish, in_job: bool) -> None:

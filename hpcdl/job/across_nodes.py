@@ -16,7 +16,7 @@ from parsl.executors import HighThroughputExecutor
 from parsl.providers import LocalProvider
 
 from hpcdl.errors import HpcdlError
-from hpcdl.job.crew import Crew
+from hpcdl.job.launcher import Launcher
 from hpcdl.job.workers import WorkerLost
 from hpcdl.steps.commands import Command, Exit
 from hpcdl.steps.job import StepFailed
@@ -30,8 +30,8 @@ _PARSL = "parsl.executors.high_throughput"
 
 
 class _Adapter(Executor):
-    def __init__(self, parsl: Any, crew: Crew) -> None:
-        self.parsl, self.crew, self.nodes = parsl, crew, crew.room.nodes
+    def __init__(self, parsl: Any, launcher: Launcher) -> None:
+        self.parsl, self.launcher, self.nodes = parsl, launcher, launcher.resources.nodes
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -51,7 +51,7 @@ class _Adapter(Executor):
             try:
                 if type(error).__name__ == "ManagerLost":
                     nodes = [node for node in self.nodes if _short(node) == _short(exit.node or "")]
-                    exit = replace(exit, lost=self.crew.lost_among(nodes or self.nodes))
+                    exit = replace(exit, lost=self.launcher.lost_among(nodes or self.nodes))
             finally:
                 future.set_exception(WorkerLost(exit))
 
@@ -64,16 +64,16 @@ def _short(host: str) -> str:
 
 
 @contextmanager
-def executor_across_nodes(crew: Crew, workers: int, env: Mapping[str, str]) -> Iterator[Executor]:
+def executor_across_nodes(launcher: Launcher, workers: int, env: Mapping[str, str]) -> Iterator[Executor]:
     """Used without a DataFlowKernel, so there is no usage tracking, and the pools start as any launch does."""
-    worker_logs = f"{tempfile.gettempdir()}/hpcdl-workers-{crew.job}"
-    crew.leftovers.append(worker_logs)
-    silence = int(min(crew.site.heartbeat_timeout, _LONGEST_SILENCE))
+    worker_logs = f"{tempfile.gettempdir()}/hpcdl-workers-{launcher.job}"
+    launcher.leftovers.append(worker_logs)
+    silence = int(min(launcher.site.heartbeat_timeout, _LONGEST_SILENCE))
     parsl = HighThroughputExecutor(
         label="workers",
         provider=LocalProvider(init_blocks=0),
         interchange_launch_cmd=[sys.executable, "-P", "-m", f"{_PARSL}.interchange"],
-        address=own_address(crew.site.address_interface),
+        address=own_address(launcher.site.address_interface),
         encrypted=True,
         max_workers_per_node=workers,
         cores_per_worker=1e-6,
@@ -81,14 +81,14 @@ def executor_across_nodes(crew: Crew, workers: int, env: Mapping[str, str]) -> I
         heartbeat_threshold=silence,
         worker_logdir_root=worker_logs,
     )
-    parsl.run_dir = str(crew.scratch)
+    parsl.run_dir = str(launcher.scratch)
     parsl.start()
     closing = threading.Event()
-    keeper = threading.Thread(target=_keep_pools, args=(crew, parsl, env, closing), daemon=True)
+    keeper = threading.Thread(target=_keep_pools, args=(launcher, parsl, env, closing), daemon=True)
     keeper.start()
     try:
         _await_first_pool(parsl)
-        yield _Adapter(parsl, crew)
+        yield _Adapter(parsl, launcher)
     except Exception as error:
         raise _explain(error) from error.__cause__
     finally:
@@ -97,15 +97,15 @@ def executor_across_nodes(crew: Crew, workers: int, env: Mapping[str, str]) -> I
         parsl.shutdown()
 
 
-def _keep_pools(crew: Crew, parsl: Any, env: Mapping[str, str], closing: threading.Event) -> None:
+def _keep_pools(launcher: Launcher, parsl: Any, env: Mapping[str, str], closing: threading.Event) -> None:
     line = parsl.launch_cmd
     for folder in (str(parsl.cert_dir), parsl.worker_logdir):
         line = line.replace(folder, shlex.quote(folder))
     arguments = [word.replace("{block_id}", "0") for word in shlex.split(line)[1:]]
     argv = [sys.executable, "-P", "-m", f"{_PARSL}.process_worker_pool", *arguments]
-    command = Command(argv, str(crew.scratch / "workers.log"), env)
+    command = Command(argv, str(launcher.scratch / "workers.log"), env)
     try:
-        exit = crew.run_plain(command, crew.one_per_node(), closing.is_set)
+        exit = launcher.run_plain(command, launcher.one_per_node(), closing.is_set)
         problem: Exception = StepFailed(exit.describe("the pool of workers"), "node_failure")
     except (HpcdlError, OSError) as error:
         problem = error

@@ -1,4 +1,4 @@
-"""The supervisor's clock: it writes the progress record, and raises the alarm when the job must end."""
+"""The supervisor's clock: it writes the progress record, and sets the stop signal when the job must end."""
 
 import os
 import signal
@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpcdl.job.alarm import Alarm
-from hpcdl.store.records import HEARTBEAT, Progress
+from hpcdl.job.stop_signal import StopSignal
+from hpcdl.store.records import HEARTBEAT, ProgressRecord
 
 _TICK = 0.1
 _FASTEST = 0.5
 
 
 @contextmanager
-def heartbeat(alarm: Alarm, cancelled: Path, record: Path, progress: Callable[[], Progress]) -> Iterator[None]:
+def heartbeat(
+    stop_signal: StopSignal, cancelled: Path, record: Path, progress: Callable[[], ProgressRecord]
+) -> Iterator[None]:
     received: set[int] = set()
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: _note(number, received, alarm))
+        signal.signal(number, lambda number, _: _note(number, received, stop_signal))
     finished = threading.Event()
 
     def beat() -> None:
@@ -30,11 +32,11 @@ def heartbeat(alarm: Alarm, cancelled: Path, record: Path, progress: Callable[[]
             if now - looked_at > 1:
                 looked_at = now
                 if os.path.exists(cancelled):  # Path.exists raises when a file server stumbles
-                    alarm.ending.set()
+                    stop_signal.ending.set()
             # A full disk must not stop the clock; the step itself will meet it.
             with suppress(OSError):
-                if not has_warned and (received or alarm.is_due or alarm.ending.is_set()):
-                    alarm.warn()
+                if not has_warned and (received or stop_signal.is_due or stop_signal.ending.is_set()):
+                    stop_signal.warn()
                     has_warned = True
                 current = progress()
                 is_news = current != written and (is_last or now - written_at > _FASTEST)
@@ -56,7 +58,7 @@ def heartbeat(alarm: Alarm, cancelled: Path, record: Path, progress: Callable[[]
         thread.join(60)
 
 
-def _note(number: int, received: set[int], alarm: Alarm) -> None:
+def _note(number: int, received: set[int], stop_signal: StopSignal) -> None:
     received.add(number)
     if number in (signal.SIGTERM, signal.SIGINT):
-        alarm.ending.set()
+        stop_signal.ending.set()

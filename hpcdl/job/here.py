@@ -11,9 +11,9 @@ from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.here import held_allocation, site_of_allocation
 from hpcdl.cluster.sizing import filled_by_scheduler
 from hpcdl.errors import HpcdlError
-from hpcdl.job.alarm import Alarm
-from hpcdl.job.crew import Crew
+from hpcdl.job.launcher import Launcher
 from hpcdl.job.staging import copy_to_nodes, remove_leftovers, tier_folder
+from hpcdl.job.stop_signal import StopSignal
 from hpcdl.spec.site import Site
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.run_dir import RunDir
@@ -30,22 +30,22 @@ def stage_here(source: Path, destination: Path, site: str | None) -> str:
     if not source.is_dir():
         raise HpcdlError(f"{source}: no such folder")
     allocation = Allocation("stage", ("n1",), None) if chosen.is_local else held_allocation(chosen)
-    with crew_here(chosen, allocation, Path.cwd() if os.access(".", os.W_OK) else Path.home()) as crew:
-        crew.data = dict.fromkeys(allocation.nodes, str(destination.absolute()))
-        return copy_to_nodes(crew, source.absolute(), crew.one_per_node(), [])
+    with launcher_here(chosen, allocation, Path.cwd() if os.access(".", os.W_OK) else Path.home()) as launcher:
+        launcher.data = dict.fromkeys(allocation.nodes, str(destination.absolute()))
+        return copy_to_nodes(launcher, source.absolute(), launcher.one_per_node(), [])
 
 
 def remove_shared_copies(site: Site, run: RunDir, tiers: set[str], nodes: int) -> None:
     allocation = held_allocation(site)
-    with crew_here(site, dataclasses.replace(allocation, nodes=allocation.nodes[:nodes]), run.path) as crew:
+    with launcher_here(site, dataclasses.replace(allocation, nodes=allocation.nodes[:nodes]), run.path) as launcher:
         for tier in tiers:
             with suppress(HpcdlError):
                 if not filled_by_scheduler(site.storage[tier]):
-                    crew.leftovers.append(str(tier_folder(crew, tier, shared_owner(allocation, run))))
-        remove_leftovers(crew)
+                    launcher.leftovers.append(str(tier_folder(launcher, tier, shared_owner(allocation, run))))
+        remove_leftovers(launcher)
 
 
 @contextmanager
-def crew_here(site: Site, allocation: Allocation, shared_folder: Path) -> Iterator[Crew]:
+def launcher_here(site: Site, allocation: Allocation, shared_folder: Path) -> Iterator[Launcher]:
     with tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=shared_folder, ignore_cleanup_errors=True) as scratch:
-        yield Crew(site, allocation, Path(scratch), Alarm(f"{scratch}/warning", None))
+        yield Launcher(site, allocation, Path(scratch), StopSignal(f"{scratch}/warning", None))

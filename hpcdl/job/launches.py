@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
-from hpcdl.job.crew import Crew
+from hpcdl.job.launcher import Launcher
 from hpcdl.job.slots import Slot, cut_slots
 from hpcdl.steps.commands import Command, Exit, GiveUp, Shape
 
@@ -15,7 +15,7 @@ _ENDING_TIME = 60.0
 _ENDING_TIME_PER_RANK = 0.02
 
 
-class Running:
+class RunningCommand:
     """Implements `steps.job.Running`."""
 
     def __init__(self, work: Callable[[GiveUp], Exit]) -> None:
@@ -43,17 +43,17 @@ class Running:
         wait([self._future], seconds)
 
 
-class Launches:
+class JobLaunches:
     """Implements `steps.job.Launches`. Leaving the block ends whatever still runs."""
 
-    def __init__(self, crew: Crew, ranks: int, launcher: str | None) -> None:
-        self._crew, self._launcher = crew, launcher
-        self._whole = cut_slots(crew.room, Shape(ranks), 1)[0]
+    def __init__(self, launcher: Launcher, ranks: int, launcher_name: str | None) -> None:
+        self._launcher, self._launcher_name = launcher, launcher_name
+        self._whole = cut_slots(launcher.resources, Shape(ranks), 1)[0]
         self._numbers = itertools.count()
-        self._started: list[Running] = []
-        self.node_of_rank = [node for node, processes, _ in self._whole.seats for _ in range(processes)]
+        self._started: list[RunningCommand] = []
+        self.node_of_rank = [node for node, processes, _ in self._whole.bindings for _ in range(processes)]
 
-    def __enter__(self) -> "Launches":
+    def __enter__(self) -> "JobLaunches":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,24 +64,26 @@ class Launches:
         for running in self._started:
             running.wait(max(0.0, deadline - time.monotonic()))
 
-    def start(self, command: Command, ranks: range) -> Running:
-        seats, first = [], 0
-        for node, processes, seat in self._whole.seats:
-            if seat and (shared := range(max(first, ranks.start), min(first + processes, ranks.stop))):
-                seats.append((node, len(shared), dataclasses.replace(seat, index=seat.index + shared.start - first)))
+    def start(self, command: Command, ranks: range) -> RunningCommand:
+        bindings, first = [], 0
+        for node, processes, binding in self._whole.bindings:
+            if binding and (shared := range(max(first, ranks.start), min(first + processes, ranks.stop))):
+                bindings.append(
+                    (node, len(shared), dataclasses.replace(binding, index=binding.index + shared.start - first))
+                )
             first += processes
-        slot = Slot(next(self._numbers), seats)
-        return self._begin(lambda give_up: self._crew.run_ranks(command, slot, self._launcher, give_up))
+        slot = Slot(next(self._numbers), bindings)
+        return self._begin(lambda give_up: self._launcher.run_ranks(command, slot, self._launcher_name, give_up))
 
-    def start_beside(self, command: Command, node: str) -> Running:
+    def start_beside(self, command: Command, node: str) -> RunningCommand:
         slot = Slot(next(self._numbers), [(node, 1, None)])
-        return self._begin(lambda give_up: self._crew.run_plain(command, slot, give_up))
+        return self._begin(lambda give_up: self._launcher.run_plain(command, slot, give_up))
 
     def move(self, spares: Mapping[str, str]) -> None:
-        seats = [(spares.get(node, node), processes, seat) for node, processes, seat in self._whole.seats]
-        self._whole = dataclasses.replace(self._whole, seats=seats)
+        bindings = [(spares.get(node, node), processes, binding) for node, processes, binding in self._whole.bindings]
+        self._whole = dataclasses.replace(self._whole, bindings=bindings)
         self.node_of_rank = [spares.get(node, node) for node in self.node_of_rank]
 
-    def _begin(self, work: Callable[[GiveUp], Exit]) -> Running:
-        self._started = [*(running for running in self._started if not running.has_ended), Running(work)]
+    def _begin(self, work: Callable[[GiveUp], Exit]) -> RunningCommand:
+        self._started = [*(running for running in self._started if not running.has_ended), RunningCommand(work)]
         return self._started[-1]

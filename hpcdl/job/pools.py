@@ -11,14 +11,14 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from hpcdl.job.alarm import Alarm
-from hpcdl.job.crew import Crew
+from hpcdl.job.binding import Binding
+from hpcdl.job.launcher import Launcher
 from hpcdl.job.process import run_process
-from hpcdl.job.seat import Seat
-from hpcdl.job.slots import Slot, cut_slots, seats_per_machine
+from hpcdl.job.slots import Slot, cut_slots, processes_per_machine
+from hpcdl.job.stop_signal import StopSignal
 from hpcdl.job.workers import Processes, Repeating, WorkerLost
 from hpcdl.steps.commands import Command, Exit, Shape
-from hpcdl.steps.job import Pool
+from hpcdl.steps.job import CommandPool
 
 _GUARD = 'read group && ! read more && kill -s KILL -- "-$group"'
 
@@ -33,31 +33,39 @@ class _Pool:
 
 
 @contextmanager
-def command_pool(crew: Crew, shape: Shape, count: int, launcher: str | None) -> Iterator[Pool]:
-    if shape.ranks or count == 1 or all(map(crew.is_here, crew.room.nodes)):
-        with _slot_pool(crew, shape, count, launcher) as pool:
+def command_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: str | None) -> Iterator[CommandPool]:
+    if shape.ranks or count == 1 or all(map(launcher.is_here, launcher.resources.nodes)):
+        with _slot_pool(launcher, shape, count, launcher_name) as pool:
             yield pool
         return
     from hpcdl.job.across_nodes import executor_across_nodes
 
-    nodes = len(crew.room.nodes)
-    workers = min(seats_per_machine(crew.room, shape), math.ceil(count / nodes))
-    seat = Seat(0, workers, shape.cores or max(1, crew.room.cores // workers), shape.gpus or 0, crew.room.gpu_order)
-    alarm = crew.alarm.for_many(workers * nodes)
-    with executor_across_nodes(crew, workers, {}) as executor:
-        yield _Pool(workers * nodes, lambda command: _exit_of(executor.submit(_run_in_worker, command, seat, alarm)))
+    nodes = len(launcher.resources.nodes)
+    workers = min(processes_per_machine(launcher.resources, shape), math.ceil(count / nodes))
+    binding = Binding(
+        0,
+        workers,
+        shape.cores or max(1, launcher.resources.cores // workers),
+        shape.gpus or 0,
+        launcher.resources.gpu_order,
+    )
+    stop_signal = launcher.stop_signal.for_many(workers * nodes)
+    with executor_across_nodes(launcher, workers, {}) as executor:
+        yield _Pool(
+            workers * nodes, lambda command: _exit_of(executor.submit(_run_in_worker, command, binding, stop_signal))
+        )
 
 
 @contextmanager
-def _slot_pool(crew: Crew, shape: Shape, count: int, launcher: str | None) -> Iterator[Pool]:
-    slots = cut_slots(crew.room, shape, count)
+def _slot_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: str | None) -> Iterator[CommandPool]:
+    slots = cut_slots(launcher.resources, shape, count)
     free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
     for slot in slots:
         free.put(slot)
     abandoned, lock = threading.Event(), threading.Lock()
 
     def is_whole(slot: Slot) -> bool:
-        return crew.roll.lost.isdisjoint(node for node, _, _ in slot.seats)
+        return launcher.health.lost.isdisjoint(node for node, _, _ in slot.bindings)
 
     def take() -> Slot:
         """A slot with a lost node is dropped. When none is left, the surviving nodes are cut anew."""
@@ -65,8 +73,8 @@ def _slot_pool(crew: Crew, shape: Shape, count: int, launcher: str | None) -> It
         with lock:
             while True:
                 if not any(map(is_whole, slots)):
-                    nodes = [node for node in crew.room.nodes if node not in crew.roll.lost]
-                    slots = cut_slots(replace(crew.room, nodes=nodes), shape, count)
+                    nodes = [node for node in launcher.resources.nodes if node not in launcher.health.lost]
+                    slots = cut_slots(replace(launcher.resources, nodes=nodes), shape, count)
                     for slot in slots:
                         free.put(slot)
                 if is_whole(slot := free.get()):
@@ -78,7 +86,7 @@ def _slot_pool(crew: Crew, shape: Shape, count: int, launcher: str | None) -> It
             free.put(slot)
             return Exit(-signal.SIGTERM)
         try:
-            return crew.run(command, slot, shape, launcher, abandoned.is_set)
+            return launcher.run(command, slot, shape, launcher_name, abandoned.is_set)
         finally:
             free.put(slot)
 
@@ -105,9 +113,9 @@ def _exit_of(task: Future[Exit]) -> Future[Exit]:
     return ended
 
 
-def _run_in_worker(command: Command, seat: Seat, alarm: Alarm) -> Exit:
+def _run_in_worker(command: Command, binding: Binding, stop_signal: StopSignal) -> Exit:
     environ = {**command.defaults, **os.environ, **command.env}
-    environ |= replace(seat, index=int(os.environ["PARSL_WORKER_RANK"])).environment(environ)
+    environ |= replace(binding, index=int(os.environ["PARSL_WORKER_RANK"])).environment(environ)
     # Should this worker die, its command must not work on beside the one that takes its place.
     with subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
 
@@ -116,7 +124,7 @@ def _run_in_worker(command: Command, seat: Seat, alarm: Alarm) -> Exit:
             guard.stdin.write(f"{line}\n".encode())
 
         try:
-            exit = run_process(command, environ, os.getcwd(), alarm, started=tell)
+            exit = run_process(command, environ, os.getcwd(), stop_signal, started=tell)
         finally:
             guard.kill()
     return replace(exit, node=environ.get("HPCDL_NODE"))
@@ -124,28 +132,28 @@ def _run_in_worker(command: Command, seat: Seat, alarm: Alarm) -> Exit:
 
 @contextmanager
 def function_pool(
-    crew: Crew, env: Mapping[str, str], on_loss: Callable[[Exit], None] = lambda exit: None
+    launcher: Launcher, env: Mapping[str, str], on_loss: Callable[[Exit], None] = lambda exit: None
 ) -> Iterator[tuple[Executor, int]]:
-    cores, nodes = crew.room.cores, crew.room.nodes
-    env = {**env, **Seat(threads=1).environment({**crew.surroundings.environ, **env})}
-    if all(map(crew.is_here, nodes)):
-        with _process_pool(crew, env) as executor:
+    cores, nodes = launcher.resources.cores, launcher.resources.nodes
+    env = {**env, **Binding(threads=1).environment({**launcher.process_context.environ, **env})}
+    if all(map(launcher.is_here, nodes)):
+        with _process_pool(launcher, env) as executor:
             yield Repeating(executor, on_loss), cores
         return
     from hpcdl.job.across_nodes import executor_across_nodes
 
-    with executor_across_nodes(crew, cores, env) as executor:
+    with executor_across_nodes(launcher, cores, env) as executor:
         yield Repeating(executor, on_loss), cores * len(nodes)
 
 
 @contextmanager
-def _process_pool(crew: Crew, env: Mapping[str, str]) -> Iterator[Executor]:
+def _process_pool(launcher: Launcher, env: Mapping[str, str]) -> Iterator[Executor]:
     own = dict(os.environ)
-    os.environ.update({**crew.surroundings.environ, **env})  # workers are spawned on demand, and inherit it
-    executor, closed = Processes(crew.room.cores), threading.Event()
+    os.environ.update({**launcher.process_context.environ, **env})  # workers are spawned on demand, and inherit it
+    executor, closed = Processes(launcher.resources.cores), threading.Event()
 
     def end_workers() -> None:
-        while not (closed.wait(0.1) or crew.alarm.ending.is_set()):
+        while not (closed.wait(0.1) or launcher.stop_signal.ending.is_set()):
             pass
         executor.shutdown()
 

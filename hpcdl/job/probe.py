@@ -12,11 +12,11 @@ from hpcdl.cluster.providers.base import JobRequest
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.cluster.topology import switch_paths
 from hpcdl.errors import HpcdlError
-from hpcdl.job.alarm import Alarm
-from hpcdl.job.crew import Crew
+from hpcdl.job.launcher import Launcher
 from hpcdl.job.pools import function_pool
 from hpcdl.job.slots import cut_slots
 from hpcdl.job.staging import remove_leftovers, stage_to_tier, tier_folder
+from hpcdl.job.stop_signal import StopSignal
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Shape
@@ -25,7 +25,7 @@ from hpcdl.store.atomic import read_record, write_record
 _TIMEOUT = 60.0
 _WORLD = "from mpi4py import MPI; print('world', MPI.COMM_WORLD.allreduce(1), MPI.get_vendor()[0])"
 _SURVEY = (
-    "import os; from hpcdl.cluster.binding import visible_gpus; from hpcdl.job.seat import usable_cores; "
+    "import os; from hpcdl.cluster.binding import visible_gpus; from hpcdl.job.binding import usable_cores; "
     "print('node', len(usable_cores()), len(visible_gpus(os.environ)))"
 )
 
@@ -59,13 +59,13 @@ class _Probe:
 
     def run(self) -> None:
         if self._try("nodes", self._nodes, "check scheduler in the site file, and that no directive sets the nodes"):
-            if self._try("launcher", self._launcher, "correct launcher, launcher_args or node in the site file"):
+            if self._try("launcher", self._check_launcher, "correct launcher, launcher_args or node in the site file"):
                 self._try("MPI", self._mpi, self._mpi_advice())
                 self._try("storage", self._storage, "correct the first tier of storage in the site file")
                 self._try("workers", self._workers, "name the nodes' network as address_interface in the site file")
             self._try("topology", self._topology, "correct topology in the site file, or set it to {source: none}")
             self._try("chaining", self._chaining, "set submit_from_jobs: false, or chain: false for this queue")
-            remove_leftovers(self.crew)
+            remove_leftovers(self.launcher)
         self._record(whole=True)
 
     def _try(self, name: str, check: Callable[[], str], advice: str) -> bool:
@@ -85,18 +85,20 @@ class _Probe:
             raise HpcdlError(
                 f"the job sees {len(allocation.nodes) if allocation else 0} of {self.order['nodes']} nodes"
             )
-        self.crew = Crew(self.site, allocation, self.files.folder, Alarm(str(self.files.folder / "warning"), None))
+        self.launcher = Launcher(
+            self.site, allocation, self.files.folder, StopSignal(str(self.files.folder / "warning"), None)
+        )
         left = f"{format_duration(allocation.ends - time.time())} left" if allocation.ends else "end time not told"
         return f"{', '.join(allocation.nodes[:4])}; {left}"
 
     def _on_each_node(self, word: str, code: str, mpi: bool) -> list[list[str]]:
         """The words after `word` in each node's output."""
-        log, nodes = self.files.folder / f"{word}.log", self.crew.room.nodes
+        log, nodes = self.files.folder / f"{word}.log", self.launcher.resources.nodes
         command = Command([sys.executable, "-P", "-c", code], str(log), timeout=_TIMEOUT)
         if mpi:
-            exit = self.crew.run_ranks(command, cut_slots(self.crew.room, Shape(len(nodes)), 1)[0])
+            exit = self.launcher.run_ranks(command, cut_slots(self.launcher.resources, Shape(len(nodes)), 1)[0])
         else:
-            exit = self.crew.run_plain(command, self.crew.one_per_node())
+            exit = self.launcher.run_plain(command, self.launcher.one_per_node())
         if not exit.ok:
             raise HpcdlError(exit.describe("the launch"))
         lines = [line.partition(f"{word} ")[2].split() for line in log.read_text(errors="replace").splitlines()]
@@ -105,7 +107,7 @@ class _Probe:
             raise HpcdlError(f"{len(answers)} of {len(nodes)} processes answered")
         return answers
 
-    def _launcher(self) -> str:
+    def _check_launcher(self) -> str:
         cores, gpus = min((int(cores), int(gpus)) for cores, gpus in self._on_each_node("node", _SURVEY, mpi=False))
         finding = f"a process on each node sees {cores} cores and {gpus} GPUs"
         if not self.site.is_local and (cores < (self.site.node.cores or 0) or gpus < (self.site.node.gpus or 0)):
@@ -126,28 +128,28 @@ class _Probe:
     def _storage(self) -> str:
         if not (tier := self.order["tier"]):
             return "the site has no tier; data is read where it lies"
-        folder = tier_folder(self.crew, tier, self.owner)
+        folder = tier_folder(self.launcher, tier, self.owner)
         if self.site.storage[tier].kind == "folder" and self.site.storage[tier].path:
-            self.crew.leftovers.append(str(folder))
-        stage_to_tier(self.crew, self.files.data, tier, self.owner, whole=True)
+            self.launcher.leftovers.append(str(folder))
+        stage_to_tier(self.launcher, self.files.data, tier, self.owner, whole=True)
         self._on_each_node("size", "import os; print('size', os.stat(os.environ['HPCDL_DATA'] + '/sample')[6])", False)
         return f"staged a file to {tier}, at {folder}"
 
     def _workers(self) -> str:
-        self.crew.room = replace(self.crew.room, cores=1)
-        with function_pool(self.crew, {}) as (executor, _):
+        self.launcher.resources = replace(self.launcher.resources, cores=1)
+        with function_pool(self.launcher, {}) as (executor, _):
             executor.submit(os.getpid).result(_TIMEOUT)
         return "the pool for items and conversion answers"
 
     def _topology(self) -> str:
         if self.site.topology.source == "none":
             return "the site has none; groups follow the scheduler's order"
-        paths = switch_paths(self.site, self.crew.room.nodes)
-        if not all(paths.get(node) for node in self.crew.room.nodes):
+        paths = switch_paths(self.site, self.launcher.resources.nodes)
+        if not all(paths.get(node) for node in self.launcher.resources.nodes):
             if self.site.topology.source == "slurm":
                 return "Slurm names no switches; groups follow the scheduler's order"
             raise HpcdlError("the switches of the job's nodes are unknown")
-        return "; ".join(f"{node} is on {'/'.join(paths[node])}" for node in self.crew.room.nodes[:2])
+        return "; ".join(f"{node} is on {'/'.join(paths[node])}" for node in self.launcher.resources.nodes[:2])
 
     def _chaining(self) -> str:
         if not (self.provider.chains and self.site.submit_from_jobs and self.order["chain"]):
@@ -155,7 +157,7 @@ class _Probe:
         folder = self.files.folder / "successor"
         folder.mkdir()
         shape = (self.order["nodes"], 1, self.order["walltime"], self.order["queue"])
-        request = JobRequest(f"{self.files.folder.name}-next", ["true"], folder, *shape, after=self.crew.job)
+        request = JobRequest(f"{self.files.folder.name}-next", ["true"], folder, *shape, after=self.launcher.job)
         self.provider.cancel([self.provider.submit(request)])
         return "a job can queue and cancel its successor"
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals, ask_for_stacks
-from hpcdl.job.alarm import SAVING_TIME, Alarm
+from hpcdl.job.stop_signal import SAVING_TIME, StopSignal
 from hpcdl.steps.commands import FROZEN, Command, Exit, GiveUp, log_tail
 
 _TICK = 0.1
@@ -23,7 +23,7 @@ def run_process(
     command: Command,
     environ: Mapping[str, str],
     folder: str,
-    alarm: Alarm,
+    stop_signal: StopSignal,
     give_up: GiveUp = bool,
     *,
     frozen_after: int = FROZEN_AFTER,
@@ -46,7 +46,7 @@ def run_process(
             return Exit(127, tail=f"cannot start {command.argv[0]} in {folder}: {error.strerror}")
     try:
         started(process.pid)
-        exit = _watch(process, command, alarm, give_up, vitals := Vitals(process.pid, frozen_after))
+        exit = _watch(process, command, stop_signal, give_up, vitals := Vitals(process.pid, frozen_after))
     finally:
         _end_group(process)
     if exit.ok:
@@ -54,15 +54,17 @@ def run_process(
     return replace(exit, tail=log_tail(command.log, start), killed_for_memory=vitals.ran_out_of_memory(exit.code))
 
 
-def _watch(process: subprocess.Popen[bytes], command: Command, alarm: Alarm, give_up: GiveUp, vitals: Vitals) -> Exit:
+def _watch(
+    process: subprocess.Popen[bytes], command: Command, stop_signal: StopSignal, give_up: GiveUp, vitals: Vitals
+) -> Exit:
     started = time.monotonic()
     end_by = None
     signalled = False
     while not _wait(process, _TICK):
         now = time.monotonic()
-        if command.signal and not signalled and (alarm.warned or alarm.ending.is_set()):
+        if command.signal and not signalled and (stop_signal.warned or stop_signal.ending.is_set()):
             signalled = _signal_group(process, command.signal)
-        if end_by is None and alarm.ending.is_set():
+        if end_by is None and stop_signal.ending.is_set():
             end_by = now + (SAVING_TIME if command.saves_when_warned else 0)
         if command.timeout and now - started > command.timeout:
             return Exit(-signal.SIGTERM, timed_out=True)
@@ -74,7 +76,7 @@ def _watch(process: subprocess.Popen[bytes], command: Command, alarm: Alarm, giv
     # The signal may have ended the shell while the program that it started still saves. A pipe may still be emptying.
     end_by = None if signalled else time.monotonic() + _DRAIN_TIME
     while (left := _group_members(process)) and (end_by is None or time.monotonic() < end_by):
-        if end_by is None and alarm.ending.is_set():
+        if end_by is None and stop_signal.ending.is_set():
             end_by = time.monotonic() + SAVING_TIME
         time.sleep(0.05)
     remark = f"processes that the command left behind were killed ({', '.join(left[:5])})" if left else ""

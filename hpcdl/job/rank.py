@@ -19,8 +19,8 @@ from typing import Any
 
 from hpcdl.cluster.binding import launcher_rank
 from hpcdl.cluster.vitals import FROZEN_AFTER, STACK_SIGNAL, Vitals, ask_for_stacks, signal_family
-from hpcdl.job.alarm import SAVING_TIME, Alarm
-from hpcdl.job.seat import Seat
+from hpcdl.job.binding import Binding
+from hpcdl.job.stop_signal import SAVING_TIME, StopSignal
 from hpcdl.steps.commands import FROZEN, Command, Exit, last_lines
 from hpcdl.store.atomic import create_record, read_record
 
@@ -42,10 +42,10 @@ def main(launch_folder: str) -> None:
         problem = "the launcher gave it no rank" if launch else f"it cannot see {folder}, which all nodes must share"
         sys.exit(f"hpcdl: a process on {os.uname().nodename} cannot start: {problem}")
     command = Command(**launch["command"])
-    node, environ = _take_seat(launch, command, rank)
+    node, environ = _bind(launch, command, rank)
     rank += command.first_rank or 0
     label = f"[{rank}] ".encode() if launch["size"] > 1 or command.first_rank is not None else b""
-    supervised = _Rank(command, Alarm(*launch["alarm"]), label, folder, launch["mpi"])
+    supervised = _Rank(command, StopSignal(*launch["stop_signal"]), label, folder, launch["mpi"])
     supervised.identity = Exit(0, rank=rank if label else None, node=node)
     code = supervised.run(environ, launch["folder"])
     if supervised.signalled or code == command.stop_code:
@@ -73,7 +73,7 @@ def python_hooks(environ: Mapping[str, str]) -> dict[str, str]:
     return {"PYTHONPATH": path, "HPCDL_STACK_SIGNAL": str(STACK_SIGNAL)}
 
 
-def _take_seat(launch: dict[str, Any], command: Command, rank: int) -> tuple[str, dict[str, str]]:
+def _bind(launch: dict[str, Any], command: Command, rank: int) -> tuple[str, dict[str, str]]:
     local_rank = rank
     for node in launch["nodes"]:
         if local_rank < node["ranks"]:
@@ -85,21 +85,21 @@ def _take_seat(launch: dict[str, Any], command: Command, rank: int) -> tuple[str
         environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(node["ranks"])}
     if launch["mpi"] or command.stop_code is not None:
         environ |= python_hooks(environ)
-    if node["seat"]:
-        first = Seat(**node["seat"])
-        seat = dataclasses.replace(first, index=first.index + local_rank)
-        environ |= seat.environment(environ)
-        cores = seat.cores()
+    if node["binding"]:
+        first = Binding(**node["binding"])
+        binding = dataclasses.replace(first, index=first.index + local_rank)
+        environ |= binding.environment(environ)
+        cores = binding.cores()
         if launch["bind"] and hasattr(os, "sched_setaffinity") and environ["OMP_NUM_THREADS"] == str(len(cores)):
             os.sched_setaffinity(0, cores)
     return node["name"], environ
 
 
 class _Rank:
-    def __init__(self, command: Command, alarm: Alarm, label: bytes, folder: Path, mpi: bool) -> None:
-        self.command, self.alarm, self.label, self.folder, self.mpi = command, alarm, label, folder, mpi
+    def __init__(self, command: Command, stop_signal: StopSignal, label: bytes, folder: Path, mpi: bool) -> None:
+        self.command, self.stop_signal, self.label, self.folder, self.mpi = command, stop_signal, label, folder, mpi
         self.identity = Exit(0)
-        self.hang = Alarm(str(folder / HUNG), None, alarm.period)
+        self.hang = StopSignal(str(folder / HUNG), None, stop_signal.period)
         self.stacks_at: float | None = None
         self.output = b""
         self.unfinished_line = b""
@@ -173,7 +173,7 @@ class _Rank:
                     yield chunk
                 else:
                     pipes.clear()
-            if self.command.signal and not self.signalled and self.process.poll() is None and self.alarm.warned:
+            if self.command.signal and not self.signalled and self.process.poll() is None and self.stop_signal.warned:
                 self.signalled = True
                 signal_family(self.process.pid, self.command.signal)
             self._look_for_hang()

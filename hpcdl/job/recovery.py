@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcdl.job.crew import Crew
+from hpcdl.job.launcher import Launcher
 from hpcdl.steps.commands import Exit
 from hpcdl.steps.job import MOST_TRIES, StepFailed
 from hpcdl.store.events import Event, Phase, append_event
@@ -20,8 +20,8 @@ _DAY = 86400.0
 
 
 class Recovery:
-    def __init__(self, crew: Crew, events: Path, spares: Sequence[str], min_nodes: int) -> None:
-        self._crew, self._events, self._spares, self._min_nodes = crew, events, list(spares), min_nodes
+    def __init__(self, launcher: Launcher, events: Path, spares: Sequence[str], min_nodes: int) -> None:
+        self._launcher, self._events, self._spares, self._min_nodes = launcher, events, list(spares), min_nodes
         self._started, self._restarts = time.monotonic(), 0
         self._rationed: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
@@ -31,7 +31,7 @@ class Recovery:
     @property
     def failure_interval(self) -> float:
         # Even on one node, something ends a job about once a day.
-        expected = min(_DAY, self._crew.site.node_mtbf / len(self._crew.room.nodes))
+        expected = min(_DAY, self._launcher.site.node_mtbf / len(self._launcher.resources.nodes))
         return min(expected, (time.monotonic() - self._started) / self._restarts) if self._restarts else expected
 
     def enter(self, phase: Phase) -> None:
@@ -52,8 +52,10 @@ class Recovery:
             if exit.unexplained and not exit.hung and saved:
                 failure.outcome = failure.cause = "node_failure"
             raise failure.saying(f"{tries} launches in a row got no further; the last: {failure}")
-        if tries > 1 and exit.unexplained and not self._crew.site.is_local:
-            self._crew.alarm.ending.wait(self._crew.site.command_timeout)  # the scheduler may be overloaded
+        if tries > 1 and exit.unexplained and not self._launcher.site.is_local:
+            self._launcher.stop_signal.ending.wait(
+                self._launcher.site.command_timeout
+            )  # the scheduler may be overloaded
 
     def ration(self, exit: Exit, failure: StepFailed) -> None:
         """For a user's command, any of whose writes looks like progress, even a line in a log."""
@@ -71,12 +73,12 @@ class Recovery:
         return changes
 
     def _replace_nodes(self) -> dict[str, str | None]:
-        room, lost = self._crew.room, self._crew.roll.lost
+        resources, lost = self._launcher.resources, self._launcher.health.lost
         self._spares = [node for node in self._spares if node not in lost]
-        leaving = [node for node in room.nodes if node in lost]
+        leaving = [node for node in resources.nodes if node in lost]
         changes = {node: self._spares.pop(0) if self._spares else None for node in leaving}
-        nodes = [new for node in room.nodes if (new := changes.get(node, node))]
-        self._crew.room = dataclasses.replace(room, nodes=nodes)
+        nodes = [new for node in resources.nodes if (new := changes.get(node, node))]
+        self._launcher.resources = dataclasses.replace(resources, nodes=nodes)
         if leaving and len(nodes) < self._min_nodes:
             advice = "; resources.spare_nodes or min_nodes would let it go on" if self._min_nodes > 1 else ""
             problem = StepFailed(f"the job lost {', '.join(leaving[:10])}{advice}", "node_failure")

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.here import held_allocation, site_of_allocation
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.job.here import crew_here
+from hpcdl.job.here import launcher_here
 from hpcdl.job.slots import cut_slots
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.train.script.task import DEFAULTS, RUNNER
@@ -26,13 +26,15 @@ def launch_here(
     chosen = site_of_allocation(site)
     allocation = Allocation("launch", ("n1",), None) if chosen.is_local else held_allocation(chosen)
     shared = tempfile.gettempdir() if chosen.is_local else Path.cwd() if os.access(".", os.W_OK) else Path.home()
-    with crew_here(chosen, allocation, Path(shared)) as crew:
+    with launcher_here(chosen, allocation, Path(shared)) as launcher:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: crew.alarm.ending.set())
-        slot = cut_slots(crew.room, Shape(ranks or len(allocation.nodes) * max(crew.room.gpus, 1)), 1)[0]
-        defaults = rank_environment(slot.seats[0][1], crew.room.cores) | DEFAULTS
-        log = crew.scratch / "output.log"
+                signal.signal(number, lambda *_: launcher.stop_signal.ending.set())
+        slot = cut_slots(
+            launcher.resources, Shape(ranks or len(allocation.nodes) * max(launcher.resources.gpus, 1)), 1
+        )[0]
+        defaults = rank_environment(slot.bindings[0][1], launcher.resources.cores) | DEFAULTS
+        log = launcher.scratch / "output.log"
         log.touch()
         with log.open("rb") as output:
 
@@ -44,7 +46,7 @@ def launch_here(
                 return False
 
             try:
-                return crew.run_ranks(
+                return launcher.run_ranks(
                     Command([*RUNNER, str(script), *arguments], str(log), {}, defaults), slot, None, relay
                 )
             finally:

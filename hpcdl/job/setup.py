@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpcdl.job.crew import Crew, Surroundings
+from hpcdl.job.launcher import Launcher, ProcessContext
 from hpcdl.job.process import run_process
 from hpcdl.steps.commands import Command
 from hpcdl.steps.job import StepFailed
@@ -35,14 +35,16 @@ def keeping_limits() -> Iterator[None]:
             resource.setrlimit(kind, limit)
 
 
-def run_setup(crew: Crew, script: str, env: Mapping[str, str], log: Path) -> Surroundings:
-    report = crew.scratch / "setup.json"
+def run_setup(launcher: Launcher, script: str, env: Mapping[str, str], log: Path) -> ProcessContext:
+    report = launcher.scratch / "setup.json"
     report.touch(mode=0o600)
     # With -a, plain variables and functions reach the commands too.
     text = f"{script}\n{shlex.join([sys.executable, '-I', '-S', '-c', _REPORT, str(report)])}"
     command = Command(["bash", "-e", "-a", "-c", text], str(log), timeout=_TIMEOUT)
     try:
-        exit = run_process(command, {**crew.surroundings.environ, **env}, crew.surroundings.folder, crew.alarm)
+        exit = run_process(
+            command, {**launcher.process_context.environ, **env}, launcher.process_context.folder, launcher.stop_signal
+        )
         if not exit.ok or not report.stat().st_size:
             raise StepFailed(exit.describe("setup"))
         folder, environ, limits = json.loads(report.read_text())
@@ -51,4 +53,4 @@ def run_setup(crew: Crew, script: str, env: Mapping[str, str], log: Path) -> Sur
     for kind, (soft, _) in zip(_LIMITS, limits, strict=True):
         with suppress(ValueError, OSError):
             resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
-    return Surroundings(folder, environ)
+    return ProcessContext(folder, environ)

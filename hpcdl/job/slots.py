@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hpcdl.job.seat import Seat
+from hpcdl.job.binding import Binding
 from hpcdl.steps.commands import Shape, even_parts
 
 
 @dataclass(frozen=True)
-class Room:
+class JobResources:
     nodes: Sequence[str]
     cores: int
     """Of one machine. On `local`, all nodes share one."""
@@ -24,23 +24,23 @@ class Room:
 @dataclass(frozen=True)
 class Slot:
     number: int
-    seats: Sequence[tuple[str, int, Seat | None]]
-    """Per node: its name, how many processes it gets, and the seat of the first unless it has the whole node."""
+    bindings: Sequence[tuple[str, int, Binding | None]]
+    """Per node: its name, how many processes it gets, and the binding of the first unless it has the whole node."""
 
 
-def seats_per_machine(room: Room, shape: Shape) -> int:
-    seats = room.cores // (shape.cores_each or 1)
-    if gpus := _gpus_each(room, shape):
-        seats = min(seats, room.gpus // gpus)
-    if shape.ranks and room.ranks_per_node and not room.one_machine:
-        seats = room.ranks_per_node
-    return max(seats, 1)
+def processes_per_machine(resources: JobResources, shape: Shape) -> int:
+    most = resources.cores // (shape.cores_each or 1)
+    if gpus := _gpus_each(resources, shape):
+        most = min(most, resources.gpus // gpus)
+    if shape.ranks and resources.ranks_per_node and not resources.one_machine:
+        most = resources.ranks_per_node
+    return max(most, 1)
 
 
-def cut_slots(room: Room, shape: Shape, count: int) -> list[Slot]:
+def cut_slots(resources: JobResources, shape: Shape, count: int) -> list[Slot]:
     """At most `count`, and at least one, even if it crowds the nodes."""
-    spreads = [_spread(shape.processes, nodes) for nodes in _node_sets(room, shape, count)]
-    machine = {node: "" if room.one_machine else node for node in room.nodes}
+    spreads = [_spread(shape.processes, nodes) for nodes in _node_sets(resources, shape, count)]
+    machine = {node: "" if resources.one_machine else node for node in resources.nodes}
     totals: collections.Counter[str] = collections.Counter()
     for spread in spreads:
         for node, processes in spread:
@@ -48,32 +48,32 @@ def cut_slots(room: Room, shape: Shape, count: int) -> list[Slot]:
     taken: collections.Counter[str] = collections.Counter()
     slots = []
     for number, spread in enumerate(spreads):
-        seats = []
+        bindings = []
         for node, processes in spread:
             total = totals[machine[node]]
-            threads = shape.cores_each or max(1, room.cores // total)
-            seat = Seat(taken[machine[node]], total, threads, _gpus_each(room, shape), room.gpu_order)
-            seats.append((node, processes, seat))
+            threads = shape.cores_each or max(1, resources.cores // total)
+            binding = Binding(taken[machine[node]], total, threads, _gpus_each(resources, shape), resources.gpu_order)
+            bindings.append((node, processes, binding))
             taken[machine[node]] += processes
-        slots.append(Slot(number, seats))
+        slots.append(Slot(number, bindings))
     return slots
 
 
-def _gpus_each(room: Room, shape: Shape) -> int:
-    return min(room.gpus, 1) if shape.ranks and shape.gpus is None else shape.gpus_each or 0
+def _gpus_each(resources: JobResources, shape: Shape) -> int:
+    return min(resources.gpus, 1) if shape.ranks and shape.gpus is None else shape.gpus_each or 0
 
 
-def _node_sets(room: Room, shape: Shape, count: int) -> list[Sequence[str]]:
-    nodes, seats = room.nodes, seats_per_machine(room, shape)
+def _node_sets(resources: JobResources, shape: Shape, count: int) -> list[Sequence[str]]:
+    nodes, per_machine = resources.nodes, processes_per_machine(resources, shape)
     if count == 1:
         return [nodes]
-    if room.one_machine:
-        span = min(len(nodes), math.ceil(shape.processes / (room.ranks_per_node or 1)))
-        slots = range(min(count, max(1, seats // shape.processes)))
+    if resources.one_machine:
+        span = min(len(nodes), math.ceil(shape.processes / (resources.ranks_per_node or 1)))
+        slots = range(min(count, max(1, per_machine // shape.processes)))
         return [[nodes[(slot * span + index) % len(nodes)] for index in range(span)] for slot in slots]
-    if shape.processes <= seats:
-        return [[nodes[slot % len(nodes)]] for slot in range(min(count, seats // shape.processes * len(nodes)))]
-    span = min(len(nodes), math.ceil(shape.processes / seats))
+    if shape.processes <= per_machine:
+        return [[nodes[slot % len(nodes)]] for slot in range(min(count, per_machine // shape.processes * len(nodes)))]
+    span = min(len(nodes), math.ceil(shape.processes / per_machine))
     return [nodes[start : start + span] for start in range(0, len(nodes) - span + 1, span)][:count]
 
 

@@ -14,27 +14,27 @@ from typing import Any
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
-from hpcdl.job.alarm import Alarm, warning_time
-from hpcdl.job.ballast import ballast
-from hpcdl.job.crew import Crew, Surroundings
+from hpcdl.job.disk_reserve import disk_reserve
 from hpcdl.job.heartbeat import heartbeat
 from hpcdl.job.here import shared_owner
-from hpcdl.job.launches import Launches, Running
+from hpcdl.job.launcher import Launcher, ProcessContext
+from hpcdl.job.launches import JobLaunches, RunningCommand
 from hpcdl.job.pools import command_pool, function_pool
 from hpcdl.job.recovery import Recovery
-from hpcdl.job.sentinel import sentinel
 from hpcdl.job.setup import keeping_limits, run_setup
 from hpcdl.job.slots import cut_slots
 from hpcdl.job.staging import Interrupted, Supply, remove_leftovers
+from hpcdl.job.stop_signal import StopSignal, warning_time
+from hpcdl.job.supervisor_watchdog import supervisor_watchdog
 from hpcdl.spec.references import BadReference
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Exit, Shape
-from hpcdl.steps.job import Folders, OutOfTime, Pool, StepFailed, chained
+from hpcdl.steps.job import CommandPool, Folders, OutOfTime, StepFailed, chained
 from hpcdl.steps.kind import Kind
 from hpcdl.steps.table import kind_for
 from hpcdl.store.events import Phase
-from hpcdl.store.records import Commit, Progress, Result, Task
+from hpcdl.store.records import Commit, ProgressRecord, Result, TaskRecord
 from hpcdl.store.run_dir import AttemptDir, RunDir
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Supervisor:
 
     folders: Folders
 
-    def __init__(self, run: RunDir, attempt: AttemptDir, task: Task, allocation: Allocation) -> None:
+    def __init__(self, run: RunDir, attempt: AttemptDir, task: TaskRecord, allocation: Allocation) -> None:
         self.run_dir, self.attempt, self.task = run, attempt, task
         self.site = Site.model_validate(task.site)
         self.kind: Kind[Any] = kind_for(task.step, run)
@@ -69,18 +69,18 @@ class Supervisor:
         now = time.time()
         self._ends = ends = allocation.ends or (now + task.walltime if task.walltime and not task.here else None)
         attempt.scratch.mkdir(exist_ok=True)
-        self.alarm = Alarm(str(attempt.warning), ends and warning_time(now, ends))
-        self.crew = Crew(self.site, allocation, attempt.scratch, self.alarm)
+        self.stop_signal = StopSignal(str(attempt.warning), ends and warning_time(now, ends))
+        self.launcher = Launcher(self.site, allocation, attempt.scratch, self.stop_signal)
         resources = self.kind.step.resources
         nodes = task.choose_nodes(allocation.nodes)
         self._watchers = [] if task.here else nodes
         working = len(nodes) if self.kind.elastic else task.nodes
         self._min_nodes = resources.min_nodes or (1 if self.kind.elastic else task.nodes)
-        self.recovery = Recovery(self.crew, attempt.events, nodes[working:], self._min_nodes)
-        self.crew.room = dataclasses.replace(
-            self.crew.room,
+        self.recovery = Recovery(self.launcher, attempt.events, nodes[working:], self._min_nodes)
+        self.launcher.resources = dataclasses.replace(
+            self.launcher.resources,
             nodes=nodes[:working],
-            cores=task.cores or self.crew.room.cores,
+            cores=task.cores or self.launcher.resources.cores,
             ranks_per_node=resources.ranks_per_node,
         )
 
@@ -90,34 +90,37 @@ class Supervisor:
         `prepare` gives None if the work exists after all. It and `review` run under the heartbeat.
         """
 
-        def progress() -> Progress:
+        def progress() -> ProgressRecord:
             text, done, total = self._progress
-            return Progress(time=0, text=text, done=done, total=total, saved=self.saved, saved_at=self._saved_at)
+            return ProgressRecord(time=0, text=text, done=done, total=total, saved=self.saved, saved_at=self._saved_at)
 
-        with heartbeat(self.alarm, self.run_dir.cancelled, self.attempt.progress, progress), keeping_limits():
+        with heartbeat(self.stop_signal, self.run_dir.cancelled, self.attempt.progress, progress), keeping_limits():
             try:
-                with ballast(self.attempt.ballast), sentinel(self.crew, self.attempt, self._watchers):
+                with (
+                    disk_reserve(self.attempt.disk_reserve),
+                    supervisor_watchdog(self.launcher, self.attempt, self._watchers),
+                ):
                     result: Result | None = self._perform(prepare())
             except Exception as error:
                 result = self._judge(error)
             finally:
-                remove_leftovers(self.crew)
+                remove_leftovers(self.launcher)
             if result:
                 review(result)
-        return result and result.model_copy(update={"lost": sorted(self.crew.roll.lost)})
+        return result and result.model_copy(update={"lost": sorted(self.launcher.health.lost)})
 
     def _perform(self, folders: Folders | None) -> Result:
         if folders is None:
             return Result(outcome="ok", time=time.time(), message="its inputs are as they were")
-        if len(self.crew.room.nodes) < self._min_nodes:
+        if len(self.launcher.resources.nodes) < self._min_nodes:
             raise StepFailed(
-                f"the job has {len(self.crew.room.nodes)} of the {self.task.nodes} nodes that it asked for",
+                f"the job has {len(self.launcher.resources.nodes)} of the {self.task.nodes} nodes that it asked for",
                 "node_failure",
             )
         self._count_ranks()
         self.folders = folders
         folders.version.path.mkdir(parents=True, exist_ok=True)
-        self._enter_surroundings()
+        self._enter_process_context()
         if self.kind.data() is None:
             self.enter("working")
         out, summary = self.kind.perform(self)
@@ -126,24 +129,26 @@ class Supervisor:
         commit = Commit(id=self.attempt.token, version=folders.version.id, out=out.name, entries=len(files))
         return Result(outcome="ok", time=time.time(), message=summary, commit=commit, files=files[:_NAMED_FILES])
 
-    def _enter_surroundings(self) -> None:
+    def _enter_process_context(self) -> None:
         step, lookup = self.kind.step, self.kind.lookup()
         if not self.kind.folder.is_dir():
             raise StepFailed(f"the workflow's folder, {self.kind.folder}, cannot be seen from the job", final=True)
         os.chdir(self.kind.folder)
         shared = self.kind.environment(lookup, shared=True)
-        self.crew.surroundings = Surroundings(os.getcwd(), {**os.environ, "PWD": os.getcwd(), **shared})
+        self.launcher.process_context = ProcessContext(os.getcwd(), {**os.environ, "PWD": os.getcwd(), **shared})
         if step.setup.strip():
             self.report("setup")
             self.enter("setup")
             script = compile_script(step.setup)
-            self.crew.surroundings = run_setup(self.crew, script.text, script.environment(lookup), self.attempt.log)
+            self.launcher.process_context = run_setup(
+                self.launcher, script.text, script.environment(lookup), self.attempt.log
+            )
             self.report("")
 
     def _judge(self, error: Exception) -> Result | None:
         if self.run_dir.cancelled.exists():
             return Result(outcome="cancelled", time=time.time())
-        if self.alarm.ending.is_set():
+        if self.stop_signal.ending.is_set():
             log.info("the job was told to end")
             return None
         if isinstance(error, StepFailed):
@@ -170,16 +175,16 @@ class Supervisor:
 
     @property
     def warned(self) -> bool:
-        return self.alarm.warned
+        return self.stop_signal.warned
 
     def check(self) -> None:
-        if self.alarm.ending.is_set():
+        if self.stop_signal.ending.is_set():
             raise _Ending
 
     def check_blame(self, exit: Exit) -> None:
         # A rank's wrapper is signalled with it when the job ends, and then names no rank.
         if exit.was_killed and exit.rank is None and not (self.site.is_local or exit.lost or exit.hung):
-            self.alarm.ending.wait(_SIGNAL_LAG)
+            self.stop_signal.ending.wait(_SIGNAL_LAG)
         self.check()
         if exit.was_killed and self._ends and time.time() > self._ends - _SIGNAL_LAG:
             raise OutOfTime
@@ -207,7 +212,7 @@ class Supervisor:
         return changes
 
     def _count_ranks(self) -> None:
-        nodes = min(len(self.crew.room.nodes), self.task.nodes)
+        nodes = min(len(self.launcher.resources.nodes), self.task.nodes)
         self.ranks = self.kind.ranks_in(nodes * self.task.ranks_per_node)
         if not self.ranks:
             raise StepFailed(f"the job has lost nodes, and the {nodes} that are left are too few", "node_failure")
@@ -223,7 +228,7 @@ class Supervisor:
         self._progress = (text, done, total)
 
     def place(self, groups: int | None) -> list[list[str]]:
-        nodes = list(self.crew.room.nodes)
+        nodes = list(self.launcher.resources.nodes)
         if (groups or 1) == 1 and self.site.topology.source == "none":
             return [nodes]
         from hpcdl.cluster.placement import one_group_per_switch, place
@@ -232,17 +237,24 @@ class Supervisor:
         paths = switch_paths(self.site, nodes)
         self.switches = {node: paths[node] for node in nodes if paths.get(node)}
         placed = place(nodes, paths, min(groups, len(nodes))) if groups else one_group_per_switch(nodes, paths)
-        self.crew.room = dataclasses.replace(self.crew.room, nodes=[node for group in placed for node in group])
+        self.launcher.resources = dataclasses.replace(
+            self.launcher.resources, nodes=[node for group in placed for node in group]
+        )
         # A node's part of the data follows its place.
-        if self._supply and not self._supply.whole and self.crew.room.nodes != nodes and self._stage(self._supply):
+        if (
+            self._supply
+            and not self._supply.whole
+            and self.launcher.resources.nodes != nodes
+            and self._stage(self._supply)
+        ):
             return self.place(groups)
         return placed
 
     def crowding(self) -> tuple[int, int]:
-        return self.ranks if self.site.is_local else self.task.ranks_per_node, self.crew.room.cores
+        return self.ranks if self.site.is_local else self.task.ranks_per_node, self.launcher.resources.cores
 
     def stage(self, source: Path, *, whole: bool) -> None:
-        self._supply = Supply(self.crew, self.task, self._owner, source, whole, self.kind.step.stage == "auto")
+        self._supply = Supply(self.launcher, self.task, self._owner, source, whole, self.kind.step.stage == "auto")
         self._stage(self._supply)
 
     def _stage(self, supply: Supply) -> dict[str, str | None]:
@@ -263,8 +275,10 @@ class Supervisor:
 
     def run(self, command: Command, shape: Shape, tick: Callable[[], str | None]) -> Exit:
         self.check()
-        slot = cut_slots(self.crew.room, shape, 1)[0]
-        running = Running(lambda give_up: self.crew.run(command, slot, shape, self.kind.step.launcher, give_up))
+        slot = cut_slots(self.launcher.resources, shape, 1)[0]
+        running = RunningCommand(
+            lambda give_up: self.launcher.run(command, slot, shape, self.kind.step.launcher, give_up)
+        )
         try:
             while not (exit := running.exit(0.2)):
                 if hung := tick():
@@ -278,15 +292,15 @@ class Supervisor:
             self.check()  # a user's command may answer the scheduler's SIGTERM with 0, its work half done
         return exit
 
-    def launches(self) -> Launches:
-        return Launches(self.crew, self.ranks, self.kind.step.launcher)
+    def launches(self) -> JobLaunches:
+        return JobLaunches(self.launcher, self.ranks, self.kind.step.launcher)
 
-    def pool(self, shape: Shape, count: int) -> AbstractContextManager[Pool]:
-        return command_pool(self.crew, shape, count, self.kind.step.launcher)
+    def pool(self, shape: Shape, count: int) -> AbstractContextManager[CommandPool]:
+        return command_pool(self.launcher, shape, count, self.kind.step.launcher)
 
     def executor(self, env: Mapping[str, str]) -> AbstractContextManager[tuple[Executor, int]]:
         def on_loss(exit: Exit) -> None:
             self.check_blame(exit)
             self.recover(exit, "a worker", ours=False)
 
-        return function_pool(self.crew, env, on_loss)
+        return function_pool(self.launcher, env, on_loss)

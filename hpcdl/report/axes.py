@@ -17,7 +17,7 @@ _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     low: float
     high: float
     marks: list[tuple[float, str]]
@@ -28,7 +28,7 @@ class Axis:
         return ((math.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
 
 
-def axis_for(values: Iterable[float], scale: Scale, margin: float = 0.04) -> Axis:
+def axis_for(values: Iterable[float], scale: Scale, margin: float = 0.04) -> ChartAxis:
     found = list(values)
     low, high = min(found), max(found)
     if scale == "auto" and low > 0 and high > _LOG_FROM * low:
@@ -41,7 +41,7 @@ def axis_for(values: Iterable[float], scale: Scale, margin: float = 0.04) -> Axi
     low, high = 0 if from_zero else low - room, high + room
     step = _step((high - low) / _MARKS, scale)
     marks = [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    return Axis(low, high, [(mark, _label(mark, step, scale)) for mark in marks])
+    return ChartAxis(low, high, [(mark, _label(mark, step, scale)) for mark in marks])
 
 
 def _step(least: float, scale: Scale) -> float:
@@ -66,10 +66,10 @@ def _label(value: float, step: float, scale: Scale) -> str:
     return f"{value:.10g}"
 
 
-def _logarithmic(low: float, high: float, margin: float) -> Axis:
+def _logarithmic(low: float, high: float, margin: float) -> ChartAxis:
     low, high = low - (high - low) * margin, high + (high - low) * margin
     every = math.ceil((high - low) / _MARKS)
     factors = (1, 3) if high - low < 3 else (1,)
     powers = [power for power in range(math.floor(low), math.ceil(high)) if power % every == 0]
     marks = [mark for power in powers for factor in factors if (mark := factor * 10.0**power)]
-    return Axis(low, high, [(mark, f"{mark:g}") for mark in marks if low <= math.log10(mark) <= high], is_log=True)
+    return ChartAxis(low, high, [(mark, f"{mark:g}") for mark in marks if low <= math.log10(mark) <= high], is_log=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from xml.etree.ElementTree import Element
 
-from hpcdl.report.axes import Axis, Scale, axis_for
+from hpcdl.report.axes import ChartAxis, Scale, axis_for
 from hpcdl.report.markup import colour, figure, legend, picture, tag
 from hpcdl.report.wording import is_number
 
@@ -19,7 +19,7 @@ _MARKED_POINTS = 30
 
 
 @dataclass(frozen=True)
-class Series:
+class ChartSeries:
     name: str
     points: Sequence[tuple[Any, Any]]
     """Those that are not two finite numbers are left out."""
@@ -28,7 +28,7 @@ class Series:
 
 def chart(
     title: str,
-    series: Sequence[Series],
+    series: Sequence[ChartSeries],
     x_name: str,
     x_scale: Scale = "count",
     y_scale: Scale = "auto",
@@ -44,7 +44,7 @@ def chart(
         return None
     x_axis = axis_for((x for *_, points in drawn for x, _ in points), x_scale)
     if x_names:
-        x_axis = Axis(-0.5, len(x_names) - 0.5, list(enumerate(x_names)))
+        x_axis = ChartAxis(-0.5, len(x_names) - 0.5, list(enumerate(x_names)))
     y_axis = axis_for((y for *_, points in drawn for _, y in points), y_scale, margin=0.08)
     frame = _Frame(x_axis, y_axis)
     marks = [frame.draw(style, one.mark, points) for style, one, points in drawn]
@@ -57,7 +57,7 @@ def chart(
 
 
 class _Frame:
-    def __init__(self, x_axis: Axis, y_axis: Axis) -> None:
+    def __init__(self, x_axis: ChartAxis, y_axis: ChartAxis) -> None:
         self._x_axis, self._y_axis = x_axis, y_axis
         self._left = 10 + _LETTER * max((len(label) for _, label in y_axis.marks), default=0)
 

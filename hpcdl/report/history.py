@@ -7,7 +7,7 @@ from typing import Literal
 
 from hpcdl.engine.status import RunView
 from hpcdl.store.events import Event, read_events
-from hpcdl.store.records import HEARTBEAT, Attempt, Progress
+from hpcdl.store.records import HEARTBEAT, Attempt, ProgressRecord
 from hpcdl.store.run_dir import AttemptDir, lineage_of
 
 Use = Literal["useful", "overhead", "lost", "replaced"]
@@ -16,7 +16,7 @@ _SILENCE = 12 * HEARTBEAT
 
 
 @dataclass(frozen=True)
-class Span:
+class TimeSpan:
     start: float
     end: float
     phase: str
@@ -37,7 +37,7 @@ class Failure:
 class JobHistory:
     step: str
     attempt: Attempt
-    spans: list[Span] = field(default_factory=list)
+    spans: list[TimeSpan] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
     def node_hours(self, use: Use | None = None) -> float:
@@ -63,7 +63,7 @@ def read_history(view: RunView, now: float) -> list[JobHistory]:
             # A successor waits in the queue while the job before it runs, and that delays nothing.
             queued, started = max(attempt.submitted, free_from), attempt.started or attempt.ended or now
             if attempt.submitted and queued < started:
-                job.spans.append(Span(queued, started, "queue", None))
+                job.spans.append(TimeSpan(queued, started, "queue", None))
             is_replaced = name in dropped or bool(attempt.version and lineage_of(attempt.version) != lineage)
             _follow(job, view.folder.step(name).attempt(attempt), "replaced" if is_replaced else "useful", now)
             free_from = job.spans[-1].end if job.spans else free_from
@@ -83,7 +83,7 @@ def _follow(job: JobHistory, folder: AttemptDir, use: Use, now: float) -> None:
     attempt, end = job.attempt, job.attempt.ended or now
     has_failed = attempt.outcome not in (None, "ok")
     if attempt.started is not None:
-        progress = None if attempt.outcome == "ok" else Progress.read(folder.progress)
+        progress = None if attempt.outcome == "ok" else ProgressRecord.read(folder.progress)
         if progress and end - progress.time > _SILENCE:
             end = progress.time  # a lost job gets its `ended` only when somebody looks, which may be days later
         end = max(end, attempt.started)
@@ -100,7 +100,7 @@ def _follow(job: JobHistory, folder: AttemptDir, use: Use, now: float) -> None:
         job.failures.append(Failure(end, attempt.cause or attempt.outcome or "", attempt.message, "the job ended"))
 
 
-def _spans(events: list[Event], use: Use) -> Iterator[Span]:
+def _spans(events: list[Event], use: Use) -> Iterator[TimeSpan]:
     """The first and last event are the job's start and end."""
     begun, ended = events[0].time, events[-1].time
     undone = list(_undone(events))
@@ -108,9 +108,9 @@ def _spans(events: list[Event], use: Use) -> Iterator[Span]:
         start, end = (min(max(edge.time, begun), ended) for edge in (event, following))
         if event.event in ("working", "failure"):
             safe = min((max(since, start) for since, until in undone if since < end <= until), default=end)
-            parts = [Span(start, safe, "working", use), Span(safe, end, "lost", "lost")]
+            parts = [TimeSpan(start, safe, "working", use), TimeSpan(safe, end, "lost", "lost")]
         else:
-            parts = [Span(start, end, event.event, "overhead")]
+            parts = [TimeSpan(start, end, event.event, "overhead")]
         yield from (part for part in parts if part.end > part.start)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpcdl.engine.status import RunView
 from hpcdl.store.atomic import read_record
-from hpcdl.store.records import Task
+from hpcdl.store.records import TaskRecord
 
 
 class Outputs:
@@ -23,7 +23,7 @@ class Outputs:
 
     def keys(self) -> dict[str, Any]:
         """Those that the step's last job was given."""
-        task = Task.read(self._task) if self._task else None
+        task = TaskRecord.read(self._task) if self._task else None
         return task.step.spec if task else {}
 
     def record(self, name: str) -> dict[str, Any]:

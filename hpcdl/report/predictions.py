@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from hpcdl.report.charts import Series, chart
+from hpcdl.report.charts import ChartSeries, chart
 from hpcdl.report.markup import facts, figure, note, tag
 from hpcdl.report.wording import number, percent, shortened
 
@@ -28,9 +28,9 @@ def prediction_figures(comparison: dict[str, Any]) -> Iterator[Element | None]:
         elif panel["points"]:
             splits[panel["target"]].append(panel)
     for target, panels in splits.items():
-        dots = [Series(_name(panel), panel["points"], "dots") for panel in panels]
+        dots = [ChartSeries(_name(panel), panel["points"], "dots") for panel in panels]
         true = [value for panel in panels for value, _ in panel["points"]]
-        perfect = Series("perfect", [(end, end) for end in (min(true), max(true))], "guide")
+        perfect = ChartSeries("perfect", [(end, end) for end in (min(true), max(true))], "guide")
         yield chart(f"{target}: predicted against true", [*dots, perfect], "true", "linear", "linear")
     if splits:
         yield note("The dots are up to 500 values of each split, drawn at random. The scores are of all values.")

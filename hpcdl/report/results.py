@@ -7,7 +7,7 @@ from hpcdl.report.markup import note, tag
 from hpcdl.report.outputs import Outputs
 from hpcdl.report.placement import groups_on_switches, pipeline_stages
 from hpcdl.report.predictions import prediction_facts, prediction_figures
-from hpcdl.report.search import Search
+from hpcdl.report.search import SearchView
 from hpcdl.report.training import training_facts, training_figures
 from hpcdl.report.wording import is_number
 
@@ -23,7 +23,7 @@ def _training(outputs: Outputs) -> Iterator[Element]:
 
 
 def _search(outputs: Outputs) -> Iterator[Element]:
-    search = Search(outputs.lines("trials.jsonl"), outputs.record("results.json") or outputs.keys()["search"])
+    search = SearchView(outputs.lines("trials.jsonl"), outputs.record("results.json") or outputs.keys()["search"])
     yield search.facts()
     yield tag("div.figures", search.figures())
 

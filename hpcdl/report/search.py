@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from hpcdl.report.charts import Series, chart
+from hpcdl.report.charts import ChartSeries, chart
 from hpcdl.report.markup import facts, figure, table
 from hpcdl.report.wording import is_number, number, shortened
 from hpcdl.spec.search import SearchSpec
@@ -18,7 +18,7 @@ _SCORED = {"complete": "complete", "pruned": "stopped early"}
 _STATES = {**_SCORED, "nan": "scored NaN", "oom": "out of memory", "crashed": "crashed"}
 
 
-class Search:
+class SearchView:
     def __init__(self, trials: list[Trial], keys: dict[str, Any]) -> None:
         self._trials, self._space = trials, keys["space"]
         self._metric = keys.get("metric", SearchSpec.model_fields["metric"].default)
@@ -40,7 +40,7 @@ class Search:
         bests = accumulate((value for _, value in ordered), max if self._is_more_better else min)
         edges = pairwise([*(place for place, _ in ordered), max((t["trial"] for t in self._scored), default=0)])
         stairs = [(edge, best) for both, best in zip(edges, bests, strict=True) for edge in both]
-        series.append(Series("best so far", stairs, "guide"))
+        series.append(ChartSeries("best so far", stairs, "guide"))
         yield chart(f"{self._metric} by trial", series, "trial")
         yield from map(self._by_param, self._params)
         if best := self._best()[:_LISTED]:
@@ -57,9 +57,11 @@ class Search:
     def _best(self) -> list[Trial]:
         return sorted(self._complete, key=lambda trial: trial["value"], reverse=self._is_more_better)
 
-    def _dots(self, x_of: Callable[[Trial], Any]) -> list[Series]:
+    def _dots(self, x_of: Callable[[Trial], Any]) -> list[ChartSeries]:
         return [
-            Series(name, [(x_of(trial), trial["value"]) for trial in self._scored if trial["state"] == state], "dots")
+            ChartSeries(
+                name, [(x_of(trial), trial["value"]) for trial in self._scored if trial["state"] == state], "dots"
+            )
             for state, name in _SCORED.items()
         ]
 

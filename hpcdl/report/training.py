@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from hpcdl.report.charts import Series, chart
+from hpcdl.report.charts import ChartSeries, chart
 from hpcdl.report.markup import facts, figure, legend, note, shares, tag
 from hpcdl.report.wording import is_number, number, percent, with_prefix
 from hpcdl.spec.base import format_duration
@@ -43,10 +43,10 @@ def training_facts(lines: Lines) -> Element:
 def training_figures(lines: Lines) -> Iterator[Element | None]:
     epochs = [line["epoch"] for line in lines]
 
-    def series(name: str, key: str, xs: list[Any] = epochs) -> Series:
-        return Series(name, [(x, line.get(key)) for x, line in zip(xs, lines, strict=True)])
+    def series(name: str, key: str, xs: list[Any] = epochs) -> ChartSeries:
+        return ChartSeries(name, [(x, line.get(key)) for x, line in zip(xs, lines, strict=True)])
 
-    def both(key: str, xs: list[Any] = epochs) -> list[Series]:
+    def both(key: str, xs: list[Any] = epochs) -> list[ChartSeries]:
         return [series("training", key, xs), series("validation", f"val_{key}", xs)]
 
     yield chart("Loss by epoch", both("loss"), "epoch")
@@ -78,7 +78,7 @@ def _samples_by_group(lines: Lines) -> Element | None:
     counts = [line["group_samples"] for line in lines if line.get("group_samples")]
     # A training may resume with another number of groups.
     totals = [sum(group) for group in zip(*(row for row in counts if len(row) == len(counts[-1])), strict=True)]
-    return chart("Samples by group", [Series("", list(enumerate(totals)), "dots")], "group", y_scale="amount")
+    return chart("Samples by group", [ChartSeries("", list(enumerate(totals)), "dots")], "group", y_scale="amount")
 
 
 def _step_time(lines: Lines) -> Element | None:

@@ -1,4 +1,4 @@
-"""A command, the room that it takes, and how it ended. Every rank imports this, so it needs little."""
+"""A command, the cores and GPUs that it takes, and how it ended. Every rank imports this, so it needs little."""
 
 import math
 import os

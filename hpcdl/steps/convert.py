@@ -14,7 +14,7 @@ from hpcdl.store.atomic import write_record
 from hpcdl.store.hashes import FileHashes
 
 
-class Convert(Kind[ConvertStep]):
+class ConvertKind(Kind[ConvertStep]):
     elastic = True
 
     def inputs(self) -> Iterable[str]:

@@ -16,16 +16,16 @@ from hpcdl.spec.scalars import as_text
 from hpcdl.steps.code import kind_of_code
 from hpcdl.steps.commands import Exit
 from hpcdl.steps.items import Item, ItemFolders
-from hpcdl.steps.job import Job, OutOfTime, Pool, StepFailed
+from hpcdl.steps.job import CommandPool, Job, OutOfTime, StepFailed
 from hpcdl.steps.kind import Demand
-from hpcdl.steps.run import Run, SavedWork
+from hpcdl.steps.run import RunKind, SavedWork
 from hpcdl.store.hashes import FileHashes, hash_file, hash_value
 
 _HOPELESS_STREAK = 10
 _ACCIDENTS_OF_AN_ITEM = 2
 
 
-class Foreach(Run):
+class ForeachKind(RunKind):
     elastic = True
 
     @cached_property
@@ -59,7 +59,7 @@ class Foreach(Run):
         folders = ItemFolders(job.folders, self.step.resumable)
         items = folders.register(self.items, keys, files)
         todo = folders.unfinished(items)
-        tally = _Tally(self, job, folders, len(items), len(items) - len(todo))
+        tally = _ItemRunner(self, job, folders, len(items), len(items) - len(todo))
         ran, given_up = len(todo), folders.given_up()
         tally.failed = [item for item in todo if item.name in given_up]
         todo = [item for item in todo if item.name not in given_up]
@@ -104,10 +104,10 @@ class _Try:
     folder: Path
 
 
-class _Tally:
+class _ItemRunner:
     """Feeds a pool with items, and keeps the ones that finish."""
 
-    def __init__(self, kind: Foreach, job: Job, folders: ItemFolders, total: int, done: int) -> None:
+    def __init__(self, kind: ForeachKind, job: Job, folders: ItemFolders, total: int, done: int) -> None:
         self.kind, self.job, self.folders, self.total, self.done = kind, job, folders, total, done
         self.allowed = kind.step.failures_allowed(total)
         self.failed: list[Item] = []
@@ -119,7 +119,7 @@ class _Tally:
         self.waiting: collections.deque[tuple[Item, int]] = collections.deque()
         self.scripts = {name: (_stamp(kind.path(name)), hash_file(kind.path(name))) for name in kind.scripts()}
 
-    def work_through(self, todo: list[Item], pool: Pool, watch: SavedWork) -> None:
+    def work_through(self, todo: list[Item], pool: CommandPool, watch: SavedWork) -> None:
         self.waiting.extend((item, 1) for item in todo)
         self.job.folders.attempt.item_logs.mkdir(exist_ok=True)
         running: dict[Future[Exit], _Try] = {}

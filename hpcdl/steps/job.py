@@ -77,7 +77,7 @@ class Folders:
         return out
 
 
-class Pool(Protocol):
+class CommandPool(Protocol):
     size: int
     """How many commands to have in it at a time."""
 
@@ -160,7 +160,7 @@ class Job(Protocol):
 
     def launches(self) -> AbstractContextManager[Launches]: ...
 
-    def pool(self, shape: Shape, count: int) -> AbstractContextManager[Pool]: ...
+    def pool(self, shape: Shape, count: int) -> AbstractContextManager[CommandPool]: ...
 
     def executor(self, env: Mapping[str, str]) -> AbstractContextManager[tuple[Executor, int]]:
         """For Python functions, on all cores of all nodes. Also gives the number of workers."""

@@ -22,7 +22,7 @@ from hpcdl.usercode import with_local_imports
 BASH = ("bash", "-e", "-o", "pipefail", "-c")
 
 
-class Run(Kind[RunStep]):
+class RunKind(Kind[RunStep]):
     outside_lineage = ("foreach", "cores", "gpus", "timeout", "allow_failures", "resumable", "signal", "show")
 
     def inputs(self) -> Iterable[str]:

@@ -23,7 +23,7 @@ from hpcdl.usercode import with_local_imports
 _FIRST_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\])+""")
 
 
-class Script(Kind[ScriptStep]):
+class ScriptKind(Kind[ScriptStep]):
     def demand(self, ranks: int) -> Demand:
         return Demand(ranks, gpus=None, ranks=ranks, steady=True)
 

@@ -8,13 +8,13 @@ from hpcdl.store.records import Resolved
 from hpcdl.store.run_dir import RunDir
 
 _KINDS = {
-    "run": "run:Run",
-    "foreach": "foreach:Foreach",
-    "convert": "convert:Convert",
-    "train": "train:Train",
-    "script": "script:Script",
-    "predict": "train:Predict",
-    "search": "search.step:Search",
+    "run": "run:RunKind",
+    "foreach": "foreach:ForeachKind",
+    "convert": "convert:ConvertKind",
+    "train": "train:TrainKind",
+    "script": "script:ScriptKind",
+    "predict": "train:PredictKind",
+    "search": "search.step:SearchKind",
 }
 
 

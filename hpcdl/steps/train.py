@@ -82,7 +82,7 @@ class OnRanks(Kind[S]):
         return out, "; warning: ".join([summary, *warnings])
 
 
-class Train(OnRanks[TrainStep]):
+class TrainKind(OnRanks[TrainStep]):
     outside_lineage = tuple(
         f"train.{key}" for key in ("epochs", "checkpoint_every", "servers", "relays", "partitions", "microbatches")
     )
@@ -130,7 +130,7 @@ class Train(OnRanks[TrainStep]):
         return self.launch(job, "train", spec.dump(), arrange)
 
 
-class Predict(OnRanks[PredictStep]):
+class PredictKind(OnRanks[PredictStep]):
     def inputs(self) -> Iterable[str]:
         yield from self.dataset_files(self.step.predict.data, "predict.data")
         yield from self.existing(self.step.predict.model, "predict.model")

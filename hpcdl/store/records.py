@@ -87,7 +87,7 @@ class Identity(Record):
     """How much is asked for: epochs, items."""
 
 
-class Job(Record):
+class JobRecord(Record):
     """A job is written down before it is submitted. Its name holds the token, which finds it after a crash."""
 
     number: int
@@ -101,7 +101,7 @@ class Job(Record):
     submissions: int = 0
 
 
-class Attempt(Job):
+class Attempt(JobRecord):
     version: str | None = None
     """None until the job has hashed large inputs."""
     cores: int | None = None
@@ -158,7 +158,7 @@ class StepState(Record):
     attempts: list[Attempt] = Field(default_factory=list)
     tries_from: int = 0
     """The number of attempts that ended before this plan, and so do not count against its retries."""
-    successor: Job | None = None
+    successor: JobRecord | None = None
     aliases: dict[str, str] = Field(default_factory=dict)
     """Lineage → the one that `--keep` or `--force` put in its place."""
 
@@ -181,7 +181,7 @@ class Claim(Record):
     time: float
 
 
-class Progress(Record):
+class ProgressRecord(Record):
     """Also the supervisor's heartbeat: it is rewritten at least every HEARTBEAT seconds."""
 
     time: float
@@ -258,7 +258,7 @@ class Resolved(Record):
     functions: dict[str, FrozenFunction] = Field(default_factory=dict)
 
 
-class Task(Record):
+class TaskRecord(Record):
     """What a job is to do."""
 
     step: Resolved

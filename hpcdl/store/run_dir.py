@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.errors import HpcdlError
-from hpcdl.store.records import Commit, Job, Plan, StepState
+from hpcdl.store.records import Commit, JobRecord, Plan, StepState
 
 
 def lineage_of(version: str) -> str:
@@ -61,7 +61,7 @@ class AttemptDir:
         return self.path / "verdict.json"
 
     @property
-    def ballast(self) -> Path:
+    def disk_reserve(self) -> Path:
         """Takes up room while the job runs, so that its result can be written on a full disk."""
         return self.path / "ballast"
 
@@ -112,7 +112,7 @@ class StepDir:
     def read_state(self) -> StepState:
         return StepState.read(self.state) or StepState()
 
-    def attempt(self, job: Job) -> AttemptDir:
+    def attempt(self, job: JobRecord) -> AttemptDir:
         attempts = self.path / "attempts"
         return AttemptDir(attempts / f"{job.number}-{job.token}", attempts / f"{job.number}.claim.json", job.token)
 

@@ -121,7 +121,7 @@ def test_a_lost_batch_host_is_followed_by_the_successor_with_nobody_watching(pro
     project.run("--site", slurm.site, "--detach")
     project.wait_for_file("waiting")
     project.write("again", "")
-    wait_until(lambda: project.processes(lambda one: "hpcdl.job.sentinel" in one.cmdline()), "the sentinel")
+    wait_until(lambda: project.processes(lambda one: "hpcdl.job.supervisor_watchdog" in one.cmdline()), "the watchdog")
     host = slurm_says("squeue", "-h", "-j", project.attempts("a")[0]["job"], "-o", "%B")
     slurm.control("kill-node", host)
     project.wait_for_state("done", seconds=150)

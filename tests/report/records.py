@@ -6,7 +6,7 @@ from hpcdl.engine.run import Run
 from hpcdl.report.write import write_report
 from hpcdl.store.atomic import point_link, write_record
 from hpcdl.store.events import Event, append_event
-from hpcdl.store.records import Attempt, Plan, Progress, StepState
+from hpcdl.store.records import Attempt, Plan, ProgressRecord, StepState
 from hpcdl.store.run_dir import RunDir
 
 BEGIN, HOUR = 1.7e9, 3600
@@ -49,7 +49,7 @@ class WrittenRun:
         for hours, event, *details in events:
             append_event(files.events, Event(time=BEGIN + hours * HOUR, event=event, **dict(*details)))
         if progress:
-            Progress(**{key: BEGIN + hours * HOUR for key, hours in progress.items()}).write(files.progress)
+            ProgressRecord(**{key: BEGIN + hours * HOUR for key, hours in progress.items()}).write(files.progress)
         return attempt
 
     def draw(self):

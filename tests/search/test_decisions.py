@@ -7,8 +7,8 @@ import pytest
 from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.space import as_key
 from hpcdl.steps.search.halving import goes_on
-from hpcdl.steps.search.ledger import Trial
-from hpcdl.steps.search.sampler import Sampler
+from hpcdl.steps.search.sampler import TrialSampler
+from hpcdl.steps.search.trial_store import Trial
 
 LINE = {"args.x": {"uniform": [-10, 10]}}
 
@@ -20,9 +20,9 @@ def spec(space=LINE, **keys):
 
 def search(spec, score, count, *, resumed=False):
     """`score` gives None for a crash. If `resumed`, each trial is chosen by a new job."""
-    trials, sampler = [], Sampler(spec, [])
+    trials, sampler = [], TrialSampler(spec, [])
     for number in range(count):
-        sampler = Sampler(spec, trials) if resumed else sampler
+        sampler = TrialSampler(spec, trials) if resumed else sampler
         point = sampler.propose(number)
         value = score(point)
         trials.append(Trial(number, point, "crashed" if value is None else "complete", value))

@@ -7,14 +7,17 @@ from pathlib import Path
 
 from hpcdl.cluster.binding import RANK_VARIABLE
 from hpcdl.cluster.launchers import jsrun, mpiexec, srun
-from hpcdl.cluster.launchers.launch import Launch, LaunchCommand, Options
+from hpcdl.cluster.launchers.launch import Launch, LaunchCommand, LauncherOptions
 from hpcdl.cluster.mpi import bundled_mpiexec
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site import Site
 
 __all__ = ["Launch", "LaunchCommand", "launch_command"]
 
-_OF_A_SCHEDULER: dict[str, Callable[[Site, Launch, str], Options]] = {"srun": srun.options, "jsrun": jsrun.options}
+_OF_A_SCHEDULER: dict[str, Callable[[Site, Launch, str], LauncherOptions]] = {
+    "srun": srun.options,
+    "jsrun": jsrun.options,
+}
 
 
 def launch_command(site: Site, launch: Launch) -> LaunchCommand:

@@ -1,6 +1,6 @@
 """IBM's launcher for LSF, as on Summit."""
 
-from hpcdl.cluster.launchers.launch import Launch, Options
+from hpcdl.cluster.launchers.launch import Launch, LauncherOptions
 from hpcdl.spec.site import Site
 
 _SETTINGS = (
@@ -13,7 +13,7 @@ _SETTINGS = (
 )
 
 
-def options(site: Site, launch: Launch, program: str) -> Options:
+def options(site: Site, launch: Launch, program: str) -> LauncherOptions:
     # Only an explicit resource file names the host of each rank, and lets launches share a node.
     gpus = "" if site.node.gpus == 0 else " gpu: *;"
     ranks = [f"rank: {rank}: {{hostname: {host}; cpu: *;{gpus} mem: *}}" for rank, host in enumerate(launch.hosts)]
@@ -22,4 +22,4 @@ def options(site: Site, launch: Launch, program: str) -> Options:
         arguments += ["--exit_on_error", "1", *(["--smpiargs=-gpu"] if site.gpu_aware_mpi else [])]
     else:
         arguments += ["--exit_on_error", "0", "--smpiargs=off"]
-    return Options(arguments, "JSM_NAMESPACE_RANK")
+    return LauncherOptions(arguments, "JSM_NAMESPACE_RANK")

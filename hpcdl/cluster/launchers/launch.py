@@ -39,7 +39,7 @@ class LaunchCommand:
 
 
 @dataclass(frozen=True)
-class Options:
+class LauncherOptions:
     """One launcher's part of a LaunchCommand."""
 
     arguments: list[str]

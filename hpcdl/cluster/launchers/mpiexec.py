@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from hpcdl.cluster.binding import RANK_VARIABLE
-from hpcdl.cluster.commands import Command, run
-from hpcdl.cluster.launchers.launch import Launch, Options
+from hpcdl.cluster.commands import Invocation, run
+from hpcdl.cluster.launchers.launch import Launch, LauncherOptions
 from hpcdl.cluster.launchers.srun import in_slurm_order
 from hpcdl.cluster.mpi import bundled_mpiexec
 from hpcdl.spec.site import Site
@@ -27,15 +27,15 @@ _SRUN_AS_REMOTE_SHELL = (
 )
 
 
-def options(site: Site, launch: Launch, program: str) -> Options:
+def options(site: Site, launch: Launch, program: str) -> LauncherOptions:
     return _dialect(program, site.command_timeout)(site, launch, program)
 
 
 @cache
-def _dialect(program: str, timeout: float) -> Callable[[Site, Launch, str], Options]:
+def _dialect(program: str, timeout: float) -> Callable[[Site, Launch, str], LauncherOptions]:
     if Path(program) == bundled_mpiexec():
         return _hydra
-    answer = run(Command([program, "--version"]), timeout)
+    answer = run(Invocation([program, "--version"]), timeout)
     version = (answer.out + answer.err).lower()
     if any(name in version for name in ("open mpi", "openrte", "open-mpi", "spectrum mpi")):
         return _open_mpi
@@ -44,7 +44,7 @@ def _dialect(program: str, timeout: float) -> Callable[[Site, Launch, str], Opti
     return _hydra
 
 
-def _hydra(site: Site, launch: Launch, program: str) -> Options:
+def _hydra(site: Site, launch: Launch, program: str) -> LauncherOptions:
     arguments = ["-n", str(len(launch.hosts))]
     if site.is_local:
         arguments += ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
@@ -53,8 +53,8 @@ def _hydra(site: Site, launch: Launch, program: str) -> Options:
         arguments += _hydra_hosts(launch, program)
         env = {"SLURM_OVERLAP": "1"} if "SLURM_JOB_ID" in os.environ else {}
     if not launch.mpi:
-        return Options([*arguments, "-disable-auto-cleanup"], "PMI_RANK", env)
-    return Options(arguments, "PMI_RANK", env, wrapper=["bash", "-c", _ABORT_ON_FAILURE, "rank"])
+        return LauncherOptions([*arguments, "-disable-auto-cleanup"], "PMI_RANK", env)
+    return LauncherOptions(arguments, "PMI_RANK", env, wrapper=["bash", "-c", _ABORT_ON_FAILURE, "rank"])
 
 
 def _loopback_only(program: str) -> dict[str, str]:
@@ -91,7 +91,7 @@ def _rank_map(ranks_by_node: list[tuple[int, int]]) -> str:
     return "(vector," + ",".join(f"({first},{nodes},{ranks})" for first, nodes, ranks in blocks) + ")"
 
 
-def _open_mpi(site: Site, launch: Launch, program: str) -> Options:
+def _open_mpi(site: Site, launch: Launch, program: str) -> LauncherOptions:
     arguments = ["-n", str(len(launch.hosts)), "--bind-to", "none", "--oversubscribe"]
     if site.is_local:
         arguments += ["--host", f"localhost:{len(launch.hosts)}"]
@@ -102,17 +102,17 @@ def _open_mpi(site: Site, launch: Launch, program: str) -> Options:
         # Unlike the others, it passes on only the variables that it is told to.
         arguments += [part for name in _exported_names() for part in ("-x", name)]
         env = {"SLURM_OVERLAP": "1"} if "SLURM_JOB_ID" in os.environ else {}
-    return Options(arguments, "OMPI_COMM_WORLD_RANK", env)
+    return LauncherOptions(arguments, "OMPI_COMM_WORLD_RANK", env)
 
 
 def _exported_names() -> list[str]:
     return [RANK_VARIABLE, *(name for name in os.environ if name.isidentifier() and not _OF_ONE_HOST.search(name))]
 
 
-def _pals(site: Site, launch: Launch, program: str) -> Options:
+def _pals(site: Site, launch: Launch, program: str) -> LauncherOptions:
     counts = {ranks for _, ranks in launch.ranks_by_host()}
     # PALS fills each line of the host file with --ppn ranks.
     hosts, per_line = (dict.fromkeys(launch.hosts), counts.pop()) if len(counts) == 1 else (launch.hosts, 1)
     arguments = ["-n", str(len(launch.hosts)), "--ppn", str(per_line), "--hostfile", launch.write("hosts", hosts)]
     arguments += ["--cpu-bind", "none", *([] if launch.mpi else ["--no-abort-on-failure"])]
-    return Options(arguments, "PALS_RANKID")
+    return LauncherOptions(arguments, "PALS_RANKID")

@@ -2,19 +2,19 @@
 
 import os
 
-from hpcdl.cluster.launchers.launch import Launch, Options
+from hpcdl.cluster.launchers.launch import Launch, LauncherOptions
 from hpcdl.cluster.nodelists import expand
 from hpcdl.spec.site import Site
 
 
-def options(site: Site, launch: Launch, program: str) -> Options:
+def options(site: Site, launch: Launch, program: str) -> LauncherOptions:
     arguments = [f"--ntasks={len(launch.hosts)}", *_layout(launch)]
     arguments += ["--overlap", "--cpu-bind=none", "--export=ALL", "--wait=0"]
     if not launch.mpi:
         arguments += ["--mpi=none", "--kill-on-bad-exit=0", "--no-kill"]
     else:
         arguments += ["--kill-on-bad-exit=1", *(["--mpi=pmi2"] if site.mpi == "bundled" else [])]
-    return Options(arguments, "SLURM_PROCID")
+    return LauncherOptions(arguments, "SLURM_PROCID")
 
 
 def hides_neighbours(launch: Launch) -> bool:

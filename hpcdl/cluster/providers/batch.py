@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from hpcdl.cluster import datawarp
-from hpcdl.cluster.commands import Answer, Command, NotInstalled, run
+from hpcdl.cluster.commands import Answer, Invocation, NotInstalled, run
 from hpcdl.cluster.providers.base import JobRequest, Provider, QueueFull, Refused
 from hpcdl.cluster.script import script_body
 from hpcdl.errors import HpcdlError
@@ -52,7 +52,7 @@ class BatchProvider(Provider):
         """Name, account, queue, dependency, and what happens on a failure."""
 
     @abstractmethod
-    def _submit_command(self, request: JobRequest, script: str) -> Command: ...
+    def _submit_command(self, request: JobRequest, script: str) -> Invocation: ...
 
     def script(self, request: JobRequest) -> str:
         lines = [
@@ -91,7 +91,7 @@ class BatchProvider(Provider):
             raise answer.failure()
         raise refusal(f"{answer.program} refused {request.folder / SCRIPT}: {answer.complaint}")
 
-    def _run(self, command: Command) -> Answer:
+    def _run(self, command: Invocation) -> Answer:
         in_job = self.job_variable in os.environ
         environ = {
             name: value
@@ -103,7 +103,7 @@ class BatchProvider(Provider):
         return run(command, self.site.command_timeout, environ)
 
     def _ask(self, *argv: str) -> Answer:
-        return self._run(Command(argv))
+        return self._run(Invocation(argv))
 
     def _walltime(self, request: JobRequest, unit: int) -> int:
         """In units of so many seconds, rounded up: zero would mean no limit."""

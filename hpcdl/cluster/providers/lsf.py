@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hpcdl.cluster.commands import Answer, Command
+from hpcdl.cluster.commands import Answer, Invocation
 from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Unanswered
 from hpcdl.cluster.providers.batch import SCRIPT, BatchProvider, read_host_file, require_success, scheduler_log
 
@@ -48,10 +48,10 @@ class LsfProvider(BatchProvider):
             values["-R"] = '"select[' + " && ".join(f"hname!='{node}'" for node in request.avoid) + ']"'
         return [f"-J {request.name}", "-rn", *(f"{option} {value}" for option, value in values.items() if value)]
 
-    def _submit_command(self, request: JobRequest, script: str) -> Command:
+    def _submit_command(self, request: JobRequest, script: str) -> Invocation:
         if self._has_launch_nodes:
-            return Command(["bsub", SCRIPT], folder=request.folder)
-        return Command(["bsub"], stdin=script, folder=request.folder)
+            return Invocation(["bsub", SCRIPT], folder=request.folder)
+        return Invocation(["bsub"], stdin=script, folder=request.folder)
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         if not jobs:

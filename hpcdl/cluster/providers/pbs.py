@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpcdl.cluster.commands import Answer, Command
+from hpcdl.cluster.commands import Answer, Invocation
 from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Unanswered
 from hpcdl.cluster.providers.batch import SCRIPT, BatchProvider, read_host_file, require_success, scheduler_log
 from hpcdl.spec.base import parse_duration
@@ -44,8 +44,8 @@ class PbsProvider(BatchProvider):
         values = {"-A ": self.site.account, "-q ": request.queue, "-W depend=afterany:": request.after}
         return options + [option + value for option, value in values.items() if value]
 
-    def _submit_command(self, request: JobRequest, script: str) -> Command:
-        return Command(["qsub", SCRIPT], folder=request.folder)
+    def _submit_command(self, request: JobRequest, script: str) -> Invocation:
+        return Invocation(["qsub", SCRIPT], folder=request.folder)
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         if not jobs:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from hpcdl.cluster.commands import Command
+from hpcdl.cluster.commands import Invocation
 from hpcdl.cluster.nodelists import expand
 from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Unanswered
 from hpcdl.cluster.providers.batch import SCRIPT, BatchProvider, require_success
@@ -63,9 +63,9 @@ class SlurmProvider(BatchProvider):
             return [f"--qos={name}"]
         return [*([f"--partition={name}"] if name else []), *([f"--qos={qos}"] if qos else [])]
 
-    def _submit_command(self, request: JobRequest, script: str) -> Command:
+    def _submit_command(self, request: JobRequest, script: str) -> Invocation:
         exclude = [f"--exclude={nodes}"] if (nodes := self._excluded(request)) else []
-        return Command(["sbatch", "--parsable", *exclude, SCRIPT], folder=request.folder)
+        return Invocation(["sbatch", "--parsable", *exclude, SCRIPT], folder=request.folder)
 
     def avoid(self, job: str, request: JobRequest) -> None:
         if nodes := self._excluded(request):
@@ -120,7 +120,7 @@ class SlurmProvider(BatchProvider):
 
     def _queue(self, columns: str, *filters: str) -> list[list[str]]:
         argv = ["squeue", *self._cluster(), "--noheader", "--all", "--states=all", f"--format={columns}", *filters]
-        answer = self._run(Command(argv, env={"SLURM_TIME_FORMAT": "%s"}))
+        answer = self._run(Invocation(argv, env={"SLURM_TIME_FORMAT": "%s"}))
         if answer.code and _UNKNOWN_JOB in answer.err:
             return []
         bars = columns.count("|")

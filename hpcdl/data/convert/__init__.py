@@ -41,9 +41,9 @@ def convert(spec: ConvertSpec, job: Conversion) -> dict[str, Any]:
     try:
         for _ in range(min(job.workers, _EARLY_WORKERS)):
             job.executor.submit(_load_modules)
-        from hpcdl.data.convert.coordinate import Coordinator
+        from hpcdl.data.convert.coordinate import ConversionDriver
 
-        return Coordinator(spec, job).run()
+        return ConversionDriver(spec, job).run()
     except OSError as error:
         cause = "the disk or its quota is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
         place = error.filename or job.work

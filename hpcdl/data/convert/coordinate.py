@@ -24,7 +24,7 @@ from hpcdl.spec.convert import ConvertSpec
 _ITEMS_PER_TASK = 256
 
 
-class Coordinator:
+class ConversionDriver:
     def __init__(self, spec: ConvertSpec, job: Conversion) -> None:
         self._spec, self._job, self._base = spec, job, job.base.absolute()
         self._work = Work(job.work, job.earlier)

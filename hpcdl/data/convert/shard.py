@@ -18,7 +18,7 @@ from hpcdl.data.convert.plan import Piece
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.samples import Kept, Sampler
 from hpcdl.data.convert.statistics import Moments
-from hpcdl.data.manifest import Table, describe_file
+from hpcdl.data.manifest import ManifestTable, describe_file
 from hpcdl.data.normalize import is_padding
 from hpcdl.data.readers.base import TEXT
 from hpcdl.errors import HpcdlError
@@ -101,7 +101,7 @@ def write_shard(design: Design, pieces: list[Piece], stem: Path) -> dict[str, An
 
 
 def _write_index(path: Path, tables: dict[str, np.ndarray]) -> dict[str, Any]:
-    places: dict[str, Table] = {}
+    places: dict[str, ManifestTable] = {}
     with replacing(path) as temporary, open(temporary, "wb") as file:
         for name, table in tables.items():
             file.write(bytes(-file.tell() % 8))

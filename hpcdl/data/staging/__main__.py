@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from hpcdl.data.staging.nodes import Nodes, Stopped
+from hpcdl.data.staging.nodes import Nodes, StagingStopped
 from hpcdl.data.staging.stage import stage
 
 
@@ -20,7 +20,7 @@ def main() -> int:
     try:
         nodes = Nodes(int(os.environ.get("WORLD_SIZE", "1")))
         summary = stage(nodes, arguments.source, Path(destination), arguments.capacity, arguments.whole)
-    except Stopped as stop:
+    except StagingStopped as stop:
         sys.stderr.write(f"{stop}\n" if str(stop) else "")
         return stop.code
     sys.stderr.write(f"{summary}\n" if nodes.rank == 0 else "")

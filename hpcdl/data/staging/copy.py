@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from hpcdl.data.manifest import MANIFEST, STAGED, checksum
-from hpcdl.data.staging.listing import Entry, Listing
+from hpcdl.data.staging.listing import ListedFile, Listing
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.store.atomic import read_record, write_record
@@ -43,7 +43,7 @@ class Copy:
         paths = (self.folder / name for name in self._record["files"])
         return shutil.disk_usage(self.folder).free // sharers + sum(p.stat().st_size for p in paths if p.is_file())
 
-    def prepare(self, wanted: list[Entry], part: dict[str, Any] | None) -> set[str]:
+    def prepare(self, wanted: list[ListedFile], part: dict[str, Any] | None) -> set[str]:
         """Removes what is stale or damaged, and returns the files that have to be copied."""
         with ThreadPoolExecutor(_CHECKING_THREADS) as threads:
             good = {file.path for file, ok in zip(wanted, threads.map(self._is_good, wanted), strict=True) if ok}
@@ -63,7 +63,7 @@ class Copy:
         self._save()
         return needed
 
-    def receive(self, files: list[Entry], needed: set[str]) -> Generator[None, memoryview, None]:
+    def receive(self, files: list[ListedFile], needed: set[str]) -> Generator[None, memoryview, None]:
         """A coroutine: send it the bytes of all these files, end to end, in pieces of any size."""
         data = memoryview(b"")
         temporary = self.folder / f"{_UNFINISHED}{os.urandom(6).hex()}"
@@ -93,7 +93,7 @@ class Copy:
         if self._listing.manifest and not (self.folder / MANIFEST).exists():
             write_record(self.folder / MANIFEST, self._listing.manifest, durable=False)
 
-    def _accept(self, file: Entry, temporary: Path, digest: str) -> None:
+    def _accept(self, file: ListedFile, temporary: Path, digest: str) -> None:
         if file.checksum not in (None, digest):
             raise HpcdlError(f"{self._source / file.path} is damaged: it does not match its checksum in the manifest")
         if file.mtime_ns is not None:
@@ -105,7 +105,7 @@ class Copy:
         if time.monotonic() > self._recorded + _SECONDS_BETWEEN_RECORDS:
             self._save()
 
-    def _is_good(self, file: Entry) -> bool:
+    def _is_good(self, file: ListedFile) -> bool:
         path, known = self.folder / file.path, self._record["files"].get(file.path)
         expected = file.checksum or (known[2] if known and known[:2] == [file.mtime_ns, file.inode] else None)
         try:

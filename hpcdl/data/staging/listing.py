@@ -12,7 +12,7 @@ from hpcdl.errors import HpcdlError
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedFile:
     path: str
     size: int
     checksum: str | None = None
@@ -24,7 +24,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Listing:
-    files: list[Entry]
+    files: list[ListedFile]
     folders: list[str]
     manifest: Manifest | None = None
     manifest_size: int = 0
@@ -38,14 +38,14 @@ def list_source(source: Path, alive: Callable[[], None]) -> Listing:
     if not source.is_dir():
         raise HpcdlError(f"{source}: no such folder")
     if manifest := find_manifest(source):
-        files = [Entry(file["path"], file["bytes"], file["xxh3"]) for file in stored_files(manifest)]
+        files = [ListedFile(file["path"], file["bytes"], file["xxh3"]) for file in stored_files(manifest)]
         if outside := [file.path for file in files if Path(file.path).is_absolute() or ".." in Path(file.path).parts]:
             raise HpcdlError(f"{source / MANIFEST} names a file outside the dataset: {outside[0]}")
         # What lies beside the manifest, such as the step's results, belongs to the copy too.
         for path in sorted(source.iterdir()):
             if path.name != MANIFEST and not path.name.startswith(".") and path.is_file():
                 status = path.stat()
-                files.append(Entry(path.name, status.st_size, None, status.st_mtime_ns, status.st_ino))
+                files.append(ListedFile(path.name, status.st_size, None, status.st_mtime_ns, status.st_ino))
         folders = sorted({str(Path(file.path).parent) for file in files} - {"."})
         return Listing(files, folders, manifest, (source / MANIFEST).stat().st_size)
     listing = Listing([], [])
@@ -55,7 +55,7 @@ def list_source(source: Path, alive: Callable[[], None]) -> Listing:
             listing.folders.append(name)
         else:
             mode = status.st_mode & 0o777 | 0o600
-            listing.files.append(Entry(name, status.st_size, None, status.st_mtime_ns, status.st_ino, mode))
+            listing.files.append(ListedFile(name, status.st_size, None, status.st_mtime_ns, status.st_ino, mode))
     return listing
 
 

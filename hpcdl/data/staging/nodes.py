@@ -21,7 +21,7 @@ class DoesNotFit(HpcdlError):
     pass
 
 
-class Stopped(Exception):
+class StagingStopped(Exception):
     """Raised on all ranks at once. Only one of them has the message."""
 
     def __init__(self, message: str, code: int) -> None:
@@ -41,11 +41,13 @@ class Nodes:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise Stopped(f"staging cannot load MPI: {' '.join(str(error).split())}", FAILED) from None
+            raise StagingStopped(f"staging cannot load MPI: {' '.join(str(error).split())}", FAILED) from None
         self._world, self._or, self.rank = MPI.COMM_WORLD, MPI.BOR, MPI.COMM_WORLD.rank
         if self._world.size != size:
             problem = f"staging was started on {size} nodes, but MPI joined {self._world.size}"
-            raise Stopped(f"{problem}: the launcher does not belong to the MPI library that mpi4py loaded", FAILED)
+            raise StagingStopped(
+                f"{problem}: the launcher does not belong to the MPI library that mpi4py loaded", FAILED
+            )
 
     def expect(self, what: str, size: int = 0, files: int = 0) -> None:
         """Sets the deadline for what comes next."""
@@ -72,7 +74,7 @@ class Nodes:
             problem = (place + text, DOES_NOT_FIT if full or isinstance(error, DoesNotFit) else FAILED)
         if self.any_of(bytes([problem is not None]))[0]:
             message, code = next(filter(None, self.gather(problem)))
-            raise Stopped(message if self.rank == 0 else "", code)
+            raise StagingStopped(message if self.rank == 0 else "", code)
 
     def any_of(self, flags: bytes) -> bytes:
         if not self._world:

@@ -14,7 +14,7 @@ import xxhash
 
 from hpcdl.data.manifest import format_size
 from hpcdl.data.staging.copy import Copy
-from hpcdl.data.staging.listing import Entry, Listing, list_source, share_out
+from hpcdl.data.staging.listing import ListedFile, Listing, list_source, share_out
 from hpcdl.data.staging.nodes import DoesNotFit, Nodes
 from hpcdl.errors import HpcdlError
 
@@ -79,7 +79,7 @@ def _share_out(
 class _Stream:
     """Files of the source, end to end."""
 
-    def __init__(self, source: Path, files: list[Entry]) -> None:
+    def __init__(self, source: Path, files: list[ListedFile]) -> None:
         self.source, self.files = source, files
         self._starts = [0, *itertools.accumulate(file.size for file in files)]
         self.size = self._starts[-1]

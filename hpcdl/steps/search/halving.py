@@ -6,7 +6,7 @@ Optuna's pruner has the same rule, but keeps the reports in its own storage and 
 from collections.abc import Iterable
 
 from hpcdl.spec.search import SearchSpec
-from hpcdl.steps.search.ledger import Trial
+from hpcdl.steps.search.trial_store import Trial
 
 
 def cost(spec: SearchSpec, value: float) -> float:

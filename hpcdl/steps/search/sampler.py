@@ -1,4 +1,4 @@
-"""Chooses the values of new trials, with an Optuna study that lives in memory and is rebuilt from the ledger."""
+"""Chooses the values of new trials, with an Optuna study that lives in memory and is rebuilt from the trial store."""
 
 import warnings
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from optuna.trial import TrialState
 
 from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.space import Axis, Point, as_key, count_points, grid_point
-from hpcdl.steps.search.ledger import Trial
+from hpcdl.steps.search.trial_store import Trial
 from hpcdl.store.hashes import hash_value
 
 _GUIDED_DRAWS, _DRAWS = 3, 20
 
 
-class Sampler:
+class TrialSampler:
     def __init__(self, spec: SearchSpec, trials: Iterable[Trial]) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._spec = spec

@@ -12,22 +12,22 @@ from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, even_parts, log_tail
 from hpcdl.steps.job import Job, Launches, Running
 from hpcdl.steps.ranks import Watch
-from hpcdl.steps.search.ledger import Trial
+from hpcdl.steps.search.trial_store import Trial
 from hpcdl.store.atomic import write_record
 from hpcdl.train.across.team import GROUP_VARIABLE
-from hpcdl.train.search.post import Box, Order, Post
+from hpcdl.train.search.channel import Assignment, Channel, Mailbox
 from hpcdl.train.task import Task
 
 _QUITTING_TIME = 10.0
 
 
 @dataclass(frozen=True)
-class Workshop:
+class SlotContext:
     """What all slots share."""
 
     job: Job
     launches: Launches
-    post: Post
+    channel: Channel
     command: Command
     """Lacks only its arguments."""
     numbers: Iterator[int]
@@ -35,24 +35,24 @@ class Workshop:
 
 
 @dataclass(frozen=True)
-class Run:
+class TrialRun:
     """One go at a trial."""
 
     trial: Trial
     train: TrainSpec
     task: Task
-    order: Order
+    order: Assignment
 
 
-class Slot:
-    def __init__(self, number: int, ranks: range, workshop: Workshop) -> None:
-        self.number, self._ranks, self._shop = number, ranks, workshop
+class TrialSlot:
+    def __init__(self, number: int, ranks: range, workshop: SlotContext) -> None:
+        self.number, self._ranks, self._context = number, ranks, workshop
         self._node_of_rank = workshop.launches.node_of_rank[ranks.start : ranks.stop]
         self.nodes = list(dict.fromkeys(self._node_of_rank))
-        self.run: Run | None = None
+        self.run: TrialRun | None = None
         self.watch: Watch | None = None
         """None until the run has been handed to a worker."""
-        self.box: Box | None = None
+        self.mailbox: Mailbox | None = None
         self._sizes: list[int] = []
         self._groups: list[Running] = []
         self._helpers: dict[str, Running] = {}
@@ -62,7 +62,7 @@ class Slot:
     @property
     def is_used(self) -> bool:
         """Whether its worker has had a trial before this one."""
-        return bool(self.box and self.box.orders > 1)
+        return bool(self.mailbox and self.mailbox.orders > 1)
 
     def is_vacated(self) -> bool:
         """Whether dismissed processes are gone, and with them their memory and their claim to a GPU."""
@@ -73,7 +73,7 @@ class Slot:
 
     def warm_up(self) -> None:
         """Starts a worker for synchronous trials before the first is known."""
-        self.box = self._hire([len(self._ranks)])
+        self.mailbox = self._start_worker([len(self._ranks)])
 
     def advance(self) -> None:
         """Hands the run to a worker as soon as there can be one."""
@@ -82,9 +82,9 @@ class Slot:
         placed = self._place(self.run.train)
         if [len(group) for group in placed] != self._sizes:
             self.dismiss()
-        if not self.box and not self.is_vacated():
+        if not self.mailbox and not self.is_vacated():
             return
-        job, run = self._shop.job, self.run
+        job, run = self._context.job, self.run
         task, task_file = run.task, Path(run.order.task)
         assert task.progress
         self.watch = Watch(job, task.progress, reports=False)
@@ -95,10 +95,10 @@ class Slot:
             team = groups.form_team(job, run.train, placed, task_file.with_name("team"))
             replace(task, team=team.folder).write(task_file)
             self._helpers = groups.start_helpers(
-                self._shop.launches, team, self._shop.command, task_file, self._node_of_rank
+                self._context.launches, team, self._context.command, task_file, self._node_of_rank
             )
-        self.box = self.box or self._hire([len(group) for group in placed])
-        self.box.give(run.order)
+        self.mailbox = self.mailbox or self._start_worker([len(group) for group in placed])
+        self.mailbox.give(run.order)
 
     def look(self) -> None:
         if self.watch and (hung := self.watch.look()):
@@ -124,14 +124,14 @@ class Slot:
         """The run is over. The worker stays."""
         if self.watch:
             self.watch.look()
-        self._see_off(list(self._helpers.values()))
+        self._await_exit(list(self._helpers.values()))
         self.run, self.watch, self._helpers = None, None, {}
 
     def dismiss(self) -> None:
-        if self.box:
-            self.box.give(None)
-        self._see_off(self._groups)
-        self.box, self._groups, self._sizes = None, [], []
+        if self.mailbox:
+            self.mailbox.give(None)
+        self._await_exit(self._groups)
+        self.mailbox, self._groups, self._sizes = None, [], []
 
     def clear(self) -> None:
         """Ends the run and all processes, without waiting for that."""
@@ -140,7 +140,7 @@ class Slot:
         for running in self._leaving:
             running.abandon()
 
-    def _see_off(self, processes: list[Running]) -> None:
+    def _await_exit(self, processes: list[Running]) -> None:
         if processes:
             self._leaving += processes
             self._leave_by = time.monotonic() + _QUITTING_TIME
@@ -151,19 +151,19 @@ class Slot:
         if train.strategy == "sync":
             return [nodes]
         if train.strategy == "hybrid" and not train.groups and train.stages == 1:
-            return [list(close) for _, close in itertools.groupby(nodes, self._shop.job.switches.get)]
+            return [list(close) for _, close in itertools.groupby(nodes, self._context.job.switches.get)]
         replicas = len(nodes) // train.stages
         sizes = even_parts(replicas, train.groups or (1 if train.strategy == "hybrid" else replicas))
         ends = itertools.accumulate((size * train.stages for size in sizes), initial=0)
         return [nodes[start:stop] for start, stop in itertools.pairwise(ends)]
 
-    def _hire(self, sizes: list[int]) -> Box:
-        shop, first, warning = self._shop, self._ranks.start, self._shop.job.folders.attempt.warning
-        box, self._sizes = shop.post.open(next(shop.numbers)), sizes
-        argv = [sys.executable, "-P", "-m", "hpcdl.train.search", str(box.folder), str(warning)]
+    def _start_worker(self, sizes: list[int]) -> Mailbox:
+        context, first, warning = self._context, self._ranks.start, self._context.job.folders.attempt.warning
+        mailbox, self._sizes = context.channel.open(next(context.numbers)), sizes
+        argv = [sys.executable, "-P", "-m", "hpcdl.train.search", str(mailbox.folder), str(warning)]
         for number, size in enumerate(sizes):
-            env = {**shop.command.env, GROUP_VARIABLE: str(number)}
-            command = replace(shop.command, argv=argv, env=env, first_rank=first)
-            self._groups.append(shop.launches.start(command, range(first, first + size)))
+            env = {**context.command.env, GROUP_VARIABLE: str(number)}
+            command = replace(context.command, argv=argv, env=env, first_rank=first)
+            self._groups.append(context.launches.start(command, range(first, first + size)))
             first += size
-        return box
+        return mailbox

@@ -14,21 +14,21 @@ from hpcdl.steps import groups
 from hpcdl.steps.commands import Command
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.kind import Demand
-from hpcdl.steps.search.course import Course
-from hpcdl.steps.search.floor import Floor
-from hpcdl.steps.search.ledger import TRIALS_FILE, Trial
-from hpcdl.steps.search.slot import Workshop
-from hpcdl.steps.train import OnRanks, Train
+from hpcdl.steps.search.slot import SlotContext
+from hpcdl.steps.search.study import Study
+from hpcdl.steps.search.trial_executor import TrialExecutor
+from hpcdl.steps.search.trial_store import TRIALS_FILE, Trial
+from hpcdl.steps.train import OnRanks, TrainKind
 from hpcdl.store.atomic import point_link, write_record
 from hpcdl.store.hashes import FileHashes
-from hpcdl.train.search.post import Post
+from hpcdl.train.search.channel import Channel
 from hpcdl.train.task import EXIT_STOPPED, rank_environment
 
 
-class Search(OnRanks[SearchStep]):
+class SearchKind(OnRanks[SearchStep]):
     outside_lineage = (
         *("search.trials", "search.ranks", "search.isolate"),
-        *(f"search.{key}" for key in Train.outside_lineage if key != "train.epochs"),
+        *(f"search.{key}" for key in TrainKind.outside_lineage if key != "train.epochs"),
     )
     elastic = True
 
@@ -62,19 +62,19 @@ class Search(OnRanks[SearchStep]):
         return {"search.trials": str(self.step.search.count)}
 
     def perform(self, job: Job) -> tuple[Path, str]:
-        course, attempt = Course(self.step.search, job), job.folders.attempt
-        if course.waiting and (data := self.data()):
+        study, attempt = Study(self.step.search, job), job.folders.attempt
+        if study.waiting and (data := self.data()):
             job.stage(data, whole=True)
         attempt.item_logs.mkdir(exist_ok=True)
-        post, numbers = Post(attempt.scratch / "search"), itertools.count(1)
-        while course.waiting:
+        channel, numbers = Channel(attempt.scratch / "search"), itertools.count(1)
+        while study.waiting:
             job.check()
             job.place(None)  # so that a slot's nodes are close to each other
-            env, defaults = self.environment(self.lookup(course.ledger.out)), rank_environment(*job.crowding())
+            env, defaults = self.environment(self.lookup(study.trial_store.out)), rank_environment(*job.crowding())
             command = Command([], str(attempt.output), env, defaults, stop_code=EXIT_STOPPED)
             with job.launches() as launches:
-                Floor(course, Workshop(job, launches, post, command, numbers), self._train_of).work()
-        return course.ledger.out, self._conclude(course)
+                TrialExecutor(study, SlotContext(job, launches, channel, command, numbers), self._train_of).work()
+        return study.trial_store.out, self._conclude(study)
 
     def _check_fit(self, train: TrainSpec) -> None:
         try:
@@ -95,11 +95,11 @@ class Search(OnRanks[SearchStep]):
         self._check_fit(train)
         return train
 
-    def _conclude(self, course: Course) -> str:
-        spec, out, best = course.spec, course.ledger.out, course.best()
-        states = ", ".join(f"{count} {state}" for state, count in course.states().items())
+    def _conclude(self, study: Study) -> str:
+        spec, out, best = study.spec, study.trial_store.out, study.best()
+        states = ", ".join(f"{count} {state}" for state, count in study.states().items())
         if best is None:
-            first = course.ledger.ended[0]
+            first = study.trial_store.ended[0]
             raise StepFailed(
                 f"no trial gave a finite {spec.metric} ({states}; see {out / TRIALS_FILE})\n"
                 f"with {describe_point(first.params)}, {first.message}",
@@ -115,11 +115,11 @@ class Search(OnRanks[SearchStep]):
             "space": {key: axis.dump() for key, axis in spec.space.items()},
             "rungs": spec.rungs,
             "trials": spec.count,
-            "states": course.states(),
-            "epochs": sum(trial.epochs for trial in course.ledger.ended.values()),
+            "states": study.states(),
+            "epochs": sum(trial.epochs for trial in study.trial_store.ended.values()),
         }
         point_link(out / "best", out / "trials" / best.name)
         write_record(out / "results.json", results | ({"warnings": warnings} if warnings else {}))
-        kept = f"; {course.kept} from before" if course.kept else ""
+        kept = f"; {study.kept} from before" if study.kept else ""
         summary = f"best {spec.metric} {best.value:.4g} with {describe_point(best.params)} ({states}{kept})"
         return "; warning: ".join([summary, *warnings])

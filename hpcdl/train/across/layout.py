@@ -53,7 +53,7 @@ class Part:
     span: Span
 
 
-class Layout:
+class BufferLayout:
     def __init__(self, model: Any, rules: dict[int, Rule]) -> None:
         """`rules` names the weights that travel, by number."""
         self.weights = model.weights

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.train import backend
-from hpcdl.train.across.layout import Layout, Part
+from hpcdl.train.across.layout import BufferLayout, Part
 from hpcdl.train.across.meetings import Meetings
 from hpcdl.train.across.wire import Line, Message
 from hpcdl.train.backend import Variable
@@ -14,7 +14,9 @@ from hpcdl.train.group import Group
 
 
 class Servers:
-    def __init__(self, meetings: Meetings, group: Group, layout: Layout, shares: list[list[Part]], first: int) -> None:
+    def __init__(
+        self, meetings: Meetings, group: Group, layout: BufferLayout, shares: list[list[Part]], first: int
+    ) -> None:
         """`first` is the number of the server that has the first share."""
         self._team, self._number = team, number = meetings.team, meetings.number
         self._connect = meetings.line

@@ -12,14 +12,14 @@ from hpcdl.train.script.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Share:
+class ScriptShare:
     data: Any
     rows: int
     """With none, `data` holds a sample that counts for nothing, because each rank must go through the step."""
     total: int
 
 
-class Batch:
+class ScriptBatch:
     def __init__(self, data: Any, ranks: Ranks) -> None:
         self._data = data
         lengths = {_length(part) for part in tf.nest.flatten(data) if _has_samples(part)}
@@ -30,10 +30,10 @@ class Batch:
             )
         (self.rows,) = lengths
 
-    def share(self, start: int, stop: int, total: int) -> Share:
+    def share(self, start: int, stop: int, total: int) -> ScriptShare:
         cut = (start, stop) if stop > start else (0, 1)
         data = tf.nest.map_structure(lambda part: _cut(part, *cut) if _has_samples(part) else part, self._data)
-        return Share(data, stop - start, total)
+        return ScriptShare(data, stop - start, total)
 
 
 def draw(iterator: Iterator[Any]) -> Any:

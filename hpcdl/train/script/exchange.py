@@ -9,7 +9,7 @@ import numpy as np
 from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, Variable, tf
 from hpcdl.train.group import Group
-from hpcdl.train.script.batches import Share
+from hpcdl.train.script.batches import ScriptShare
 
 _LARGE = 2**18
 """Gradients of fewer items are fused, since a message costs more than their copy."""
@@ -29,7 +29,7 @@ class Exchange:
         with tf.init_scope():
             return tf.Variable(1.0, trainable=False)
 
-    def begin(self, share: Share, counters: Iterable[Variable], *, alone: bool = False) -> None:
+    def begin(self, share: ScriptShare, counters: Iterable[Variable], *, alone: bool = False) -> None:
         """`counters` are the metrics' variables. A rank that is `alone` sums nothing."""
         self._weight, self._alone = share.rows / share.total, alone or self._group.size == 1
         self.fraction.assign(self._weight or 1.0, read_value=False)

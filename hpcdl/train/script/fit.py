@@ -16,16 +16,16 @@ from hpcdl.train.callbacks import plain_attributes
 from hpcdl.train.checkpoint import Checkpoint, Position
 from hpcdl.train.script.journal import Journal
 from hpcdl.train.script.ranks import Ranks
-from hpcdl.train.script.step import Step
+from hpcdl.train.script.step import StepFunction
 from hpcdl.train.state import State
 
 log = logging.getLogger(__name__)
 
 
-class Fit:
+class FitCall:
     def __init__(self, model: Any, number: int, ranks: Ranks, journal: Journal | None) -> None:
         self.model, self._number, self._ranks, self._journal = model, number, ranks, journal
-        self.step: Step | None = None
+        self.step: StepFunction | None = None
         self.replaying = False
         self._source, self._checkpoint = journal.latest(number) if journal else ("", None)
         self._finished = ranks.group.tell(self._checkpoint.position.epoch if self._checkpoint else 0)
@@ -56,7 +56,7 @@ class Fit:
         elif hook == "on_train_batch_end" and not self.replaying:
             self._agree_to_stop("the end of a batch")
 
-    def take_up(self, step: Step, first_batch: int) -> None:
+    def take_up(self, step: StepFunction, first_batch: int) -> None:
         """At its first step, when all variables exist. `first_batch` is a digest."""
         self._first_batch = f"{first_batch:x}"
         self.step, self._state = step, step.state()

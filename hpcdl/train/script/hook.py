@@ -10,12 +10,12 @@ from hpcdl.train.backend import keras, tf
 from hpcdl.train.script import batches
 from hpcdl.train.script.exchange import Exchange
 from hpcdl.train.script.files import Files
-from hpcdl.train.script.fit import Fit
+from hpcdl.train.script.fit import FitCall
 from hpcdl.train.script.journal import Journal
 from hpcdl.train.script.patching import wrap, wrap_everywhere
 from hpcdl.train.script.ranks import Ranks
-from hpcdl.train.script.sharing import VARIABLE_KINDS, Known, Pass
-from hpcdl.train.script.step import Step
+from hpcdl.train.script.sharing import VARIABLE_KINDS, Known, SharedPass
+from hpcdl.train.script.step import StepFunction
 
 _HOOKS = [
     f"on_{stage}_{edge}"
@@ -38,7 +38,7 @@ class Hook:
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
         self._metrics: weakref.WeakSet[Any] = weakref.WeakSet()
         self._differentiated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._fit: Fit | None = None
+        self._fit: FitCall | None = None
         self._fits = 0
         self._epoch: Any = None
         """The iterator over the epoch or evaluation that is under way."""
@@ -97,7 +97,7 @@ class Hook:
         outer = self._fit
         # A fit inside a callback is not made again after a restart, so it can have no number.
         self._fits += outer is None
-        self._fit = Fit(model, self._fits, self._ranks, None if outer else self._journal)
+        self._fit = FitCall(model, self._fits, self._ranks, None if outer else self._journal)
         try:
             history = fit(model, *arguments, **options)
         finally:
@@ -122,11 +122,11 @@ class Hook:
     def _make_function(self, name: str, _: Function, model: Any, force: bool = False) -> Any:
         if force or getattr(model, name) is None:
             known = self._known.setdefault(model, Known())
-            step = Step(model, known, self._exchange, self._ranks, training=name == "train_function")
+            step = StepFunction(model, known, self._exchange, self._ranks, training=name == "train_function")
             setattr(model, name, partial(self._execute, step))
         return getattr(model, name)
 
-    def _execute(self, step: Step, iterator: Iterator[Any]) -> Any:
+    def _execute(self, step: StepFunction, iterator: Iterator[Any]) -> Any:
         """As many steps as Keras does in one execution."""
         self.has_shared_work = True
         logs = [self._take_step(step, iterator)]
@@ -137,7 +137,7 @@ class Hook:
             pass
         return logs[0]
 
-    def _take_step(self, step: Step, iterator: Iterator[Any]) -> Any:
+    def _take_step(self, step: StepFunction, iterator: Iterator[Any]) -> Any:
         fit, journal = self._fit, self._journal
         is_fits = fit is not None and step.training and step.model is fit.model
         if fit and fit.replaying and not (is_fits and fit.step is not step):
@@ -154,7 +154,7 @@ class Hook:
             data = self._ranks.group.tell(data)
         if data is None:
             raise StopIteration
-        batch = batches.Batch(data, self._ranks)
+        batch = batches.ScriptBatch(data, self._ranks)
         if journal and step.training and not fit:
             self._ranks.warn("only fit saves checkpoints, so training by train_on_batch starts anew in each job")
         if journal and not step.has_run:
@@ -199,21 +199,25 @@ class Hook:
         self._metrics.add(metric)
 
     def _apply(self, apply: Function, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        if Pass.current is None:
+        if SharedPass.current is None:
             self._ranks.refuse(_OWN_LOOP)
-        return Pass.current.apply(apply, optimizer, grads, trainable_variables)
+        return SharedPass.current.apply(apply, optimizer, grads, trainable_variables)
 
     def _note_gradient(
         self, gradient: Function, tape: Any, target: Any, sources: Any, *rest: Any, **options: Any
     ) -> Any:
         """Outside a step, a gradient is harmless until a weight is moved by it."""
-        for source in tf.nest.flatten(sources) if Pass.current is None else ():
+        for source in tf.nest.flatten(sources) if SharedPass.current is None else ():
             if isinstance(source, keras.Variable):
                 self._differentiated[id(backend.storage(source))] = backend.storage(source)
         return gradient(tape, target, sources, *rest, **options)
 
     def _nudge(self, change: Function, variable: Any, *arguments: Any, **options: Any) -> Any:
-        if Pass.current is None and self._differentiated and id(backend.storage(variable)) in self._differentiated:
+        if (
+            SharedPass.current is None
+            and self._differentiated
+            and id(backend.storage(variable)) in self._differentiated
+        ):
             self._ranks.refuse(_OWN_LOOP)
         return change(variable, *arguments, **options)
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from hpcdl.errors import HpcdlError
 from hpcdl.train.backend import Variable, keras, tf
-from hpcdl.train.script.batches import Batch, Share
+from hpcdl.train.script.batches import ScriptBatch, ScriptShare
 from hpcdl.train.script.patching import wrapping
 from hpcdl.train.script.ranks import Ranks
-from hpcdl.train.script.sharing import WRITES, Known, Pass, Term, watching
+from hpcdl.train.script.sharing import WRITES, Known, SharedPass, Term, watching
 
 _HALF = 4
 _SAME = 1e-4
@@ -24,7 +24,7 @@ _OVER_THE_BATCH = ("dice", "tversky", "circle")
 _NOISES = ("normal", "uniform", "truncated_normal")
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
-Perform = Callable[[Share, bool], tuple[Pass, Any]]
+Perform = Callable[[ScriptShare, bool], tuple[SharedPass, Any]]
 """Runs the step eagerly and without its optimizers, on this rank alone or not. Gives the pass and its logs."""
 
 
@@ -114,7 +114,7 @@ class Rehearsal:
         types = {layer.compute_dtype for layer in model._flatten_layers()}
         self._rounding = _ROUNDING_IN_16_BITS if types & {"float16", "bfloat16"} else _ROUNDING
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: ScriptBatch) -> None:
         """The ranks' weights must be equal."""
         ranks, half = self._ranks, min(_HALF, batch.rows // 2)
         if not half:
@@ -174,11 +174,11 @@ class Rehearsal:
     def _differ(self, one: float, other: float) -> bool:
         return abs(one - other) > self._rounding * max(abs(one), abs(other)) + 1e-6
 
-    def _try_once(self, share: Share, *, alone: bool = True) -> _Outcome:
+    def _try_once(self, share: ScriptShare, *, alone: bool = True) -> _Outcome:
         with undone(still=True):
             return self._try(share, alone=alone)
 
-    def _try(self, share: Share, *, alone: bool = True) -> _Outcome:
+    def _try(self, share: ScriptShare, *, alone: bool = True) -> _Outcome:
         with wrapping((keras.Layer, "__call__", _in_inference)):
             done, logs = self._perform(share, alone)
         gradients = [np.ravel(tf.cast(tf.convert_to_tensor(gradient), "float32")) for gradient in done.gradients]

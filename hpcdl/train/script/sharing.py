@@ -49,10 +49,10 @@ def watching(methods: Iterable[str], around: Around) -> AbstractContextManager[N
     return wrapping(*((kind, name, around) for name in methods for kind in VARIABLE_KINDS))
 
 
-class Pass:
+class SharedPass:
     """One passage through the Python code of a step, which is either traced or run."""
 
-    current: "Pass | None" = None
+    current: "SharedPass | None" = None
 
     def __init__(self, exchange: Exchange, known: Known, *, training: bool, updates: bool = True) -> None:
         """Without `updates`, optimizers are only built."""
@@ -82,7 +82,7 @@ class Pass:
         self._fraction = exchange.fraction.read_value()
         used: dict[int, Variable] = {}
         written: dict[int, Variable] = {}
-        Pass.current = self
+        SharedPass.current = self
         try:
             with (
                 wrapping(*places),
@@ -92,7 +92,7 @@ class Pass:
             ):
                 logs = step(data)
         finally:
-            Pass.current = None
+            SharedPass.current = None
         counters = counters_of(known.metrics.values())
         if self._training:
             known.used |= used

@@ -9,16 +9,16 @@ import xxhash
 
 from hpcdl.train.backend import keras, tf
 from hpcdl.train.script import rehearsal
-from hpcdl.train.script.batches import Batch, Share
+from hpcdl.train.script.batches import ScriptBatch, ScriptShare
 from hpcdl.train.script.exchange import Exchange
 from hpcdl.train.script.ranks import Ranks
-from hpcdl.train.script.sharing import Known, Pass, counters_of
+from hpcdl.train.script.sharing import Known, SharedPass, counters_of
 from hpcdl.train.state import State
 
 _SEED_STRIDE = 1_000_003
 
 
-class Step:
+class StepFunction:
     def __init__(self, model: Any, known: Known, exchange: Exchange, ranks: Ranks, *, training: bool) -> None:
         self.model, self.training = model, training
         self._known, self._exchange, self._ranks = known, exchange, ranks
@@ -27,7 +27,7 @@ class Step:
         self._metrics: Iterable[Any] = ()
         self.has_run = False
 
-    def prepare(self, batch: Batch, all_metrics: Iterable[Any]) -> None:
+    def prepare(self, batch: ScriptBatch, all_metrics: Iterable[Any]) -> None:
         """Afterwards all variables exist, and have the leader's values. Which metrics it uses is not yet known."""
         if self._function:
             return
@@ -56,7 +56,7 @@ class Step:
         if is_eager and not ranks.leads:
             tf.random.set_seed(self._own_seed(tf.compat.v1.random.get_seed(0)[0]))
 
-    def run(self, batch: Batch) -> Any:
+    def run(self, batch: ScriptBatch) -> Any:
         assert self._function
         share = self._share(batch)
         self._exchange.begin(share, counters_of(self._known.metrics.values() if self.has_run else self._metrics))
@@ -84,21 +84,21 @@ class Step:
                     weight.assign(self._ranks.group.tell(weight.numpy()))
                 layer.finalize_state()
 
-    def _build(self, batch: Batch) -> None:
+    def _build(self, batch: ScriptBatch) -> None:
         try:
             with rehearsal.undone():
                 self._perform(batch.share(0, min(batch.rows, 2), min(batch.rows, 2)), True)
         except Exception:
             return  # the rehearsal meets the same, and says so
 
-    def _share(self, batch: Batch) -> Share:
+    def _share(self, batch: ScriptBatch) -> ScriptShare:
         # The leader's is the largest, so that it has one whenever any rank has.
         own = self._ranks.group.slices(batch.rows)[-1 - self._ranks.group.rank]
         return batch.share(batch.rows - own.stop, batch.rows - own.start, batch.rows)
 
-    def _perform(self, share: Share, alone: bool) -> tuple[Pass, Any]:
+    def _perform(self, share: ScriptShare, alone: bool) -> tuple[SharedPass, Any]:
         self._exchange.begin(share, counters_of(self._metrics), alone=alone)
-        done = Pass(self._exchange, self._known, training=self.training, updates=False)
+        done = SharedPass(self._exchange, self._known, training=self.training, updates=False)
         return done, done.run(self._code, share.data)
 
     def _trace(self, data: Any) -> Any:
@@ -109,7 +109,7 @@ class Step:
             return self._pass(data)
 
     def _pass(self, data: Any) -> Any:
-        done = Pass(self._exchange, self._known, training=self.training)
+        done = SharedPass(self._exchange, self._known, training=self.training)
         logs = done.run(self._code, data)
         if done.updates_unsummed:
             self._ranks.refuse("its train_step gives an optimizer gradients that are not from GradientTape.gradient")

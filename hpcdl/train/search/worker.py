@@ -15,51 +15,51 @@ from hpcdl.train import failure
 from hpcdl.train.across.team import GROUP_VARIABLE
 from hpcdl.train.group import Group
 from hpcdl.train.launch import perform
-from hpcdl.train.search.post import Box, Note, Order
-from hpcdl.train.search.referee import Referee
+from hpcdl.train.search.channel import Assignment, Mailbox, TrialEvent
+from hpcdl.train.search.pruning_hook import PruningHook
 from hpcdl.train.task import EXIT_STOPPED, Task
 
 _GATHERING_TIME = 3.0
 
 
-def work(box: Box, referee: Referee) -> int:
-    referee.listen()
+def work(mailbox: Mailbox, pruning_hook: PruningHook) -> int:
+    pruning_hook.listen()
     group, aside = Group.world(), MPI.COMM_WORLD.Dup()
     is_chief = group.leads and os.environ.get(GROUP_VARIABLE, "0") == "0"
     gc.disable()
-    from hpcdl.train.search.slate import Slate  # after MPI has been checked, as TensorFlow is slow to load
+    from hpcdl.train.search.worker_reset import WorkerReset  # after MPI has been checked, as TensorFlow is slow to load
 
-    slate = Slate()
+    worker_reset = WorkerReset()
     # Or else collections would walk through all of TensorFlow's objects, as it loads and after each trial.
     gc.freeze()
     gc.enable()
-    while order := group.tell(box.next_order(referee.is_warned) if group.leads else None):
+    while order := group.tell(mailbox.next_order(pruning_hook.is_warned) if group.leads else None):
         with _printing_to(order.log if is_chief else None):
             try:
-                note = _train(order, box, referee, aside)
+                note = _train(order, mailbox, pruning_hook, aside)
             except BaseException as error:
                 failure.leave(error)
-        slate.wipe()
-        worn = any(group.collect(slate.is_worn))
+        worker_reset.reset()
+        replace_worker = any(group.collect(worker_reset.needs_replacing))
         if is_chief:
-            box.send(replace(note, worn=worn))
-    return EXIT_STOPPED if group.tell(referee.is_warned()) else 0
+            mailbox.send(replace(note, replace_worker=replace_worker))
+    return EXIT_STOPPED if group.tell(pruning_hook.is_warned()) else 0
 
 
-def _train(order: Order, box: Box, referee: Referee, aside: MPI.Intracomm) -> Note:
-    referee.begin(order)
+def _train(order: Assignment, mailbox: Mailbox, pruning_hook: PruningHook, aside: MPI.Intracomm) -> TrialEvent:
+    pruning_hook.begin(order)
     task = Task.read(Path(order.task))
     try:
-        code = perform(task, referee)
+        code = perform(task, pruning_hook)
     except failure.NotFinite as error:
         # Diverging is everyday work in a search, and not worth new processes if all ranks have seen it.
         if task.team or not _all_arrive(aside):
             raise
         print(failure.explain(error), file=sys.stderr)  # noqa: T201
-        return Note(box.worker, "nan", message=str(error))
-    if referee.complaint:
-        return Note(box.worker, "no metric", message=referee.complaint)
-    return Note(box.worker, "stopped" if code == EXIT_STOPPED else "complete")
+        return TrialEvent(mailbox.worker, "nan", message=str(error))
+    if pruning_hook.complaint:
+        return TrialEvent(mailbox.worker, "no metric", message=pruning_hook.complaint)
+    return TrialEvent(mailbox.worker, "stopped" if code == EXIT_STOPPED else "complete")
 
 
 def _all_arrive(communicator: MPI.Intracomm) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hpcdl.train import backend
 from hpcdl.train.across.dealer import Turn
-from hpcdl.train.across.layout import Layout
+from hpcdl.train.across.layout import BufferLayout
 from hpcdl.train.across.link import Servers
 from hpcdl.train.across.meetings import Meetings
 from hpcdl.train.across.pushes import Rule
@@ -38,7 +38,7 @@ class Served(Strategy):
         rules = {numbers[id(weight)]: self.statistics_rule for weight in packing.statistics}
         rules |= {numbers[id(weight)]: self.weight_rule for weight in packing.with_gradients}
         self._served = {id(backend.storage(self._model.weights[number])) for number in rules}
-        self.layout = Layout(self._model, rules)
+        self.layout = BufferLayout(self._model, rules)
         each = meetings.team.servers // setting.spec.stages
         shares = self.layout.cut(each, self._divisibility())
         self.servers = Servers(meetings, setting.group, self.layout, shares, each * self._replica.stage)

@@ -87,12 +87,12 @@ def calling(training: bool | None) -> Iterator[Any]:
 def training_spreads() -> bool:
     """Whether `training=False`, given to one layer of a functional model, holds for the later ones too."""
     inputs = keras.Input((1,), name="probe")
-    first, second = _Probe(name="first"), _Probe(name="second")
+    first, second = _TrainingFlagLayer(name="first"), _TrainingFlagLayer(name="second")
     keras.Model(inputs, second(first(inputs, training=False)), name="probes")(keras.ops.zeros((1, 1)), training=True)
     return second.saw is False
 
 
-class _Probe(keras.Layer):
+class _TrainingFlagLayer(keras.Layer):
     def call(self, x: Tensor, training: bool | None = None) -> Tensor:
         self.saw = training
         return x

@@ -6,18 +6,18 @@ from typing import Any
 from hpcdl.errors import suggest
 from hpcdl.faults import fault_point
 from hpcdl.train.control import StopRequest
-from hpcdl.train.search.post import Box, Note, Order
+from hpcdl.train.search.channel import Assignment, Mailbox, TrialEvent
 
 
-class Referee(StopRequest):
+class PruningHook(StopRequest):
     """To the loop, a trial that is stopped early looks like one whose time is up. So every strategy can do it."""
 
-    def __init__(self, file: Path, box: Box) -> None:
+    def __init__(self, file: Path, mailbox: Mailbox) -> None:
         super().__init__(file)
-        self._box = box
-        self.begin(Order(0, "", "", "", []))
+        self._mailbox = mailbox
+        self.begin(Assignment(0, "", "", "", []))
 
-    def begin(self, order: Order) -> None:
+    def begin(self, order: Assignment) -> None:
         self._order, self._rungs, self._is_out = order, list(order.rungs), False
         self.complaint = ""
         """Why the trial's metric cannot be used."""
@@ -37,5 +37,5 @@ class Referee(StopRequest):
         # A rung lies behind if the job ended before its verdict came.
         while self._rungs and self._rungs[0] <= len(history) and not self._is_out:
             rung = self._rungs.pop(0)
-            self._box.send(Note(self._box.worker, "rung", [line.get(metric) for line in history[:rung]]))
-            self._is_out = not self._box.verdict(rung, self.is_warned)
+            self._mailbox.send(TrialEvent(self._mailbox.worker, "rung", [line.get(metric) for line in history[:rung]]))
+            self._is_out = not self._mailbox.verdict(rung, self.is_warned)

@@ -1,4 +1,4 @@
-"""Wipes what one trial leaves in a process, so that the next starts as it would in a new one."""
+"""Resets what one trial leaves in a process, so that the next starts as it would in a new one."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _MOST_TRIALS = 100
 _LEAST_GROWTH = 256 << 20
 
 
-class Slate:
+class WorkerReset:
     def __init__(self) -> None:
         self._environ, self._folder, self._path = dict(os.environ), os.getcwd(), list(sys.path)
         self._settings = [
@@ -33,7 +33,7 @@ class Slate:
         ]
         self._memory: list[int] = []
 
-    def wipe(self) -> None:
+    def reset(self) -> None:
         os.chdir(self._folder)
         for name in os.environ.keys() - self._environ.keys():
             del os.environ[name]
@@ -49,7 +49,7 @@ class Slate:
         self._memory.append(psutil.Process().memory_info().rss)
 
     @property
-    def is_worn(self) -> bool:
+    def needs_replacing(self) -> bool:
         """TensorFlow keeps a little of every model that it has traced, and the user's libraries may keep more."""
         first, last = self._memory[0], self._memory[-1]
         return len(self._memory) >= _MOST_TRIALS or last - first > max(_LEAST_GROWTH, first / 4)

@@ -15,7 +15,7 @@ def warning_time(now: float, ends: float) -> float:
     return ends - max(min(left / 10, 300), min(left / 4, 20))
 
 
-class Alarm:
+class StopSignal:
     """The warning comes at a known time, or earlier through a file. `ending` means: stop now."""
 
     def __init__(self, file: str, at: float | None, period: float = 0.1) -> None:
@@ -24,12 +24,12 @@ class Alarm:
         self._warned = False
         self._next_look = 0.0
 
-    def __reduce__(self) -> tuple[type["Alarm"], tuple[str, float | None, float]]:
-        return Alarm, (self.file, self.at, self.period)
+    def __reduce__(self) -> tuple[type["StopSignal"], tuple[str, float | None, float]]:
+        return StopSignal, (self.file, self.at, self.period)
 
-    def for_many(self, watchers: int) -> "Alarm":
+    def for_many(self, watchers: int) -> "StopSignal":
         """A copy for other processes, which together look at the file only so often."""
-        return Alarm(self.file, self.at, max(0.2, watchers / 200))
+        return StopSignal(self.file, self.at, max(0.2, watchers / 200))
 
     def warn(self) -> None:
         self._warned = True

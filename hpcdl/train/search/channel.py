@@ -17,7 +17,7 @@ _PATIENCE = 3600.0
 
 
 @dataclass(frozen=True)
-class Order:
+class Assignment:
     trial: int
     task: str
     log: str
@@ -27,51 +27,51 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Note:
+class TrialEvent:
     worker: int
     event: Literal["rung", "complete", "stopped", "nan", "no metric"]
     curve: list[float | None] = field(default_factory=list)
     """The metric, up to the rung."""
     message: str = ""
-    worn: bool = False
+    replace_worker: bool = False
     """The worker should be replaced."""
 
 
-class Post:
+class Channel:
     def __init__(self, folder: Path) -> None:
         self.folder, self._inbox = folder, folder / "inbox"
 
-    def open(self, worker: int) -> "Box":
+    def open(self, worker: int) -> "Mailbox":
         self._inbox.mkdir(parents=True, exist_ok=True)
         (self.folder / str(worker)).mkdir()
-        return Box(self.folder / str(worker))
+        return Mailbox(self.folder / str(worker))
 
-    def notes(self) -> list[Note]:
+    def notes(self) -> list[TrialEvent]:
         """The new ones, oldest first."""
         notes = []
         for name in sorted(os.listdir(self._inbox)) if self._inbox.exists() else ():
             if not name.startswith(".") and (record := read_record(self._inbox / name)):
                 (self._inbox / name).unlink()
-                notes.append(Note(**record))
+                notes.append(TrialEvent(**record))
         return notes
 
 
-class Box:
+class Mailbox:
     """One worker's orders and verdicts. Each end has its own, and counts for itself."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.worker = folder, int(folder.name)
         self.orders = 0
 
-    def give(self, order: Order | None) -> None:
+    def give(self, order: Assignment | None) -> None:
         """None dismisses the worker."""
         self.orders += 1
         write_record(self.folder / f"order-{self.orders}.json", asdict(order) if order else {}, durable=False)
 
-    def next_order(self, give_up: Callable[[], bool]) -> Order | None:
+    def next_order(self, give_up: Callable[[], bool]) -> Assignment | None:
         self.orders += 1
         record = self._wait_for(f"order-{self.orders}.json", give_up)
-        return Order(**record) if record else None
+        return Assignment(**record) if record else None
 
     def decide(self, rung: int, goes_on: bool) -> None:
         write_record(self.folder / f"verdict-{self.orders}-{rung}.json", {"goes_on": goes_on}, durable=False)
@@ -79,7 +79,7 @@ class Box:
     def verdict(self, rung: int, give_up: Callable[[], bool]) -> bool:
         return bool(self._wait_for(f"verdict-{self.orders}-{rung}.json", give_up).get("goes_on"))
 
-    def send(self, note: Note) -> None:
+    def send(self, note: TrialEvent) -> None:
         write_record(self.folder.parent / "inbox" / f"{time.time_ns()}-{self.worker}.json", asdict(note), durable=False)
 
     def _wait_for(self, name: str, give_up: Callable[[], bool]) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.commands import Exit
 from hpcdl.steps.job import MOST_TRIES, OutOfTime, StepFailed
-from hpcdl.steps.search.course import Course
-from hpcdl.steps.search.ledger import State, Trial
-from hpcdl.steps.search.slot import Run, Slot, Workshop
-from hpcdl.train.search.post import Note, Order
+from hpcdl.steps.search.slot import SlotContext, TrialRun, TrialSlot
+from hpcdl.steps.search.study import Study
+from hpcdl.steps.search.trial_store import State, Trial
+from hpcdl.train.search.channel import Assignment, TrialEvent
 from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,13 @@ _LOOKS_PER_SECOND = 200
 _STATES: dict[str, State] = {"oom": "oom", "nan": "nan"}
 
 
-class Floor:
+class TrialExecutor:
     """One layout of the job's ranks."""
 
-    def __init__(self, course: Course, shop: Workshop, train_of: Callable[[Trial], TrainSpec]) -> None:
-        self._course, self._shop, self._job, self._train_of = course, shop, shop.job, train_of
-        size = course.spec.ranks
-        self._slots = [Slot(n, range(n * size, (n + 1) * size), shop) for n in range(shop.job.ranks // size)]
+    def __init__(self, study: Study, context: SlotContext, train_of: Callable[[Trial], TrainSpec]) -> None:
+        self._study, self._context, self._job, self._train_of = study, context, context.job, train_of
+        size = study.spec.ranks
+        self._slots = [TrialSlot(n, range(n * size, (n + 1) * size), context) for n in range(context.job.ranks // size)]
         self._accidents: collections.Counter[int] = collections.Counter()
         """Of each trial, since its last checkpoint."""
         self._was_stopped = False
@@ -40,8 +40,8 @@ class Floor:
     def work(self) -> None:
         """Returns when no trial is left, or when lost nodes call for another layout."""
         self._job.enter("starting")
-        if not self._is_closing and all(train.strategy == "sync" for train in self._course.spec.examples):
-            for slot in self._slots[: len(self._course.waiting)]:
+        if not self._is_closing and all(train.strategy == "sync" for train in self._study.spec.examples):
+            for slot in self._slots[: len(self._study.waiting)]:
                 slot.warm_up()  # TensorFlow loads there while Optuna loads here
         while True:
             for slot in self._slots:
@@ -49,16 +49,16 @@ class Floor:
             if all(slot.is_vacated() and not slot.run for slot in self._slots):
                 break
             time.sleep(_TICK * max(1, len(self._slots) / 100))
-            by_worker = {slot.box.worker: slot for slot in self._slots if slot.box and slot.watch}
-            for note in self._shop.post.notes():
+            by_worker = {slot.mailbox.worker: slot for slot in self._slots if slot.mailbox and slot.watch}
+            for note in self._context.channel.notes():
                 if note.worker in by_worker:
                     self._hear(by_worker[note.worker], note)
             for slot in self._slots:
                 if failure := slot.failure():
-                    self._mend(slot, *failure)
+                    self._handle_failure(slot, *failure)
             self._look()
         self._report()
-        if self._course.waiting and self._is_closing:
+        if self._study.waiting and self._is_closing:
             self._job.check()
             raise OutOfTime
 
@@ -66,57 +66,59 @@ class Floor:
     def _is_closing(self) -> bool:
         return self._was_stopped or self._job.warned
 
-    def _supply(self, slot: Slot) -> None:
+    def _supply(self, slot: TrialSlot) -> None:
         if self._is_closing and not slot.watch:
             self._put_back(slot)
             slot.release()
-        while not slot.run and self._course.waiting and not self._is_closing:
-            trial = self._course.next_trial()
+        while not slot.run and self._study.waiting and not self._is_closing:
+            trial = self._study.next_trial()
             try:
                 slot.run = self._prepare(trial, slot)
             except HpcdlError as error:  # values between those that were checked before the run
-                self._course.end(trial, "crashed", None, f"trial {trial.trial} cannot start: {error}")
+                self._study.end(trial, "crashed", None, f"trial {trial.trial} cannot start: {error}")
         if slot.run:
             slot.advance()
         else:
             slot.dismiss()
 
-    def _prepare(self, trial: Trial, slot: Slot) -> Run:
-        job, spec, train = self._job, self._course.spec, self._train_of(trial)
+    def _prepare(self, trial: Trial, slot: TrialSlot) -> TrialRun:
+        job, spec, train = self._job, self._study.spec, self._train_of(trial)
         trial.slot, trial.nodes = slot.number, slot.nodes
-        attempt, folder = job.folders.attempt, self._shop.post.folder / f"run-{next(self._shop.numbers)}"
+        attempt, folder = job.folders.attempt, self._context.channel.folder / f"run-{next(self._context.numbers)}"
         (folder / "out").mkdir(parents=True)
-        work, earlier = self._course.ledger.work(trial)
+        work, earlier = self._study.trial_store.work(trial)
         task = Task("train", train.dump(), folder / "out", work, earlier, folder / "progress.json", attempt.warning)
         task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
         rungs = [rung for rung in spec.rungs if len(trial.curve) < rung < train.epochs]
-        order = Order(trial.trial, str(folder / "task.json"), str(attempt.item_log(trial.name)), spec.metric, rungs)
-        return Run(trial, train, task, order)
+        order = Assignment(
+            trial.trial, str(folder / "task.json"), str(attempt.item_log(trial.name)), spec.metric, rungs
+        )
+        return TrialRun(trial, train, task, order)
 
-    def _put_back(self, slot: Slot) -> None:
+    def _put_back(self, slot: TrialSlot) -> None:
         if slot.run and slot.run.trial.state == "running":
-            self._course.waiting.appendleft(slot.run.trial.trial)
+            self._study.waiting.appendleft(slot.run.trial.trial)
 
-    def _hear(self, slot: Slot, note: Note) -> None:
-        assert slot.run and slot.box
+    def _hear(self, slot: TrialSlot, note: TrialEvent) -> None:
+        assert slot.run and slot.mailbox
         trial, out = slot.run.trial, slot.run.task.out
         if note.event == "no metric":
             raise StepFailed(f"search.metric: {note.message}", final=True)
         if note.event == "rung":
-            slot.box.decide(len(note.curve), self._course.judge(trial, note.curve, out))
+            slot.mailbox.decide(len(note.curve), self._study.judge(trial, note.curve, out))
             return
         if trial.state == "running" and note.event == "stopped":
             self._was_stopped = True
             self._put_back(slot)
         elif trial.state == "running":
-            self._course.end(trial, "nan" if note.event == "nan" else "complete", out, note.message)
+            self._study.end(trial, "nan" if note.event == "nan" else "complete", out, note.message)
         if trial.state != "running":
             _discard(slot.run)
         slot.release()
-        if note.worn or self._course.spec.isolate:
+        if note.replace_worker or self._study.spec.isolate:
             slot.dismiss()
 
-    def _mend(self, slot: Slot, exit: Exit, subject: str) -> None:
+    def _handle_failure(self, slot: TrialSlot, exit: Exit, subject: str) -> None:
         run, watch, was_used, job = slot.run, slot.watch, slot.is_used, self._job
         assert run and watch
         slot.clear()
@@ -137,19 +139,19 @@ class Floor:
         elif exit.out_of_memory and was_used:
             log.warning("%s ran out of memory after other trials; trying it in new processes", subject)
         elif trial.state == "running":
-            self._course.end(trial, _STATES.get(failure.cause, "crashed"), run.task.out, str(failure))
+            self._study.end(trial, _STATES.get(failure.cause, "crashed"), run.task.out, str(failure))
         if trial.state != "running":
             _discard(run)
         elif slot in self._slots and not self._is_closing:
             # Only this slot is sure to have new processes, and none that still write the trial's checkpoints.
             slot.run = self._prepare(trial, slot)
         else:
-            self._course.waiting.appendleft(trial.trial)
+            self._study.waiting.appendleft(trial.trial)
 
     def _leave(self, lost: set[str]) -> None:
         """Closes the slots on lost nodes, or all of them if the remaining nodes can be cut into more."""
         kept = [slot for slot in self._slots if lost.isdisjoint(slot.nodes)]
-        if lost and len(kept) < self._job.ranks // self._course.spec.ranks:
+        if lost and len(kept) < self._job.ranks // self._study.spec.ranks:
             kept = []
         for slot in self._slots:
             if slot not in kept:
@@ -168,14 +170,14 @@ class Floor:
         self._report()
 
     def _report(self) -> None:
-        course, best = self._course, self._course.best()
-        parts = [f"best {course.spec.metric} {best.value:.4g}"] if best else []
-        parts += [f"{count} {state}" for state, count in course.states().items() if state != "complete"]
+        study, best = self._study, self._study.best()
+        parts = [f"best {study.spec.metric} {best.value:.4g}"] if best else []
+        parts += [f"{count} {state}" for state, count in study.states().items() if state != "complete"]
         running = sum(slot.run is not None for slot in self._slots)
-        self._job.report(", ".join([*parts, f"{running} running"]), len(course.ledger.ended), course.spec.count)
+        self._job.report(", ".join([*parts, f"{running} running"]), len(study.trial_store.ended), study.spec.count)
 
 
-def _discard(run: Run) -> None:
+def _discard(run: TrialRun) -> None:
     """Nothing resumes from an ended trial, and the checkpoints of a thousand would fill a quota."""
     for folder in (run.task.work, run.task.out):
         shutil.rmtree(folder, ignore_errors=True)

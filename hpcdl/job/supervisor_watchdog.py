@@ -14,49 +14,51 @@ from pathlib import Path
 from hpcdl.cluster.providers.base import Provider, Unanswered
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.errors import HpcdlError
-from hpcdl.job.crew import Crew
+from hpcdl.job.launcher import Launcher
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command
 from hpcdl.steps.ranks import Silence
-from hpcdl.store.records import HEARTBEAT, Result, Task, last_beat
+from hpcdl.store.records import HEARTBEAT, Result, TaskRecord, last_beat
 from hpcdl.store.run_dir import AttemptDir
 
 _LONGEST_PAUSE = 300.0
 _SHORT_JOB = 2.0
-"""A job that is over by then need not pay for a sentinel."""
+"""A job that is over by then need not pay for a watchdog."""
 
 
 @contextmanager
-def sentinel(crew: Crew, attempt: AttemptDir, nodes: list[str]) -> Iterator[None]:
+def supervisor_watchdog(launcher: Launcher, attempt: AttemptDir, nodes: list[str]) -> Iterator[None]:
     """`nodes` are those that it may stand on."""
     relieved = threading.Event()
-    argv = [sys.executable, "-P", "-m", "hpcdl.job.sentinel", str(attempt.path), crew.job]
-    command = Command(argv, str(crew.scratch / "sentinel.log"))
+    argv = [sys.executable, "-P", "-m", "hpcdl.job.supervisor_watchdog", str(attempt.path), launcher.job]
+    command = Command(argv, str(launcher.scratch / "supervisor_watchdog.log"))
 
     def post() -> None:
         for tries in itertools.count():
-            if relieved.wait(min(_SHORT_JOB * (1 + tries**2), _LONGEST_PAUSE)) or crew.alarm.ending.is_set():
+            if relieved.wait(min(_SHORT_JOB * (1 + tries**2), _LONGEST_PAUSE)) or launcher.stop_signal.ending.is_set():
                 return
-            if not (others := [node for node in nodes if not crew.is_here(node) and node not in crew.roll.lost]):
+            if not (
+                others := [node for node in nodes if not launcher.is_here(node) and node not in launcher.health.lost]
+            ):
                 return
             with suppress(OSError, HpcdlError):
-                crew.run_aside(command, others[-1 - tries % len(others)], relieved.is_set)
+                launcher.run_aside(command, others[-1 - tries % len(others)], relieved.is_set)
 
     thread = threading.Thread(target=post, daemon=True)
-    if crew.site.scheduler == "slurm" and nodes:
+    if launcher.site.scheduler == "slurm" and nodes:
         thread.start()
     try:
         yield
     finally:
         relieved.set()
         if thread.is_alive():
-            thread.join(crew.site.command_timeout)
+            thread.join(launcher.site.command_timeout)
 
 
 def main(folder: str, job: str) -> None:
     attempt = AttemptDir(Path(folder), Path(), "")
-    site = Site.model_validate(Task.require(attempt.task).site)
+    site = Site.model_validate(TaskRecord.require(attempt.task).site)
     provider, silence, ask_after = provider_for(site, attempt.scratch), Silence(), 0.0
     while not attempt.result.exists():
         time.sleep(1)

@@ -1,4 +1,4 @@
-"""Room that a job keeps in the run directory, so that it can still say so when the disk has filled up."""
+"""Disk space that a job keeps in the run directory, so that it can still say so when the disk has filled up."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ _BYTES = 256 << 10
 
 
 @contextmanager
-def ballast(path: Path) -> Iterator[None]:
+def disk_reserve(path: Path) -> Iterator[None]:
     try:
         path.write_bytes(os.urandom(_BYTES))  # random, for file systems that compress
         yield

@@ -13,43 +13,43 @@ from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.space import describe_point
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.search.halving import cost, goes_on
-from hpcdl.steps.search.ledger import Ledger, State, Trial
+from hpcdl.steps.search.trial_store import State, Trial, TrialStore
 
 if TYPE_CHECKING:
-    from hpcdl.steps.search.sampler import Sampler
+    from hpcdl.steps.search.sampler import TrialSampler
 
 log = logging.getLogger(__name__)
 
 _HOPELESS = 5
 
 
-class Course:
+class Study:
     def __init__(self, spec: SearchSpec, job: Job) -> None:
         self.spec, self._job = spec, job
-        self.ledger = ledger = Ledger(job.folders.version, job.folders.siblings, spec.count)
-        self.kept = len(ledger.ended)
-        self.waiting = collections.deque(number for number in range(spec.count) if number not in ledger.ended)
-        self.check_hope()
+        self.trial_store = trial_store = TrialStore(job.folders.version, job.folders.siblings, spec.count)
+        self.kept = len(trial_store.ended)
+        self.waiting = collections.deque(number for number in range(spec.count) if number not in trial_store.ended)
+        self.check_early_failures()
 
     @cached_property
-    def _sampler(self) -> "Sampler":
-        from hpcdl.steps.search.sampler import Sampler  # Optuna is too slow to load for the login node's commands
+    def _sampler(self) -> "TrialSampler":
+        from hpcdl.steps.search.sampler import TrialSampler  # Optuna is too slow to load for the login node's commands
 
-        return Sampler(self.spec, self.ledger.all())
+        return TrialSampler(self.spec, self.trial_store.all())
 
     def next_trial(self) -> Trial:
         number = self.waiting.popleft()
-        if number not in self.ledger.begun:
-            self.ledger.remember(Trial(number, self._sampler.propose(number)))
-        return self.ledger.begun[number]
+        if number not in self.trial_store.begun:
+            self.trial_store.remember(Trial(number, self._sampler.propose(number)))
+        return self.trial_store.begun[number]
 
     def judge(self, trial: Trial, curve: list[float | None], out: Path) -> bool:
         """Whether the trial goes on from the rung at which `curve` ends. If not, it has ended."""
-        value, others = curve[-1], (other for other in self.ledger.all() if other is not trial)
+        value, others = curve[-1], (other for other in self.trial_store.all() if other is not trial)
         passes = value is not None and goes_on(self.spec, len(curve), value, others)
         trial.curve = curve
         if passes:
-            self.ledger.remember(trial)
+            self.trial_store.remember(trial)
         else:
             self.end(trial, "pruned", out)
         return passes
@@ -66,18 +66,18 @@ class Course:
             else:
                 state, message = "nan", f"{metric} is not finite after epoch {trial.epochs}"
         trial.state, trial.message = state, message
-        sampler = self._sampler  # made from the ledger as it was
-        self.ledger.close(trial, out)
+        sampler = self._sampler  # made from the trial store as it was
+        self.trial_store.close(trial, out)
         sampler.learn(trial)
         self._job.saved += 1
         how = message.partition("\n")[0] or f"{metric} {trial.value:.4g} after epoch {trial.epochs}"
         log.info("trial %d (%s): %s; %s", trial.trial, describe_point(trial.params), state, how)
-        self.check_hope()
+        self.check_early_failures()
 
-    def check_hope(self) -> None:
-        ended, first = self.ledger.ended, range(min(_HOPELESS, self.spec.count))
+    def check_early_failures(self) -> None:
+        ended, first = self.trial_store.ended, range(min(_HOPELESS, self.spec.count))
         if all(number in ended for number in first) and all(trial.has_crashed for trial in ended.values()):
-            record = self.ledger.set_aside(self._job.folders.number)
+            record = self.trial_store.set_aside(self._job.folders.number)
             which = "the only trial" if len(first) == 1 else f"the first {len(first)} trials all"
             raise StepFailed(
                 f"{which} crashed, so the search stops (they are listed in {record})\n"
@@ -87,7 +87,7 @@ class Course:
 
     def best(self) -> Trial | None:
         """One that was stopped early counts only if none got further."""
-        scored = [(trial, trial.value) for trial in self.ledger.ended.values() if trial.value is not None]
+        scored = [(trial, trial.value) for trial in self.trial_store.ended.values() if trial.value is not None]
         ranked = [
             ((-math.inf if trial.state == "complete" else -trial.epochs, cost(self.spec, value), trial.trial), trial)
             for trial, value in scored
@@ -95,7 +95,7 @@ class Course:
         return min(ranked)[1] if ranked else None
 
     def states(self) -> dict[str, int]:
-        return dict(sorted(collections.Counter(trial.state for trial in self.ledger.ended.values()).items()))
+        return dict(sorted(collections.Counter(trial.state for trial in self.trial_store.ended.values()).items()))
 
 
 def _history(out: Path) -> list[dict[str, Any]]:

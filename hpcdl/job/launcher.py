@@ -17,12 +17,12 @@ from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.cluster.vitals import FROZEN_AFTER
 from hpcdl.job import rank
-from hpcdl.job.alarm import Alarm
+from hpcdl.job.binding import usable_cores
 from hpcdl.job.launch_watch import LaunchWatch
+from hpcdl.job.node_health import NodeHealth
 from hpcdl.job.process import run_process
-from hpcdl.job.roll_call import RollCall
-from hpcdl.job.seat import usable_cores
-from hpcdl.job.slots import Room, Slot
+from hpcdl.job.slots import JobResources, Slot
+from hpcdl.job.stop_signal import StopSignal
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Exit, GiveUp, Shape, log_tail
 from hpcdl.store.atomic import write_record
@@ -32,26 +32,26 @@ _NODE_FAILURE = "srun: error: Node failure on"
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class ProcessContext:
     """Where commands start, and with what."""
 
     folder: str
     environ: Mapping[str, str]
 
 
-class Crew:
-    def __init__(self, site: Site, allocation: Allocation, scratch: Path, alarm: Alarm) -> None:
-        self.site, self.job, self.scratch, self.alarm = site, allocation.job, scratch, alarm
+class Launcher:
+    def __init__(self, site: Site, allocation: Allocation, scratch: Path, stop_signal: StopSignal) -> None:
+        self.site, self.job, self.scratch, self.stop_signal = site, allocation.job, scratch, stop_signal
         gpus = len(visible_gpus(os.environ)) if site.node.gpus is None else site.node.gpus
         cores = site.node.cores or len(usable_cores())
-        self.room = Room(allocation.nodes, cores, gpus, None, site.is_local, site.node.gpu_order)
-        self.surroundings = Surroundings(os.getcwd(), dict(os.environ))
+        self.resources = JobResources(allocation.nodes, cores, gpus, None, site.is_local, site.node.gpu_order)
+        self.process_context = ProcessContext(os.getcwd(), dict(os.environ))
         self.data: dict[str, str] = {}
         """Where each node finds the step's data."""
         self.leftovers: list[str] = []
         """Folders to remove from every node at the end."""
         self._allocated = allocation.nodes
-        self.roll = RollCall(self._listed_nodes, self._answering_nodes)
+        self.health = NodeHealth(self._listed_nodes, self._answering_nodes)
         self._launches = itertools.count(1)
         self._host = socket.gethostname().partition(".")[0]
 
@@ -60,71 +60,71 @@ class Crew:
 
     def lost_among(self, nodes: Sequence[str]) -> tuple[str, ...]:
         others = [node for node in dict.fromkeys(nodes) if not self.is_here(node)]
-        if not others or self.alarm.ending.is_set():
+        if not others or self.stop_signal.ending.is_set():
             return ()
-        excluded = {*others, *self.roll.lost}
+        excluded = {*others, *self.health.lost}
         witnesses = sorted((node for node in self._allocated if node not in excluded), key=self.is_here)
-        return self.roll.missing(others, witnesses[-1] if witnesses else None)
+        return self.health.missing(others, witnesses[-1] if witnesses else None)
 
     def _listed_nodes(self) -> Sequence[str] | None:
         allocation = provider_for(self.site, self.scratch).allocation()
         return allocation.nodes if allocation and not allocation.outdated else None
 
     def _answering_nodes(self, nodes: Sequence[str]) -> set[str]:
-        log = self.scratch / f"roll-call-{next(self._launches)}.log"
+        log = self.scratch / f"health-check-{next(self._launches)}.log"
         command = Command(["/bin/sh", "-c", 'echo "present:$HPCDL_NODE"'], str(log), timeout=self.site.command_timeout)
         exit = self._launch(command, Slot(0, [(node, 1, None) for node in nodes]), None, False, bool)
         answers = {word.removeprefix("present:") for word in log.read_text(errors="replace").split()}
-        return set(nodes) if exit.ok or self.alarm.ending.is_set() else answers & set(nodes)
+        return set(nodes) if exit.ok or self.stop_signal.ending.is_set() else answers & set(nodes)
 
     def node_environment(self, node: str) -> dict[str, str]:
         return {"HPCDL_NODE": node, **({"HPCDL_DATA": self.data[node]} if node in self.data else {})}
 
     def one_per_node(self) -> Slot:
-        return Slot(0, [(node, 1, None) for node in self.room.nodes])
+        return Slot(0, [(node, 1, None) for node in self.resources.nodes])
 
-    def run(self, command: Command, slot: Slot, shape: Shape, launcher: str | None, give_up: GiveUp) -> Exit:
+    def run(self, command: Command, slot: Slot, shape: Shape, launcher_name: str | None, give_up: GiveUp) -> Exit:
         def unless_ending() -> bool | str | None:
             # When the job is ending, commands have their time to save.
-            return not self.alarm.ending.is_set() and give_up()
+            return not self.stop_signal.ending.is_set() and give_up()
 
         if shape.ranks:
-            return self.run_ranks(command, slot, launcher, unless_ending)
+            return self.run_ranks(command, slot, launcher_name, unless_ending)
         return self.run_plain(command, slot, unless_ending)
 
     def run_plain(self, command: Command, slot: Slot, give_up: GiveUp = bool) -> Exit:
-        """Without MPI, once for each seat of the slot."""
-        node, _, seat = slot.seats[0]
-        if len(slot.seats) > 1 or not self.is_here(node):
+        """Without MPI, once for each binding of the slot."""
+        node, _, binding = slot.bindings[0]
+        if len(slot.bindings) > 1 or not self.is_here(node):
             return self._blame_nodes(self._launch(command, slot, None, False, give_up), slot, give_up)
-        environ = {**command.defaults, **self.surroundings.environ, **command.env, **self.node_environment(node)}
-        if seat:
-            environ |= seat.environment(environ)
+        environ = {**command.defaults, **self.process_context.environ, **command.env, **self.node_environment(node)}
+        if binding:
+            environ |= binding.environment(environ)
         if command.stop_code is not None:
             environ |= rank.python_hooks(environ)
-        exit = run_process(command, environ, self.surroundings.folder, self.alarm, give_up)
+        exit = run_process(command, environ, self.process_context.folder, self.stop_signal, give_up)
         return exit if exit.ok else dataclasses.replace(exit, node=node)
 
     def run_aside(self, command: Command, node: str, give_up: GiveUp) -> Exit:
         """For a process whose failure says nothing of its node."""
         return self._launch(command, Slot(0, [(node, 1, None)]), None, False, give_up)
 
-    def run_ranks(self, command: Command, slot: Slot, launcher: str | None = None, give_up: GiveUp = bool) -> Exit:
-        first = slot.seats[0][0]
+    def run_ranks(self, command: Command, slot: Slot, launcher_name: str | None = None, give_up: GiveUp = bool) -> Exit:
+        first = slot.bindings[0][0]
         meeting = {"MASTER_ADDR": "127.0.0.1" if self.site.is_local else first, "MASTER_PORT": str(self._port(slot))}
         meeting |= {name: value for name, value in self._added_by_step().items() if name in meeting}
-        env = {**meeting, **mpi_environment(self.site, self.surroundings.environ), **command.env}
-        exit = self._launch(dataclasses.replace(command, env=env), slot, launcher, True, give_up)
+        env = {**meeting, **mpi_environment(self.site, self.process_context.environ), **command.env}
+        exit = self._launch(dataclasses.replace(command, env=env), slot, launcher_name, True, give_up)
         return self._blame_nodes(exit, slot, give_up)
 
     def _blame_nodes(self, exit: Exit, slot: Slot, give_up: GiveUp) -> Exit:
         """When a node dies, the first to complain is a rank on another, long before the scheduler knows."""
         if exit.ok or exit.stopped or give_up() is True:
             return exit
-        return dataclasses.replace(exit, lost=self.lost_among([node for node, _, _ in slot.seats]))
+        return dataclasses.replace(exit, lost=self.lost_among([node for node, _, _ in slot.bindings]))
 
     def _added_by_step(self) -> dict[str, str]:
-        return dict(self.surroundings.environ.items() - os.environ.items())
+        return dict(self.process_context.environ.items() - os.environ.items())
 
     def _port(self, slot: Slot) -> int:
         if not self.site.is_local:
@@ -134,19 +134,19 @@ class Crew:
             probe.bind(("127.0.0.1", 0))
             return int(probe.getsockname()[1])
 
-    def _launch(self, command: Command, slot: Slot, launcher: str | None, mpi: bool, give_up: GiveUp) -> Exit:
+    def _launch(self, command: Command, slot: Slot, launcher_name: str | None, mpi: bool, give_up: GiveUp) -> Exit:
         folder = self.scratch / str(next(self._launches))
         folder.mkdir()
-        hosts = tuple(node for node, processes, _ in slot.seats for _ in range(processes))
+        hosts = tuple(node for node, processes, _ in slot.bindings for _ in range(processes))
         self._describe(folder, command, slot, mpi)
-        environ = self.surroundings.environ
+        environ = self.process_context.environ
         wrapper = [sys.executable, "-I", "-S", "-c", _WRAPPER, str(Path(__file__).parents[2]), str(folder)]
-        launch = Launch(hosts, wrapper, folder, launcher=launcher, path=environ.get("PATH"), mpi=mpi)
+        launch = Launch(hosts, wrapper, folder, launcher=launcher_name, path=environ.get("PATH"), mpi=mpi)
         start = launch_command(self.site, launch)
-        watch = LaunchWatch(folder, give_up, mpi, self.alarm.for_many(len(hosts)).period)
+        watch = LaunchWatch(folder, give_up, mpi, self.stop_signal.for_many(len(hosts)).period)
 
         def is_stuck() -> bool:
-            return watch.is_stuck() or (mpi and not self.roll.lost.isdisjoint(hosts))
+            return watch.is_stuck() or (mpi and not self.health.lost.isdisjoint(hosts))
 
         # The ranks' wrappers send the signal. Any stop code makes the launcher be given time to end by itself.
         outer = Command(
@@ -155,7 +155,7 @@ class Crew:
         environ = {**environ, **start.env}
         # The ranks may be among the launcher's children, and their wrappers can say more.
         exit = run_process(
-            outer, environ, self.surroundings.folder, self.alarm, is_stuck, frozen_after=3 * FROZEN_AFTER
+            outer, environ, self.process_context.folder, self.stop_signal, is_stuck, frozen_after=3 * FROZEN_AFTER
         )
         if exit.ok and not self._has_really_ended(watch, hosts, command.log):
             exit = Exit(-signal.SIGKILL, tail="the launcher ended well, but not all of its processes did")
@@ -168,25 +168,25 @@ class Crew:
             listed = self._listed_nodes()
             if not set(hosts) <= set(listed) if listed else _NODE_FAILURE in log_tail(log):
                 return False
-        return watch.has_last_word(0 if self.alarm.ending.is_set() else self.site.file_grace)
+        return watch.has_last_word(0 if self.stop_signal.ending.is_set() else self.site.file_grace)
 
     def _describe(self, folder: Path, command: Command, slot: Slot, mpi: bool) -> None:
-        size = sum(processes for _, processes, _ in slot.seats)
-        alarm = self.alarm.for_many(size)
+        size = sum(processes for _, processes, _ in slot.bindings)
+        stop_signal = self.stop_signal.for_many(size)
         nodes = [
-            {"name": node, "ranks": processes, "env": self.node_environment(node), "seat": seat and vars(seat)}
-            for node, processes, seat in slot.seats
+            {"name": node, "ranks": processes, "env": self.node_environment(node), "binding": binding and vars(binding)}
+            for node, processes, binding in slot.bindings
         ]
         description = {
             "command": vars(command),
-            "folder": self.surroundings.folder,
+            "folder": self.process_context.folder,
             # Not every launcher passes the environment on.
             "setup": self._added_by_step(),
-            "alarm": [alarm.file, alarm.at, alarm.period],
+            "stop_signal": [stop_signal.file, stop_signal.at, stop_signal.period],
             "nodes": nodes,
             "size": size,
             "mpi": mpi,
             # Cores are not ours to hand out on a machine that other jobs use as well.
-            "bind": self.room.cores == len(usable_cores()) if self.site.is_local else self.site.exclusive,
+            "bind": self.resources.cores == len(usable_cores()) if self.site.is_local else self.site.exclusive,
         }
         write_record(folder / rank.DESCRIPTION, description)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 _WAYS = 16
 
 
-class RollCall:
+class NodeHealth:
     def __init__(
         self, listed: Callable[[], Sequence[str] | None], answering: Callable[[Sequence[str]], set[str]]
     ) -> None:

@@ -14,7 +14,7 @@ def usable_cores() -> list[int]:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Binding:
     """One of `count` equal shares."""
 
     index: int = 0

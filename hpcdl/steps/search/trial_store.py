@@ -48,7 +48,7 @@ class Trial:
         return self.state in ("crashed", "oom")
 
 
-class Ledger:
+class TrialStore:
     def __init__(self, version: VersionDir, siblings: Sequence[VersionDir], count: int) -> None:
         """`siblings` are the same search with other numbers of trials."""
         self._version, self._siblings = version, siblings
