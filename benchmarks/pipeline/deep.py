@@ -20,14 +20,14 @@ def plan(task, counts):
     from hpcdl.data.feed import Feed
     from hpcdl.spec.train import TrainSpec
     from hpcdl.train.pipeline import cuts, tracing
-    from hpcdl.train.pipeline.building import build_hollow
+    from hpcdl.train.pipeline.building import build_meta
     from hpcdl.train.prepare import open_split
 
     spec = TrainSpec.model_validate(task.spec)
     dataset = open_split(spec.data, "train")
     samples = next(Feed(dataset, ["x", "y"], 0, [0]).epoch(BATCH // MICROBATCHES))
     started = time.perf_counter()
-    model = build_hollow(spec, dataset.shapes, samples).model
+    model = build_meta(spec, dataset.shapes, samples).model
     print(f"Keras built {len(model.layers):,} layers and their optimizer in {time.perf_counter() - started:.1f} s")
     for stages in counts:
         started, working = time.perf_counter(), time.process_time()

@@ -47,7 +47,7 @@ class Mishaps:
         return self.training.processes("fit", token)
 
     def _servers(self):
-        return [one for one in self.training.processes("-m", "hpcdl.train.across") if "server" in one.cmdline()]
+        return [one for one in self.training.processes("-m", "hpcdl.train.param_server") if "server" in one.cmdline()]
 
     def kill_rank(self):
         self._signal(self.training.ranks(), signal.SIGKILL, "crash")

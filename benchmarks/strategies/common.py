@@ -7,8 +7,8 @@ import h5py
 
 from hpcdl.data.convert import Conversion, convert
 from hpcdl.spec.convert import ConvertSpec
+from tests.train.cluster_launches import run_teams, team_launch
 from tests.train.launches import Launch, run_together
-from tests.train.teams import run_teams, team_launch
 
 MODELS = Path(__file__).resolve().with_name("models.py")
 

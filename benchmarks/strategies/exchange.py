@@ -20,7 +20,7 @@ import zmq
 from benchmarks.results import at_most, figure, report_ratio
 from benchmarks.strategies.common import MODELS, synthetic
 from hpcdl.train.task import Task, rank_environment
-from tests.train.teams import team_launch
+from tests.train.cluster_launches import cluster_launch
 
 WIDTH, REPEATS = 5000, 12
 ECHO = """
@@ -33,21 +33,23 @@ while True:
 
 
 def measure(task, port):
-    from hpcdl.train.across.dealer import Turn
-    from hpcdl.train.across.loop import GroupTraining
-    from hpcdl.train.across.meetings import Meetings
-    from hpcdl.train.across.team import Team
     from hpcdl.train.control import StopRequest
     from hpcdl.train.group import Group
+    from hpcdl.train.param_server.batch_dispatcher import Turn
+    from hpcdl.train.param_server.cluster_spec import ClusterSpec
+    from hpcdl.train.param_server.coordinator_client import CoordinatorClient
+    from hpcdl.train.param_server.loop import GroupTraining
 
     group = Group.world()
-    training = GroupTraining(task, group, StopRequest(None), Meetings(Team.read(task.team), 0, group))
+    training = GroupTraining(
+        task, group, StopRequest(None), CoordinatorClient(ClusterSpec.read(task.cluster), 0, group)
+    )
     strategy, replica = training.strategy, training.parts.replica
     batch = training.parts.wiring.batch(next(training.parts.feed.epoch(4)))
     gradients, loss = replica.gradients(batch)
     replica.gradients = lambda _: (gradients, loss)
     payload = np.ones(sum(buffer.size for buffer in strategy.layout.buffers), "float32")
-    echo = zmq.Context.instance().socket(zmq.DEALER)
+    echo = zmq.Context.instance().socket(zmq.DISPATCHER)
     echo.connect(f"tcp://127.0.0.1:{port}")
     variants = {
         "round trip": lambda: (echo.send(payload, copy=False), echo.recv(copy=False)),
@@ -81,9 +83,9 @@ def main():
         folder, x = Path(temporary), np.random.default_rng(0).normal(size=(100, 8)).astype("float32")
         spec = {"data": synthetic(folder / "data", x=x, y=x[:, :1]), "inputs": "x", "targets": "y", "xla": False}
         spec |= {"model": f"{MODELS}:wide", "args": {"width": WIDTH, "optimizer": options.optimizer}}
-        task = team_launch(folder / "fit", spec | {"strategy": "downpour"}, [1]).folder / "task.json"
+        task = cluster_launch(folder / "fit", spec | {"strategy": "downpour"}, [1]).folder / "task.json"
         env = rank_environment(1, 2) | dict(os.environ)
-        server = subprocess.Popen([sys.executable, "-m", "hpcdl.train.across", task, "server", "0"], env=env)
+        server = subprocess.Popen([sys.executable, "-m", "hpcdl.train.param_server", task, "server", "0"], env=env)
         echo = subprocess.Popen([sys.executable, "-c", ECHO], stdout=subprocess.PIPE, text=True, env=env)
         try:
             command = [sys.executable, "-m", __spec__.name, "--measure", task, echo.stdout.readline().strip()]

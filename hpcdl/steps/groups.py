@@ -13,8 +13,8 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.commands import Command, Exit, even_parts
 from hpcdl.steps.job import Job, Launches, Running
-from hpcdl.steps.team_keeper import TeamKeeper
-from hpcdl.train.across.team import Team
+from hpcdl.steps.worker_group import WorkerGroups
+from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def _of_whole_replicas(placed: Sequence[Sequence[str]], ranks: int, spec: TrainS
     return [list(itertools.islice(node_of_rank, size)) for size in sizes]
 
 
-def form_team(job: Job, spec: TrainSpec, groups: Sequence[Sequence[str]], folder: Path | None = None) -> Team:
+def form_cluster(job: Job, spec: TrainSpec, groups: Sequence[Sequence[str]], folder: Path | None = None) -> ClusterSpec:
     nodes = len({node for group in groups for node in group})
     relays = min(spec.relays or 0, len(groups))
     if relays < (spec.relays or 0):
@@ -93,49 +93,51 @@ def form_team(job: Job, spec: TrainSpec, groups: Sequence[Sequence[str]], folder
     one_machine = job.site.is_local or nodes == 1
     servers = spec.servers or (1 if one_machine else min(relays or len(groups), nodes, _MOST_DEFAULT_SERVERS))
     sizes = [len(group) for group in groups]
-    folder = folder or job.folders.attempt.scratch / f"team-{secrets.token_hex(4)}"
-    team = Team(folder, sizes, servers * spec.stages, relays, one_machine, job.site.address_interface)
-    team = dataclasses.replace(team, hang_timeout=job.hang_timeout, start_timeout=job.site.start_timeout)
-    team.create()
-    return team
+    folder = folder or job.folders.attempt.scratch / f"cluster-{secrets.token_hex(4)}"
+    cluster = ClusterSpec(folder, sizes, servers * spec.stages, relays, one_machine, job.site.address_interface)
+    cluster = dataclasses.replace(cluster, hang_timeout=job.hang_timeout, start_timeout=job.site.start_timeout)
+    cluster.create()
+    return cluster
 
 
-def helper_nodes(team: Team, node_of_rank: Sequence[str]) -> dict[str, list[str]]:
+def helper_nodes(cluster: ClusterSpec, node_of_rank: Sequence[str]) -> dict[str, list[str]]:
     """Evenly spread, and away from the groups' leaders, whose links carry the groups' own traffic."""
     nodes = list(dict.fromkeys(node_of_rank))
     return {
-        "server": [nodes[((number + 1) * len(nodes) - 1) // team.servers] for number in range(team.servers)],
-        "relay": [node_of_rank[team.ranks_of(team.groups_of(number)[0])[-1]] for number in range(team.relays)],
+        "server": [nodes[((number + 1) * len(nodes) - 1) // cluster.servers] for number in range(cluster.servers)],
+        "relay": [node_of_rank[cluster.ranks_of(cluster.groups_of(number)[0])[-1]] for number in range(cluster.relays)],
     }
 
 
-def describe(team: Team, groups: Sequence[Sequence[str]]) -> dict[str, Any]:
+def describe(cluster: ClusterSpec, groups: Sequence[Sequence[str]]) -> dict[str, Any]:
     """What layout.json holds."""
-    helpers = helper_nodes(team, [node for group in groups for node in group])
+    helpers = helper_nodes(cluster, [node for group in groups for node in group])
     nodes = [list(dict.fromkeys(group)) for group in groups]
-    return {"groups": nodes, "ranks": team.group_sizes, "servers": helpers["server"], "relays": helpers["relay"]}
+    return {"groups": nodes, "ranks": cluster.group_sizes, "servers": helpers["server"], "relays": helpers["relay"]}
 
 
-def run_groups(job: Job, team: Team, command: Command, task: Path, tick: Callable[[], str | None]) -> tuple[Exit, str]:
+def run_groups(
+    job: Job, cluster: ClusterSpec, command: Command, task: Path, tick: Callable[[], str | None]
+) -> tuple[Exit, str]:
     """How the training ended, or a failure that takes all groups back to a checkpoint; and whose exit that is."""
     job.check()
     with job.launches() as launches:
-        helpers = start_helpers(launches, team, command, task, launches.node_of_rank)
-        nodes = {node for nodes in helper_nodes(team, launches.node_of_rank).values() for node in nodes}
-        keeper = TeamKeeper(job, team, launches, command, Task.read(task).out / "layout.json")
-        exit, subject = keeper.run(helpers, nodes, tick)
+        helpers = start_helpers(launches, cluster, command, task, launches.node_of_rank)
+        nodes = {node for nodes in helper_nodes(cluster, launches.node_of_rank).values() for node in nodes}
+        worker_groups = WorkerGroups(job, cluster, launches, command, Task.read(task).out / "layout.json")
+        exit, subject = worker_groups.run(helpers, nodes, tick)
     if not exit.ok:
         job.check_blame(exit)
     return exit, subject
 
 
 def start_helpers(
-    launches: Launches, team: Team, command: Command, task: Path, node_of_rank: Sequence[str]
+    launches: Launches, cluster: ClusterSpec, command: Command, task: Path, node_of_rank: Sequence[str]
 ) -> dict[str, Running]:
     helpers = {}
-    for role, nodes in helper_nodes(team, node_of_rank).items():
+    for role, nodes in helper_nodes(cluster, node_of_rank).items():
         for number, node in enumerate(nodes):
-            argv = [sys.executable, "-P", "-m", "hpcdl.train.across", str(task), role, str(number)]
+            argv = [sys.executable, "-P", "-m", "hpcdl.train.param_server", str(task), role, str(number)]
             own = dataclasses.replace(command, argv=argv, env={**command.env, **_NO_GPUS})
             helpers[f"{role} {number} of the training, on {node},"] = launches.start_beside(own, node)
     return helpers

@@ -18,7 +18,7 @@ from hpcdl.steps.kind import Demand, Kind, S
 from hpcdl.steps.ranks import Watch, keep_running, set_aside
 from hpcdl.store.atomic import write_record
 from hpcdl.store.hashes import FileHashes
-from hpcdl.train.across.team import Team
+from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.task import EXIT_STOPPED, Task, rank_environment
 
 
@@ -38,7 +38,11 @@ class OnRanks(Kind[S]):
         return False
 
     def launch(
-        self, job: Job, kind: Literal["train", "predict"], spec: dict[str, Any], arrange: Callable[[Path], Team | None]
+        self,
+        job: Job,
+        kind: Literal["train", "predict"],
+        spec: dict[str, Any],
+        arrange: Callable[[Path], ClusterSpec | None],
     ) -> tuple[Path, str]:
         """`arrange` places the ranks, anew for each launch."""
         spec |= {key: str(self.path(spec[key])) for key in ("data", "init", "model") if spec.get(key)}
@@ -53,12 +57,12 @@ class OnRanks(Kind[S]):
             number = next(launches)
             if number > 1:
                 set_aside(out, folders.attempt.scratch / f"out-{number - 1}")
-            team = arrange(out)
+            cluster = arrange(out)
             progress = folders.attempt.scratch / f"training-{number}.json"
             task_file = folders.attempt.scratch / f"task-{number}.json"
             task = Task(kind, spec, out, folders.version.work, earlier, progress, folders.attempt.warning)
             task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
-            replace(task, team=team.folder if team else None).write(task_file)
+            replace(task, cluster=cluster.folder if cluster else None).write(task_file)
             command = Command(
                 [sys.executable, "-P", "-m", "hpcdl.train", str(task_file)],
                 str(folders.attempt.output),
@@ -68,8 +72,8 @@ class OnRanks(Kind[S]):
             )
             watch = Watch(job, progress)
             try:
-                if team:
-                    return groups.run_groups(job, team, command, task_file, watch.look)
+                if cluster:
+                    return groups.run_groups(job, cluster, command, task_file, watch.look)
                 subject = "the training" if kind == "train" else "the prediction"
                 return job.run(command, Shape(job.ranks), watch.look), subject
             finally:
@@ -103,7 +107,7 @@ class TrainKind(OnRanks[TrainStep]):
         return self.path(self.step.train.data)
 
     def needs_all_data(self, job: Job) -> bool:
-        """Any group may be dealt any batch, and a node that a replica only passes through reads none."""
+        """Any group may be given any batch, and a node that a replica only passes through reads none."""
         spec = self.step.train
         nodes = sum(map(len, job.place(spec.groups or 1)))
         return spec.strategy != "sync" or job.ranks % (nodes * spec.stages) != 0
@@ -114,16 +118,16 @@ class TrainKind(OnRanks[TrainStep]):
     def perform(self, job: Job) -> tuple[Path, str]:
         spec = self.with_frozen_code().train
 
-        def arrange(out: Path) -> Team | None:
-            team = None
+        def arrange(out: Path) -> ClusterSpec | None:
+            cluster = None
             if spec.strategy == "sync":
                 layout = {"groups": job.place(spec.groups or 1)}
             else:
                 placed = groups.place_groups(job, spec)
-                team = groups.form_team(job, spec, placed)
-                layout = groups.describe(team, placed)
+                cluster = groups.form_cluster(job, spec, placed)
+                layout = groups.describe(cluster, placed)
             write_record(out / "layout.json", {**layout, **({"switches": job.switches} if job.switches else {})})
-            return team
+            return cluster
 
         if spec.strategy == "sync":
             job.place(spec.groups or 1)  # or the data would be staged twice

@@ -187,7 +187,7 @@ def watching(*, reads: bool = False) -> Iterator[dict[int, Variable]]:
 
 
 def check_watching() -> None:
-    """`watching` rests on TensorFlow's insides, and if it saw nothing the ranks would silently drift apart."""
+    """`watching` rests on TensorFlow's internals, and if it saw nothing the ranks would silently drift apart."""
     read, written = (keras.Variable(0.0) for _ in range(2))
     with watching(reads=True) as seen:
         written.assign(read + 1)

@@ -61,13 +61,13 @@ class Callbacks:
         self._model, self._state, self._group = model, state, group
         decay = [Decay(spec.lr_decay, model.optimizer)] if spec.lr_decay else []
         self._list = [*decay, *(_load(spec.callbacks) if spec.callbacks else [])] if group.chief else []
-        if decay and group.tell(any(isinstance(cb, keras.callbacks.LearningRateScheduler) for cb in self._list)):
+        if decay and group.broadcast(any(isinstance(cb, keras.callbacks.LearningRateScheduler) for cb in self._list)):
             raise HpcdlError(f"{spec.callbacks} has a LearningRateScheduler, which would undo lr_decay; use only one")
         self._params = _Params()
         self._at_start: dict[tuple[int, str], str] = {}
         self._as_made = self._digests()
         self._settings = self._python_settings()
-        self.hooks: set[str] = group.tell({hook for hook in _HOOKS for cb in self._list if _overrides(cb, hook)})
+        self.hooks: set[str] = group.broadcast({hook for hook in _HOOKS for cb in self._list if _overrides(cb, hook)})
         """Those that any callback has. No other needs to be called."""
         model.stop_training = model.stop_evaluating = False
 
@@ -100,7 +100,7 @@ class Callbacks:
         if self._list and "batch" not in hook:
             self._refuse_changed_settings()
         decided = (changed, model.stop_training, model.stop_evaluating)
-        changed, model.stop_training, model.stop_evaluating = self._group.tell(decided)
+        changed, model.stop_training, model.stop_evaluating = self._group.broadcast(decided)
         self._state.broadcast([shared[number] for number in changed])
         return changed
 

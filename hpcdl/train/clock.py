@@ -45,6 +45,6 @@ class Clock:
 
     def _settle(self) -> None:
         talks, self._talks = self._talks, []
-        least = float(self._group.least(talks).sum()) if talks else 0.0
+        least = float(self._group.all_reduce_min(talks).sum()) if talks else 0.0
         self.add("communication", least)
         self.add("waiting", max(0.0, sum(talks) - least))

@@ -35,7 +35,7 @@ class Group:
         self._timekeeper = self
         self.seconds = 0.0
         """Spent in `timed` blocks, which count as communication or waiting."""
-        nodes = self.collect(os.environ.get("HPCDL_NODE") or socket.gethostname())
+        nodes = self.all_gather(os.environ.get("HPCDL_NODE") or socket.gethostname())
         numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
         self.node_of_rank = [numbers[node] for node in nodes]
         self.has_two_levels = 1 < len(numbers) < self.size
@@ -80,11 +80,11 @@ class Group:
     def barrier(self) -> None:
         self._comm.Barrier()
 
-    def tell(self, value: Any, root: int = 0) -> Any:
+    def broadcast(self, value: Any, root: int = 0) -> Any:
         """The root's small Python value."""
         return self._comm.bcast(value, root)
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         return self._comm.allgather(value)
 
     def gather(self, value: Any) -> list[Any]:
@@ -97,7 +97,7 @@ class Group:
             self.sum_in_place(total.reshape(-1))
         return total
 
-    def least(self, values: Any) -> np.ndarray:
+    def all_reduce_min(self, values: Any) -> np.ndarray:
         least = np.array(values, np.float64)
         self._comm.Allreduce(MPI.IN_PLACE, least, MPI.MIN)
         return least
@@ -134,7 +134,7 @@ class Group:
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
         """The rows of all ranks, in the order of the ranks."""
-        counts = self.collect(len(rows))
+        counts = self.all_gather(len(rows))
         joined = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
         row = MPI.BYTE.Create_contiguous(int(np.prod(rows.shape[1:])) * rows.itemsize).Commit()
         self._comm.Allgatherv([np.ascontiguousarray(rows), len(rows), row], [joined, counts, row])

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Course:
+class LoopState:
     """What a checkpoint holds of the loop itself."""
 
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -58,9 +58,9 @@ class Training:
         self._spec = spec = TrainSpec.model_validate(task.spec)
         self._folders = [work / checkpoint.FOLDER for work in (task.work, *task.earlier)]
         found = checkpoint.latest(self._folders, spec.epochs, lazily=spec.stages > 1) if group.chief else None
-        position, saved = self._tell([found[1].position, found[1].state] if found else [Position(), {}])
+        position, saved = self._broadcast([found[1].position, found[1].state] if found else [Position(), {}])
         self._saved_at = self._position = Position(*position)
-        self._course = Course(**saved.get("course", {}))
+        self._loop_state = LoopState(**saved.get("course", {}))
 
         if spec.stages > 1:
             parts = pipeline.prepare(spec, group, task, saved, self._groups)
@@ -93,9 +93,9 @@ class Training:
 
     def run(self) -> None:
         epochs = self._spec.epochs
-        while self._position.epoch < epochs and not self._course.ended:
+        while self._position.epoch < epochs and not self._loop_state.ended:
             self._epoch(self._position.epoch)
-            if self._position.epoch < epochs and not self._course.ended:
+            if self._position.epoch < epochs and not self._loop_state.ended:
                 self._save_or_stop(*self._agree(0.0, None)[1:])
         # Saved before the finishing touches, so that a longer training can go on from here.
         self._save()
@@ -103,22 +103,22 @@ class Training:
         self.strategy.settle_with_optimizer()
         self.parts.replica.finalize()
         self.strategy.adopt()
-        self._notify("on_train_end", outputs.metrics_of(self._course.history[-1]))
+        self._notify("on_train_end", outputs.metrics_of(self._loop_state.history[-1]))
         if self._group.chief:
             self._progress.expect("saving")
             self._saver.publish(self._task.out / checkpoint.FOLDER)
         with self._state.whole():
             if self._group.chief:
-                outputs.write_trained(self._task.out, self._spec, self.parts, self._course.history)
+                outputs.write_trained(self._task.out, self._spec, self.parts, self._loop_state.history)
 
     def step(self, batch: Batch) -> None:
         save, stop = self._learn(batch)
         if not self._model.stop_training:
             self._save_or_stop(save, stop)
 
-    def _tell(self, value: Any) -> Any:
+    def _broadcast(self, value: Any) -> Any:
         """The chief's plain value, on every rank."""
-        return self._group.tell(value)
+        return self._group.broadcast(value)
 
     def _open_records(self) -> None:
         task, spec = self._task, self._spec
@@ -145,9 +145,9 @@ class Training:
         self._position = Position(epoch, step + 1)
         if "on_train_batch_end" in self._callbacks.hooks:
             self._notify("on_train_batch_end", step, self._state.logs(final=False))
-        self._course.samples += batch.total
+        self._loop_state.samples += batch.total
         seconds = time.perf_counter() - started
-        self._course.seconds += seconds
+        self._loop_state.seconds += seconds
         self._clock.add_step(seconds, self._group.seconds - talked)
         self._progress.show(
             f"epoch {epoch + 1}/{self._spec.epochs} step {step + 1}/{self._steps} loss {loss:.4g}", number
@@ -162,7 +162,7 @@ class Training:
         ):
             batch = self.parts.wiring.batch(share)
             seconds = time.perf_counter() - asked
-            self._course.seconds += seconds
+            self._loop_state.seconds += seconds
             self._clock.add("data", seconds)
             self.step(batch)
             if self._model.stop_training:
@@ -170,7 +170,7 @@ class Training:
             asked = time.perf_counter()
 
     def _epoch(self, epoch: int) -> None:
-        spec, course = self._spec, self._course
+        spec, loop_state = self._spec, self._loop_state
         if epoch and self._epochs.phase(epoch).first_epoch == epoch:
             self._callbacks.count_steps(self._steps)
             self._has_validated = False
@@ -180,24 +180,24 @@ class Training:
             self._notify("on_epoch_begin", epoch, {})
         self._clock.take({})  # what validation has added
         self._train(epoch)
-        trained, course.times = time.perf_counter(), self._clock.take(course.times)
+        trained, loop_state.times = time.perf_counter(), self._clock.take(loop_state.times)
         logs, settings = self._final_logs(), self._settings_in_use()
         if logs["loss"] == 0 and precision.has_only_overflowed(self._model):
             logs = dict.fromkeys(logs, math.nan)
         if self.parts.validation:
             logs |= {f"val_{name}": value for name, value in self._validate(self.parts.validation, epoch).items()}
         self._notify("on_epoch_end", epoch, logs)
-        seconds = course.seconds + time.perf_counter() - trained
+        seconds = loop_state.seconds + time.perf_counter() - trained
         line = {"epoch": epoch + 1, **plain.finite(logs | settings), "seconds": round(seconds, 4)}
         line |= self._epoch_figures()
-        self._course = Course([*course.history, line], ended=bool(self._model.stop_training))
+        self._loop_state = LoopState([*loop_state.history, line], ended=bool(self._model.stop_training))
         self._position = Position(epoch + 1, 0)
         if self._group.chief:
             text = outputs.describe(line, spec.epochs)
             log.info("%s (%.1f s)", text, seconds)
             self._progress.show(text, self._epochs.steps_before(epoch + 1), now=True)
-            outputs.append_metrics(self._task.out, self._course.history)
-            self._stop.after_epoch(self._course.history)
+            outputs.append_metrics(self._task.out, self._loop_state.history)
+            self._stop.after_epoch(self._loop_state.history)
 
     def _settings_in_use(self) -> dict[str, Any]:
         """In the epoch's last update, before callbacks set those of the next."""
@@ -208,11 +208,11 @@ class Training:
         return {name: value for name, value in settings.items() if value is not None}
 
     def _epoch_figures(self) -> dict[str, Any]:
-        speed = self._course.samples / self._course.seconds
+        speed = self._loop_state.samples / self._loop_state.seconds
         figures = {"samples_per_second": round(speed, 2)}
         if self.parts.flop:
             figures["flop_per_second"] = round(speed * self.parts.flop)
-        return figures | {f"{kind}_seconds": round(spent, 4) for kind, spent in self._course.times.items()}
+        return figures | {f"{kind}_seconds": round(spent, 4) for kind, spent in self._loop_state.times.items()}
 
     def _final_logs(self) -> dict[str, Any]:
         return self._state.logs(final=True)
@@ -277,7 +277,7 @@ class Training:
         started, self._saved_at = time.perf_counter(), self._position
         gathered = self.strategy.gather()
         if self._position.step:
-            self._course.times = self._clock.take(self._course.times)
+            self._loop_state.times = self._clock.take(self._loop_state.times)
         arrays = self._state.snapshot() | self._state.by_name(gathered) | self.strategy.snapshot()
         with self._state.whole():
             if not self._group.chief:
@@ -286,7 +286,7 @@ class Training:
             arrays = {name: backend.detached(value) for name, value in arrays.items()}
             callbacks, their_arrays = self._callbacks.snapshot()
             state = {
-                "course": asdict(self._course),
+                "course": asdict(self._loop_state),
                 "callbacks": callbacks,
                 "xla": self.parts.replica.mode == "xla",
                 "cuts": self.parts.cuts,

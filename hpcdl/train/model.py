@@ -84,7 +84,7 @@ def load_init(model: Any, source: str, group: Group, whole: AbstractContextManag
             load_weights(model, source)
     # These layers compute with constants that only loading brings up to date.
     for layer in norms:
-        constants = group.tell([np.asarray(layer.mean), np.asarray(layer.variance)])
+        constants = group.broadcast([np.asarray(layer.mean), np.asarray(layer.variance)])
         layer.mean, layer.variance = map(backend.as_tensor, constants)
 
 

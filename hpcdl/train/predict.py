@@ -17,7 +17,7 @@ from hpcdl.data.normalize import Normalizer
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import PredictSpec, TrainSpec
 from hpcdl.store.atomic import read_record, sync, write_record
-from hpcdl.train import backend, outputs, plain, scores, trials
+from hpcdl.train import backend, outputs, plain, probes, scores
 from hpcdl.train.backend import keras
 from hpcdl.train.comparison import Comparison, write_comparison
 from hpcdl.train.control import Progress, Stopped, StopRequest
@@ -102,7 +102,7 @@ class Prediction:
                 cause = str(error).split("Full object config")[0].split("config=")[0]
                 raise HpcdlError(f"{trained.model} is gone or changed, and without it {file} fails: {cause}") from None
         model = build_model(trained, {name: tuple(shape) for name, shape in self._card["shapes"].items()})
-        first_call(model, self._card["inputs"], trials.first_samples(self._feed(self._datasets[0]), self._group))
+        first_call(model, self._card["inputs"], probes.first_samples(self._feed(self._datasets[0]), self._group))
         load_weights(model, str(file))
         return model
 

@@ -9,7 +9,7 @@ from hpcdl.data.dataset import Dataset, open_dataset
 from hpcdl.data.feed import Feed, Share
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train import backend, flop, precision, scaling, trials
+from hpcdl.train import backend, flop, precision, probes, scaling
 from hpcdl.train.backend import Mode
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.group import Group
@@ -34,7 +34,7 @@ def open_validation(spec: TrainSpec, dataset: Dataset, fields: list[str], group:
 def example_share(wiring: Wiring, samples: Share, epochs: Epochs, group: Group) -> Batch:
     """The samples, repeated to the size of this rank's share of the first batch."""
     rows = max(1, len(range(group.rank, epochs.phase(0).size, group.size)))
-    return wiring.batch(trials.pick(samples, [row % samples.total for row in range(rows)]))
+    return wiring.batch(probes.pick(samples, [row % samples.total for row in range(rows)]))
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) ->
     fields = used_fields(spec)
     feed = Feed(dataset, fields, group.rank, group.node_of_rank, spec.augment)
     validation = open_validation(spec, dataset, fields, group)
-    samples = trials.first_samples(feed, group)
+    samples = probes.first_samples(feed, group)
 
     backend.check_watching()
     model = build_model(spec, dataset.shapes)
@@ -79,7 +79,7 @@ def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) ->
     example = example_share(wiring, samples, epochs, group)
     replica = Replica(model, _mode(model, xla), group.sum, spec.accumulate)
     eager = Replica(model, "eager", lambda own: own)
-    with trials.undone([*model.variables, *model.optimizer.variables]), backend.watching(reads=True) as used:
+    with probes.undone([*model.variables, *model.optimizer.variables]), backend.watching(reads=True) as used:
         with flop.counting(model) as count:
             eager.trace_evaluation(wiring.batch(samples))
         if validation:
@@ -90,11 +90,11 @@ def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) ->
 
     warnings = []
     if group.chief and group.job_size * spec.accumulate > 1:
-        warnings = trials.check_splitting(eager, wiring.batch(samples), state, between_ranks=group.job_size > 1)
+        warnings = probes.check_splitting(eager, wiring.batch(samples), state, between_ranks=group.job_size > 1)
     for warning in warnings:
         log.warning(warning)
     if xla is None and replica.mode == "graph":
-        replica = trials.faster_of(replica, example, epochs.steps_before(spec.epochs), state, group)
+        replica = probes.faster_of(replica, example, epochs.steps_before(spec.epochs), state, group)
     return Prepared(
         dataset, feed, validation, wiring, replica, state, warnings, count.per_trained_sample(samples.total)
     )

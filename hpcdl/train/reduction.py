@@ -79,7 +79,7 @@ class Reduction:
         """`arrays` are the leader's."""
         if not self._lags:
             return
-        shapes = self._group.tell([(array.shape, array.dtype) for array in arrays.values()])
+        shapes = self._group.broadcast([(array.shape, array.dtype) for array in arrays.values()])
         values = [np.array(a) for a in arrays.values()] if self._group.leads else [np.empty(*s) for s in shapes]
         for value in values:
             self._group.broadcast_in_place(value)

@@ -67,7 +67,7 @@ class State:
 
     def start(self) -> None:
         self.broadcast(self.shared)
-        self.seed_from(self.group.tell(self.seeds()))
+        self.seed_from(self.group.broadcast(self.seeds()))
 
     def broadcast(self, variables: Sequence[Variable]) -> None:
         """Gives every rank the leader's values."""
@@ -106,7 +106,7 @@ class State:
             for name, variable in self._named.items():
                 variable.assign(arrays[name])
         self.broadcast(self.shared)
-        metrics, random = group.tell((arrays.get("metrics"), arrays.get("random")))
+        metrics, random = group.broadcast((arrays.get("metrics"), arrays.get("random")))
         if len(metrics) == group.size:
             unflatten(self.metrics, metrics[group.rank])
             unflatten(self._random, random[group.rank])

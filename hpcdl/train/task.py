@@ -30,8 +30,8 @@ class Task:
     stop: Path | None = None
     """When this file appears, the ranks save a checkpoint and exit with EXIT_STOPPED."""
     gpu_aware_mpi: bool = False
-    team: Path | None = None
-    """The folder of the `Team`, if this launch is one group of it."""
+    cluster: Path | None = None
+    """The folder of the `ClusterSpec`, if this launch is one group of it."""
     failure_interval: float = 86400.0
     """The seconds that the job can expect between two failures."""
 
@@ -51,7 +51,7 @@ class Task:
         return cls(**record)
 
 
-_PATHS = ("out", "work", "progress", "stop", "team")
+_PATHS = ("out", "work", "progress", "stop", "cluster")
 
 
 def rank_environment(ranks_on_machine: int, cores: int) -> dict[str, str]:

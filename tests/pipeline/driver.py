@@ -21,7 +21,7 @@ from hpcdl.train.backend import keras
 from hpcdl.train.control import StopRequest
 from hpcdl.train.group import Group
 from hpcdl.train.loop import Training
-from hpcdl.train.pipeline.insides import hollow
+from hpcdl.train.pipeline.internals import meta_variables
 from hpcdl.train.predict import Prediction
 from hpcdl.train.task import Task
 from hpcdl.usercode import load_function
@@ -54,8 +54,11 @@ def train(task, group):
     training = Training(task, group, StopRequest(task.stop))
     training.run()
     model = training.parts.replica.model
-    held = [[v for v in part if not hollow.is_absent(v.value)] for part in (model.weights, model.optimizer.variables)]
-    return group.collect([sum(v.numpy().size for v in part if len(v.shape)) for part in held])
+    held = [
+        [v for v in part if not meta_variables.is_absent(v.value)]
+        for part in (model.weights, model.optimizer.variables)
+    ]
+    return group.all_gather([sum(v.numpy().size for v in part if len(v.shape)) for part in held])
 
 
 def predict(task, group):

@@ -84,5 +84,5 @@ def compare(group, seeds):
         assert group.sum(len(found)) == len(expected)
         spans = map(graph.span, graph.weights)
         lent = any(first < cut <= last for first, last in spans for cut in cuts)
-        results.append([*(max(group.collect(float(max(values)))) for values in (differences, sizes)), lent])
+        results.append([*(max(group.all_gather(float(max(values)))) for values in (differences, sizes)), lent])
     return results

@@ -16,8 +16,8 @@ from hpcdl.data.dataset import open_dataset
 from hpcdl.data.feed import Feed
 from hpcdl.data.sources import folder_size
 from tests.data.test_staging import Staging
+from tests.train.cluster_launches import run_teams, team_launch
 from tests.train.launches import Launch, largest_difference, mpi
-from tests.train.teams import run_teams, team_launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline_training")]
 

@@ -19,7 +19,7 @@ for layout in ("aaabbc", "aaabbb", "aabbcc", "abcdef", "aaaaaa"):
         group.sum_by_node(exact)
         assert exact.tobytes() == whole.sum(axis=0).tobytes(), (layout, size)
         group.sum_by_node(rounded, compressed=True)
-        assert len({own.tobytes() for own in group.collect(rounded)}) == 1
+        assert len({own.tobytes() for own in group.all_gather(rounded)}) == 1
         assert np.all(np.abs(rounded - exact) <= np.abs(whole).sum(axis=0) / 2**7), (layout, size)
         crosses_nodes = len(set(layout)) > 1
         assert np.array_equal(rounded, rounded.astype(ml_dtypes.bfloat16) if crosses_nodes else exact), (layout, size)

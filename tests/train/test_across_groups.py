@@ -10,8 +10,8 @@ import pytest
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.train.task import EXIT_STOPPED
+from tests.train.cluster_launches import cluster_launch, run_clusters
 from tests.train.launches import HERE, largest_difference, plain_fits
-from tests.train.teams import run_teams, team_launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train_across_groups")]
 
@@ -85,8 +85,8 @@ def trained(dataset, folder):
     specs = {name: fit_spec(dataset, *entry) for name, entry in LIKE_FIT.items()}
     specs |= {name: spec_of(dataset, keys) for name, keys in OTHERS.items()}
     works = {"resumed": folder / "stopped" / "work"}
-    launches = {name: team_launch(folder / name, spec, SIZES, works.get(name)) for name, spec in specs.items()}
-    run_teams(list(launches.values()), folder / "log", RECORD_FOLDER=str(folder))
+    launches = {name: cluster_launch(folder / name, spec, SIZES, works.get(name)) for name, spec in specs.items()}
+    run_clusters(list(launches.values()), folder / "log", RECORD_FOLDER=str(folder))
     return launches
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.train.batch_formulas import CODE, by_formula, flat_weights, spec_of
-from tests.train.teams import run_teams, team_launch
+from tests.train.cluster_launches import run_teams, team_launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train_large_batches_across")]
 

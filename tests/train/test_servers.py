@@ -12,14 +12,14 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from hpcdl.errors import HpcdlError
-from hpcdl.train.across.team import COORDINATOR, Team
-from hpcdl.train.across.wire import Line, Message, Speaker, password
-from tests.train.teams import team_launch
+from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
+from hpcdl.train.param_server.rpc import Connection, Message, Speaker, password
+from tests.train.cluster_launches import cluster_launch
 
 SETUP = Message("setup", {"server": 0, "spans": [{"rule": "add", "dtype": "float32", "pieces": [[0, 0, 4]]}]})
 ONES = np.ones(4, "float32")
-STRETCH = {"number": 0, "start": 0, "pause_at": 9, "end": 9, "period": 1, "max_lead": None}
-NEXT = {"stretch": STRETCH, "pause": False, "dials": {}, "tally": {}}
+SYNC_INTERVAL = {"number": 0, "start": 0, "pause_at": 9, "end": 9, "period": 1, "max_lead": None}
+NEXT = {"sync_interval": SYNC_INTERVAL, "pause": False, "scalar_overrides": {}, "tally": {}}
 
 
 def push(array=ONES, **changes):
@@ -29,14 +29,14 @@ def push(array=ONES, **changes):
 class Helpers:
     def __init__(self, folder):
         spec = {"data": "d", "model": "m.py:f", "inputs": "x", "strategy": "local_sgd", "relays": 1}
-        team_launch(folder, spec, [1, 1, 1])
-        self.team = Team.read(folder / "team")
-        command = [sys.executable, "-m", "hpcdl.train.across", folder / "task.json"]
+        cluster_launch(folder, spec, [1, 1, 1])
+        self.cluster = ClusterSpec.read(folder / "cluster")
+        command = [sys.executable, "-m", "hpcdl.train.param_server", folder / "task.json"]
         self.processes = [subprocess.Popen([*command, role, "0"]) for role in ("server", "relay")]
         self.lines = []
 
-    def line(self, name, group=0, life=0):
-        self.lines.append(Line(self.team, name, Speaker(group, life)))
+    def line(self, name, group=0, incarnation=0):
+        self.lines.append(Connection(self.cluster, name, Speaker(group, incarnation)))
         self.lines[-1].patience = 60
         return self.lines[-1]
 
@@ -69,19 +69,19 @@ def helpers(tmp_path):
 def test_they_listen_on_loopback_alone_and_the_secret_is_the_owners(helpers):
     for process in map(psutil.Process, (process.pid for process in helpers.processes)):
         assert {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"} == {"127.0.0.1"}
-        assert helpers.team.secret().decode() not in " ".join([*process.cmdline(), *process.environ().values()])
-    assert stat.S_IMODE((helpers.team.folder / "secret").stat().st_mode) == 0o600
+        assert helpers.cluster.secret().decode() not in " ".join([*process.cmdline(), *process.environ().values()])
+    assert stat.S_IMODE((helpers.cluster.folder / "secret").stat().st_mode) == 0o600
 
 
 def test_a_peer_without_the_secret_is_turned_away(helpers):
     refusals = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_DISCONNECTED
     for name, request in (("server 0", push()), ("relay 0", push()), (COORDINATOR, Message("next", NEXT))):
-        for guess in (None, b"", b"0" * 64, password(helpers.team, "server 1")):
+        for guess in (None, b"", b"0" * 64, password(helpers.cluster, "server 1")):
             with zmq.Context.instance().socket(zmq.DEALER) as peer, peer.get_monitor_socket(refusals) as monitor:
                 peer.linger = 0
                 if guess is not None:
                     peer.plain_username, peer.plain_password = b"hpcdl", guess or b" "
-                peer.connect(helpers.team.address(name))
+                peer.connect(helpers.cluster.address(name))
                 for message in (request, Message("quit", {})):
                     try:
                         peer.send_multipart(message.frames(), zmq.NOBLOCK)
@@ -106,12 +106,12 @@ def test_malformed_messages_are_refused(helpers):
     other = {"server": 0, "spans": [SETUP.fields["spans"][0] | {"rule": "blend"}]}
     pushes = [
         Message("setup", other),
-        Message("roll", {"lives": [0], "absent": []}),
+        Message("membership", {"incarnations": [0], "absent": []}),
         push(ONES[:3]),
         push(ONES.astype("int32")),
         *(push(**keys) for keys in wrong),
     ]
-    unfit = ({"tally": {"x": 1}}, {"stretch": STRETCH | {"period": 0}}, {"pause": 1})
+    unfit = ({"tally": {"x": 1}}, {"sync_interval": SYNC_INTERVAL | {"period": 0}}, {"pause": 1})
     turns = [Message("next", NEXT | keys) for keys in unfit]
     own = {"server 0": [*pushes, Message("put", {"server": 0}, [ONES[:2]])], "relay 0": [*pushes, push(server=1)]}
     own[COORDINATOR] = [*turns, Message("meet", {"way": "shout", "value": 1}), Message("assemble", {})]
@@ -139,13 +139,13 @@ def test_a_round_ends_without_a_lost_group_and_its_old_launch_is_refused_everywh
     survivor = helpers.line("relay 0")
     survivor.send(push(8 * ONES, together=2, share=0.5))
     assert helpers.state() == (0, [0] * 4)
-    helpers.team.write_lives([0, 1, 0])
+    helpers.cluster.write_incarnations([0, 1, 0])
     assert survivor.receive().arrays[0].tolist() == [4] * 4
     # The coordinator answers only when it has told the servers.
     for name, request in ((COORDINATOR, Message("next", NEXT)), ("relay 0", push(groups=[1])), ("server 0", push())):
         with pytest.raises(HpcdlError, match="a launch of group 1 that was given up"):
             old[name].ask(request)
     with pytest.raises(HpcdlError, match="group 1 has not been let in"):
-        helpers.line(COORDINATOR, group=1, life=1).ask(Message("next", NEXT))
+        helpers.line(COORDINATOR, group=1, incarnation=1).ask(Message("next", NEXT))
     assert helpers.state() == (1, [4] * 4)
-    assert helpers.team.standing().members == [0, 2]
+    assert helpers.cluster.status().members == [0, 2]

@@ -14,7 +14,7 @@ from hpcdl.steps.job import Job, Launches, Running
 from hpcdl.steps.ranks import Watch
 from hpcdl.steps.search.trial_store import Trial
 from hpcdl.store.atomic import write_record
-from hpcdl.train.across.team import GROUP_VARIABLE
+from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
 from hpcdl.train.search.channel import Assignment, Channel, Mailbox
 from hpcdl.train.task import Task
 
@@ -92,10 +92,10 @@ class TrialSlot:
         if run.train.strategy == "sync":
             task.write(task_file)
         else:
-            team = groups.form_team(job, run.train, placed, task_file.with_name("team"))
-            replace(task, team=team.folder).write(task_file)
+            cluster = groups.form_cluster(job, run.train, placed, task_file.with_name("cluster"))
+            replace(task, cluster=cluster.folder).write(task_file)
             self._helpers = groups.start_helpers(
-                self._context.launches, team, self._context.command, task_file, self._node_of_rank
+                self._context.launches, cluster, self._context.command, task_file, self._node_of_rank
             )
         self.mailbox = self.mailbox or self._start_worker([len(group) for group in placed])
         self.mailbox.give(run.order)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from hpcdl.train import backend
-from hpcdl.train.across.loop import GroupTraining
-from hpcdl.train.across.meetings import Handover
+from hpcdl.train.param_server.coordinator_client import Handover
+from hpcdl.train.param_server.loop import GroupTraining
 from hpcdl.train.strategies.base import Setting
 
 _ITEMS_AT_ONCE = 2**24
@@ -29,7 +29,7 @@ class CutGroupTraining(GroupTraining):
 
     def _follow_chief(self) -> None:
         peers = self._state.group
-        peers.chief = self._meetings.has_chief and peers.leads
+        peers.chief = self._coordinator.has_chief and peers.leads
 
     def _unserved(self, numbers: Sequence[int]) -> list[int]:
         served = self._group.sum([self.strategy.serves(self._state.shared[number]) for number in numbers])
@@ -41,7 +41,7 @@ class CutGroupTraining(GroupTraining):
 
     def _note_overwritten(self, before: dict[int, np.ndarray]) -> list[int]:
         gathered = {number: value for own in self._group.gather(before) for number, value in own.items()}
-        return list(self._group.tell(super()._note_overwritten(gathered)))
+        return list(self._group.broadcast(super()._note_overwritten(gathered)))
 
     def _values(self, numbers: list[int]) -> list[np.ndarray]:
         with self._state.whole():
@@ -54,20 +54,24 @@ class CutGroupTraining(GroupTraining):
     def _publish(self, changed: list[int]) -> None:
         shared = self._state.shared
         served = self._state.group.chief and self.strategy.put([shared[number] for number in changed])
-        news: list[Any] = [self._unserved(changed), any(self._group.collect(served)), bool(self._model.stop_training)]
-        changed, served, self._model.stop_training = self._tell(news)
-        self._hand_round(changed, wanted=True)
+        news: list[Any] = [
+            self._unserved(changed),
+            any(self._group.all_gather(served)),
+            bool(self._model.stop_training),
+        ]
+        changed, served, self._model.stop_training = self._broadcast(news)
+        self._distribute(changed, wanted=True)
         if served:
             self.strategy.restart()
         self.strategy.adopt()
 
     def _send_to(self, newcomers: list[int]) -> None:
-        self._hand_round(self._unserved(range(len(self._state.shared))), wanted=self._meetings.number in newcomers)
-        self._meetings.welcome(())
+        self._distribute(self._unserved(range(len(self._state.shared))), wanted=self._coordinator.number in newcomers)
+        self._coordinator.welcome(())
 
-    def _hand_round(self, numbers: list[int], *, wanted: bool) -> None:
+    def _distribute(self, numbers: list[int], *, wanted: bool) -> None:
         for some in self._portions(numbers):
-            told = self._meetings.tell(None, self._values(some))[1]
+            told = self._coordinator.broadcast(None, self._values(some))[1]
             self._assign(some, told if wanted else ())
         if wanted:
             self._state.broadcast([self._state.shared[number] for number in numbers])

@@ -12,7 +12,7 @@ from hpcdl.train.backend import keras
 from hpcdl.train.model import Wiring, build_model, check_trainable, fill, taking, wire
 from hpcdl.train.pipeline import tracing
 from hpcdl.train.pipeline.graph import Graph
-from hpcdl.train.pipeline.insides import guard, hollow, layers
+from hpcdl.train.pipeline.internals import guard, layers, meta_variables
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Built:
     optimizer_copied_weights: bool
 
 
-def build_hollow(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share) -> Built:
+def build_meta(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share) -> Built:
     backend.check_watching()
     guard.check()
     graphs = []
@@ -38,17 +38,17 @@ def build_hollow(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples
             graph.enter(x)
         return graph.arranged(graph.functional.outputs)
 
-    with hollow.deferred() as pending:
+    with meta_variables.deferred() as pending:
         model = build_model(spec, shapes)
         check_trainable(model, spec.model, spec.stages)
         wiring = wire(model, spec, samples, first_call)
         if not model.trainable_weights:
             raise HpcdlError(f"{spec.model}: the model has no trainable weights")
-        untouched = [stored for stored in map(backend.storage, model.weights) if hollow.is_pending(stored)]
+        untouched = [stored for stored in map(backend.storage, model.weights) if meta_variables.is_pending(stored)]
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
     large = {id(backend.storage(variable)) for variable in (*model.weights, *model.optimizer.variables)}
     for stored in pending:
         if id(stored) not in large:
-            hollow.fill(stored)
-    return Built(model, graphs[0], wiring, not all(map(hollow.is_pending, untouched)))
+            meta_variables.fill(stored)
+    return Built(model, graphs[0], wiring, not all(map(meta_variables.is_pending, untouched)))

@@ -11,7 +11,7 @@ from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, Variable, keras, tf
 from hpcdl.train.pipeline.balance import Costs
 from hpcdl.train.pipeline.graph import Call, Graph
-from hpcdl.train.pipeline.insides import layers
+from hpcdl.train.pipeline.internals import layers
 
 _BYTES_PER_SECOND = 5e9
 """Between neighbouring stages, which mostly share a node."""

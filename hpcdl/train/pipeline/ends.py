@@ -8,7 +8,7 @@ from hpcdl.train.backend import Tensor, keras
 from hpcdl.train.model import Wiring
 from hpcdl.train.pipeline import segment
 from hpcdl.train.pipeline.graph import Graph
-from hpcdl.train.pipeline.insides import layers
+from hpcdl.train.pipeline.internals import layers
 from hpcdl.train.pipeline.segment import Crossing, Segment
 from hpcdl.train.replica import Replica
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, Variable, keras
-from hpcdl.train.pipeline.insides import layers
-from hpcdl.train.pipeline.insides.layers import Node
+from hpcdl.train.pipeline.internals import layers
+from hpcdl.train.pipeline.internals.layers import Node
 
 Training = bool | Literal["phase"] | None
 """What a call is told of `training`: a fixed value, that of the pass, or nothing."""

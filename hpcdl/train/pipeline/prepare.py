@@ -11,15 +11,15 @@ from hpcdl.data.feed import Feed, Share
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
 from hpcdl.store.atomic import create_record, read_record, write_record
-from hpcdl.train import backend, flop, optimizers, precision, scaling, trials
+from hpcdl.train import backend, flop, optimizers, precision, probes, scaling
 from hpcdl.train.backend import Tensor, Variable, keras
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.group import Group
 from hpcdl.train.model import Wiring, load_init, used_fields
 from hpcdl.train.pipeline import cuts
-from hpcdl.train.pipeline.building import Built, build_hollow
+from hpcdl.train.pipeline.building import Built, build_meta
 from hpcdl.train.pipeline.ends import Ends, Uncut
-from hpcdl.train.pipeline.insides import hollow, layers, updates
+from hpcdl.train.pipeline.internals import layers, meta_variables, updates
 from hpcdl.train.pipeline.mesh import Mesh
 from hpcdl.train.pipeline.remote import Remote
 from hpcdl.train.pipeline.segment import Crossing, Segment
@@ -58,9 +58,9 @@ def prepare(spec: TrainSpec, group: Group, task: Task, saved: Mapping[str, Any],
     fields, augment = (used_fields(spec), spec.augment) if mesh.first else ([], None)
     feed = Feed(dataset, fields, peers.rank, peers.node_of_rank, augment)
     validation = open_validation(spec, dataset, fields, peers)
-    samples: Share = mesh.chain.tell(trials.first_samples(feed, peers) if mesh.first else None)
+    samples: Share = mesh.chain.broadcast(probes.first_samples(feed, peers) if mesh.first else None)
 
-    built = build_hollow(spec, dataset.shapes, samples)
+    built = build_meta(spec, dataset.shapes, samples)
     model, graph, wiring = built.model, built.graph, built.wiring
     _check(built, spec)
     scaling.tune(model.optimizer, spec, len(dataset), groups)
@@ -94,7 +94,7 @@ def prepare(spec: TrainSpec, group: Group, task: Task, saved: Mapping[str, Any],
     state = _spread_state(stage, mesh, remote, outside, [*used.values()], global_seed)
 
     warnings: list[str] = []
-    with trials.undone(state.everything()), state.whole():
+    with probes.undone(state.everything()), state.whole():
         if group.chief:
             warnings = _warnings(uncut, trial, state, microbatches)
     state.start()
@@ -129,13 +129,13 @@ def _choose_cuts(
     places = cuts.named(graph, spec.partitions) if isinstance(spec.partitions, list) else None
     if not places and saved and cuts.still_fit(graph, saved, spec.stages):
         places = saved
-    if group.leads and task.team:
+    if group.leads and task.cluster:
         # Timings differ, but the servers know one cut: that of the first group to be ready.
-        record = task.team / "cuts.json"
+        record = task.cluster / "cuts.json"
         if not record.exists():
             create_record(record, {"cuts": places or balance()}, durable=False)
         places = (read_record(record) or {})["cuts"]
-    chosen: list[int] = group.tell((places or balance()) if group.leads else None)
+    chosen: list[int] = group.broadcast((places or balance()) if group.leads else None)
     if group.chief:
         described, layout = cuts.describe(graph, chosen), task.out / "layout.json"
         write_record(layout, (read_record(layout) or {}) | described)
@@ -146,17 +146,17 @@ def _choose_cuts(
 def _try_whole(uncut: Uncut, ends: Ends, trial: Batch, mesh: Mesh, remote: Remote) -> tuple[list[Variable], flop.Count]:
     """Builds the losses and metrics on every rank, and finds the variables that they and the learning rate read."""
     model = uncut.model
-    held = [v for v in map(backend.storage, model.variables) if not hollow.is_absent(v)]
+    held = [v for v in map(backend.storage, model.variables) if not meta_variables.is_absent(v)]
 
     def finish(final: Crossing) -> Tensor:
         ends.update_metrics(final, ends.loss(final, False))
         return keras.ops.convert_to_tensor(model.optimizer.learning_rate)
 
-    with trials.undone(held):
+    with probes.undone(held):
         with flop.counting(model) as count, remote.whole():
             if mesh.group.leads:
                 uncut.trace_evaluation(trial)
-        arrays = mesh.group.tell({key: np.asarray(tensor) for key, tensor in uncut.final.items()})
+        arrays = mesh.group.broadcast({key: np.asarray(tensor) for key, tensor in uncut.final.items()})
         final = {key: backend.as_tensor(array) for key, array in arrays.items()}
         with backend.watching(reads=True) as used, remote.pretending():
             finish(final)
@@ -173,13 +173,13 @@ def _spread_state(
     slots = [slot for slot in map(backend.storage, model.optimizer.variables) if id(slot) in update.owners]
     remote.distribute(slots, [update.owners[id(slot)] for slot in slots])
     for slot in update.common:
-        hollow.fill(slot)
-    draws = any(mesh.chain.collect(any(variable is global_seed for variable in used)))
+        meta_variables.fill(slot)
+    draws = any(mesh.chain.all_gather(any(variable is global_seed for variable in used)))
     state = SpreadState(model, [*outside, *[global_seed] * draws], mesh, remote)
     state.note_drawing(used)
     known = set(map(id, [*state.everything(), *stage.sums]))
     strangers = [variable.name.removesuffix(":0") for variable in used if id(variable) not in known]
-    if strangers := [name for names in mesh.chain.collect(strangers) for name in names]:
+    if strangers := [name for names in mesh.chain.all_gather(strangers) for name in names]:
         raise HpcdlError(
             f"partitions: a layer uses the variable '{strangers[0]}', which the model does not know of, so its stage "
             "would never hear of a change to it. Make it an attribute of that layer"
@@ -191,7 +191,7 @@ def _spread_state(
 
 def _warnings(uncut: Uncut, trial: Batch, state: SpreadState, microbatches: Microbatches) -> list[str]:
     so = "it is worked out on each micro-batch, and the result depends on their number"
-    warnings = trials.check_splitting(uncut, trial, state, so=so)
+    warnings = probes.check_splitting(uncut, trial, state, so=so)
     norms = (layer for layer in layers.all_layers(uncut.model) if isinstance(layer, keras.layers.BatchNormalization))
     if microbatches.rows < _FEWEST_TO_NORMALIZE and (norm := next((n for n in norms if n.trainable), None)):
         warnings.append(

@@ -8,7 +8,7 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, Variable
-from hpcdl.train.pipeline.insides import hollow
+from hpcdl.train.pipeline.internals import meta_variables
 from hpcdl.train.pipeline.mesh import Mesh
 from hpcdl.train.state import flatten, unflatten
 
@@ -29,9 +29,9 @@ class Remote:
             self._places[id(variable)] = stage, len(self._variables)
             self._variables.append(variable)
             if stage != self._mesh.stage:
-                hollow.give_up(variable, self)
+                meta_variables.give_up(variable, self)
         for variable in variables:
-            hollow.fill(variable)
+            meta_variables.fill(variable)
 
     @contextmanager
     def whole(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, Variable, keras
 from hpcdl.train.pipeline.graph import Graph
-from hpcdl.train.pipeline.insides import hollow, layers
+from hpcdl.train.pipeline.internals import layers, meta_variables
 
 ops = keras.ops
 Crossing = dict[str, Tensor]
@@ -38,7 +38,7 @@ class Segment:
         graph, values = self.graph, unpack(arrived)
         layers.clear_losses(graph.model)
         borrowed = [(weight, arrived[key]) for key, weight in self._borrowed.items()]
-        with hollow.standing_in(borrowed), layers.calling(training) as context:
+        with meta_variables.standing_in(borrowed), layers.calling(training) as context:
             for number in range(self._start, self._stop):
                 call = graph.calls[number]
                 outputs = call.run([values[tensor] for tensor in call.inputs], context, phase)

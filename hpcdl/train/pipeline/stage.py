@@ -12,8 +12,8 @@ from hpcdl.train import backend, losses, optimizers, precision
 from hpcdl.train.backend import Mode, Tensor, Variable, keras, tf
 from hpcdl.train.packing import Gradients, Packing
 from hpcdl.train.pipeline.ends import Ends
-from hpcdl.train.pipeline.insides import hollow, passes
-from hpcdl.train.pipeline.insides.passes import Backward, Passes
+from hpcdl.train.pipeline.internals import meta_variables, passes
+from hpcdl.train.pipeline.internals.passes import Backward, Passes
 from hpcdl.train.pipeline.mesh import Mesh
 from hpcdl.train.pipeline.schedule import one_forward_one_backward
 from hpcdl.train.pipeline.segment import Crossing, Segment
@@ -48,7 +48,7 @@ class Stage(Replica):
 
     def trace_evaluation(self, example: Batch) -> None:
         backend.trace(self._evaluate, self._traced_arrival(example, False), (example.fraction, None))
-        self._has_divisors[False] = any(self._mesh.chain.collect(self._divisor_count[False]))
+        self._has_divisors[False] = any(self._mesh.chain.all_gather(self._divisor_count[False]))
 
     def trace_training(self, example: Batch) -> None:
         """Shapes go down the chain, and word of which tensors have gradients comes back."""
@@ -57,7 +57,7 @@ class Stage(Replica):
         if not mesh.first:
             mesh.send(mesh.stage - 1, self._answering)
             mesh.flush()
-        self._has_divisors[True] = any(mesh.chain.collect(self._divisor_count[True]))
+        self._has_divisors[True] = any(mesh.chain.all_gather(self._divisor_count[True]))
         self.update = Update(self.model.optimizer, self.variables, self.packing, mesh, self.mode)
 
     @property
@@ -70,7 +70,7 @@ class Stage(Replica):
         if not pieces:
             return self.packing.zeros(), 0.0
         for variable in self.sums:
-            hollow.zero(variable)
+            meta_variables.zero(variable)
         waiting: dict[int, Backward] = {}
         sparse, loss = [], 0.0
         for forward, number in one_forward_one_backward(mesh.stage, mesh.stages, len(pieces)):
@@ -88,7 +88,7 @@ class Stage(Replica):
                     mesh.send(mesh.stage - 1, None, returned)
         mesh.flush()
         joined = keras.tree.map_structure(lambda *parts: ops.concatenate(parts), *sparse)
-        return Gradients([hollow.take(variable) for variable in self.sums], joined), loss
+        return Gradients([meta_variables.take(variable) for variable in self.sums], joined), loss
 
     def apply(self, gradients: Gradients) -> None:
         self.update.apply(gradients)
@@ -100,7 +100,7 @@ class Stage(Replica):
         self.update.share_counters()
 
     def of_first_learning_stage(self, value: int) -> int:
-        return self._mesh.chain.tell(value, self.update.followed) if self.update.followed else value
+        return self._mesh.chain.broadcast(value, self.update.followed) if self.update.followed else value
 
     def evaluate(self, batch: Batch) -> None:
         pieces = self._split(batch)
@@ -246,11 +246,13 @@ class Stage(Replica):
         """In place, so that a gradient is freed as soon as it is made. Returns the sparse ones."""
         if is_first := not hasattr(self, "packing"):
             self.packing = Packing(self.variables, gradients, [weight for weight, _ in statistics])
-        with hollow.standing_in(statistics):
+        with meta_variables.standing_in(statistics):
             dense, sparse = self.packing.pack(gradients, fraction)
         if is_first:
             with tf.init_scope():
-                self.sums = [hollow.empty(zeros.shape, zeros.dtype, "sum") for zeros in self.packing.zeros().dense]
+                self.sums = [
+                    meta_variables.empty(zeros.shape, zeros.dtype, "sum") for zeros in self.packing.zeros().dense
+                ]
         for variable, gradient in zip(self.sums, dense, strict=True):
             variable.assign_add(gradient, read_value=False)
         return sparse

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, Variable
-from hpcdl.train.pipeline.insides import hollow
+from hpcdl.train.pipeline.internals import meta_variables
 from hpcdl.train.pipeline.mesh import Mesh
 from hpcdl.train.pipeline.remote import Remote
 from hpcdl.train.state import State, flatten, unflatten
@@ -37,13 +37,13 @@ class SpreadState(State):
 
     def note_drawing(self, used: Iterable[Variable]) -> None:
         own = set(map(id, used))
-        self._drawing = np.array(self._mesh.chain.collect([id(seed) in own for seed in self._random]), bool)
+        self._drawing = np.array(self._mesh.chain.all_gather([id(seed) in own for seed in self._random]), bool)
 
     def whole(self) -> AbstractContextManager[None]:
         return self._remote.whole()
 
     def holds(self, variable: Variable) -> bool:
-        return not hollow.is_absent(variable)
+        return not meta_variables.is_absent(variable)
 
     def everything(self) -> list[Variable]:
         return [*filter(self.holds, super().everything())]
@@ -75,7 +75,7 @@ class SpreadState(State):
                 for name, variable in self._named.items():
                     variable.assign(np.asarray(arrays[name]))
         self.broadcast(self.shared)
-        metrics, random = mesh.group.tell((arrays.get("metrics"), arrays.get("random")))
+        metrics, random = mesh.group.broadcast((arrays.get("metrics"), arrays.get("random")))
         if len(metrics) == peers.size:
             unflatten(self.metrics, metrics[peers.rank] * mesh.last)
             unflatten(self._random, random[peers.rank])

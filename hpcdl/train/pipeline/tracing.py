@@ -7,8 +7,8 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.train.backend import keras, tf
 from hpcdl.train.pipeline.graph import Graph
-from hpcdl.train.pipeline.insides import layers
-from hpcdl.train.pipeline.insides.layers import Node
+from hpcdl.train.pipeline.internals import layers
+from hpcdl.train.pipeline.internals.layers import Node
 
 
 def graph_of(model: Any, x: Any, reference: str) -> Graph:

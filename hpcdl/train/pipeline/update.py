@@ -9,18 +9,18 @@ from hpcdl.errors import HpcdlError
 from hpcdl.train import backend
 from hpcdl.train.backend import Mode, Variable
 from hpcdl.train.packing import Gradients, Packing
-from hpcdl.train.pipeline.insides import updates
+from hpcdl.train.pipeline.internals import updates
 from hpcdl.train.pipeline.mesh import Mesh
 from hpcdl.train.state import flatten, unflatten
 
 
 class Update:
-    """Every rank has the whole model's optimizer, hollow. It fills the variables that its own update touches."""
+    """Every rank has the whole model's optimizer, as meta variables. It fills those that its own update touches."""
 
     def __init__(self, optimizer: Any, variables: list[Variable], packing: Packing, mesh: Mesh, mode: Mode) -> None:
         self._optimizer, self._variables, self._packing, self._mesh = optimizer, variables, packing, mesh
         self._learns = bool(packing.with_gradients)
-        learning = [stage for stage, learns in enumerate(mesh.chain.collect(self._learns)) if learns]
+        learning = [stage for stage, learns in enumerate(mesh.chain.all_gather(self._learns)) if learns]
         if not learning:
             raise HpcdlError("the loss does not depend on any trainable weight of the model")
         self._learning = mesh.chain.split(int(self._learns))
@@ -34,7 +34,7 @@ class Update:
             backend.trace(self._apply, zeros.dense, zeros.sparse)
 
         slots = [backend.storage(variable) for variable in optimizer.variables]
-        touched = mesh.chain.collect([number for number, slot in enumerate(slots) if id(slot) in used])
+        touched = mesh.chain.all_gather([number for number, slot in enumerate(slots) if id(slot) in used])
         counts = Counter(number for numbers in touched for number in numbers)
         toucher = {number: stage for stage, numbers in enumerate(touched) for number in numbers}
         self.common = [
@@ -54,7 +54,7 @@ class Update:
     def share_counters(self) -> None:
         """A stage without gradients makes no update, and yet it may need the loss scale or run the callbacks."""
         if self.followed is not None:
-            values = self._mesh.chain.tell(flatten(self.common), self.followed)
+            values = self._mesh.chain.broadcast(flatten(self.common), self.followed)
             unflatten([] if self._learns else self.common, values)
 
     def finalize(self) -> None:

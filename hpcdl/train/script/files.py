@@ -96,7 +96,7 @@ class Files:
         path = self._shared(_path(place, arguments, options))
         if path and self._ranks.can_meet:
             self._ranks.meet("loading a model")
-            if (name := self._ranks.group.tell(path)) != path and len(arguments) > place:
+            if (name := self._ranks.group.broadcast(path)) != path and len(arguments) > place:
                 arguments = (*arguments[:place], name, *arguments[place + 1 :])
             with self.unshared():
                 result = function(*arguments, **options)
@@ -189,7 +189,7 @@ class Files:
                 error = caught
         # The script may catch it, and then must do so on every rank.
         plain = error if error is None or type(error).__module__ == "builtins" else RuntimeError(str(error))
-        name, told, text = ranks.group.tell((path, plain, result if isinstance(result, str) else None))
+        name, told, text = ranks.group.broadcast((path, plain, result if isinstance(result, str) else None))
         if name != path:
             self._leaders_name[path] = name
         if told:

@@ -28,7 +28,7 @@ class FitCall:
         self.step: StepFunction | None = None
         self.replaying = False
         self._source, self._checkpoint = journal.latest(number) if journal else ("", None)
-        self._finished = ranks.group.tell(self._checkpoint.position.epoch if self._checkpoint else 0)
+        self._finished = ranks.group.broadcast(self._checkpoint.position.epoch if self._checkpoint else 0)
         self._callbacks: list[Any] = []
         self._settings: dict[tuple[int, str], str] = {}
         self._state: State | None = None
@@ -90,7 +90,7 @@ class FitCall:
         line = {"fit": self._number, "epoch": self._epoch + 1, **(logs or {})}
         self._journal.note_epoch({**line, "seconds": seconds, "samples_per_second": self._samples / seconds})
         is_last = self.model.stop_training or self._epoch + 1 >= self._epochs
-        if self._ranks.group.tell(is_last or self._journal.checkpoint_is_due()):
+        if self._ranks.group.broadcast(is_last or self._journal.checkpoint_is_due()):
             self._save(self._state)
 
     def _save(self, variables: State) -> None:
@@ -111,7 +111,7 @@ class FitCall:
         self._ranks.meet("resuming")
         saved = self._checkpoint or Checkpoint(Position(), {}, {})
         beside = {name: array for name, array in saved.arrays.items() if name.startswith("callbacks/")}
-        state, beside = self._ranks.group.tell((saved.state, beside))
+        state, beside = self._ranks.group.broadcast((saved.state, beside))
         if state["callbacks"] != self._classes():
             self._ranks.refuse(f"{self._source} was saved with other callbacks. To start anew, use --force")
         if state["first_batch"] != self._first_batch:

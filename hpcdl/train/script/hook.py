@@ -151,7 +151,7 @@ class Hook:
         if met.flagged and journal:
             journal.stop()
         if not met.alike:
-            data = self._ranks.group.tell(data)
+            data = self._ranks.group.broadcast(data)
         if data is None:
             raise StopIteration
         batch = batches.ScriptBatch(data, self._ranks)

@@ -56,7 +56,7 @@ class Journal:
     def latest(self, fit: int) -> tuple[str, Checkpoint | None]:
         found = checkpoint.latest([self._folder(fit)], sys.maxsize) if self._ranks.leads else None
         self._whole, self._found = ([found[0]], found[1].state["lines"]) if found else ([], [])
-        return self._ranks.group.tell(str(found[0]) if found else ""), found[1] if found else None
+        return self._ranks.group.broadcast(str(found[0]) if found else ""), found[1] if found else None
 
     def resumed(self) -> None:
         self._lines += self._found

@@ -51,7 +51,7 @@ class Ranks:
         own = [xxhash.xxh3_64_intdigest(place.encode()) % _EXACT_IN_SUMS, digest % _EXACT_IN_SUMS, flag]
         places, digests, flags = self.group.sum(own)
         if places != own[0] * self.size:
-            reached = self.group.collect(place)
+            reached = self.group.all_gather(place)
             other = next(rank for rank, there in enumerate(reached) if there != reached[0])
             self.refuse(
                 f"rank 0 came to {reached[0]}, but rank {other} to {reached[other]}. Every rank must take the same "

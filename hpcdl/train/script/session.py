@@ -28,7 +28,7 @@ class Session:
         self.ranks = ranks = Ranks(Group.world())
         self.files = Files(ranks)
         self.journal = Journal(task, stop, ranks, self.files) if task and stop else None
-        self.seed: int = ranks.group.tell(self.journal.seed if self.journal else random.randrange(2**31))
+        self.seed: int = ranks.group.broadcast(self.journal.seed if self.journal else random.randrange(2**31))
         self._hook: Hook | None = None
         self._importing = False
         random.seed(self.seed)

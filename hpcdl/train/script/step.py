@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from hpcdl.train.backend import keras, tf
-from hpcdl.train.script import rehearsal
+from hpcdl.train.script import equivalence_check
 from hpcdl.train.script.batches import ScriptBatch, ScriptShare
 from hpcdl.train.script.exchange import Exchange
 from hpcdl.train.script.ranks import Ranks
@@ -33,7 +33,7 @@ class StepFunction:
             return
         model, ranks = self.model, self._ranks
         self._metrics = all_metrics
-        rehearsal.check_watching()
+        equivalence_check.check_watching()
         if any(getattr(layer, "stateful", False) for layer in model._flatten_layers()) and ranks.size > 1:
             ranks.refuse("a stateful layer keeps a row for each sample of the whole batch")
         if self.training and batch.rows < ranks.size:
@@ -43,13 +43,13 @@ class StepFunction:
         self._agree_on_adapted_layers()
         is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
         if is_eager:
-            with rehearsal.undone():
+            with equivalence_check.undone():
                 self._perform(self._share(batch), True)
-        elif ranks.size > 1 and not rehearsal.is_all_keras(model):
+        elif ranks.size > 1 and not equivalence_check.is_all_keras(model):
             self._build(batch)
-        if ranks.size > 1 and not rehearsal.is_all_keras(model):
+        if ranks.size > 1 and not equivalence_check.is_all_keras(model):
             self.state().broadcast(self.state().shared)
-            rehearsal.Rehearsal(self._perform, model, self._known, ranks).check(batch)
+            equivalence_check.EquivalenceCheck(self._perform, model, self._known, ranks).check(batch)
         self._function = self._pass if is_eager else tf.function(self._trace, autograph=False, reduce_retracing=True)
         getattr(self._function, "get_concrete_function", id)(self._share(batch).data)
         self.state().start()
@@ -81,15 +81,15 @@ class StepFunction:
         for layer in layers:
             if isinstance(layer, keras.layers.Normalization) and layer.weights:
                 for weight in layer.weights:
-                    weight.assign(self._ranks.group.tell(weight.numpy()))
+                    weight.assign(self._ranks.group.broadcast(weight.numpy()))
                 layer.finalize_state()
 
     def _build(self, batch: ScriptBatch) -> None:
         try:
-            with rehearsal.undone():
+            with equivalence_check.undone():
                 self._perform(batch.share(0, min(batch.rows, 2), min(batch.rows, 2)), True)
         except Exception:
-            return  # the rehearsal meets the same, and says so
+            return  # the equivalence check meets the same, and says so
 
     def _share(self, batch: ScriptBatch) -> ScriptShare:
         # The leader's is the largest, so that it has one whenever any rank has.

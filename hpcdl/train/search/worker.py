@@ -12,9 +12,9 @@ from pathlib import Path
 from mpi4py import MPI
 
 from hpcdl.train import failure
-from hpcdl.train.across.team import GROUP_VARIABLE
 from hpcdl.train.group import Group
 from hpcdl.train.launch import perform
+from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
 from hpcdl.train.search.channel import Assignment, Mailbox, TrialEvent
 from hpcdl.train.search.pruning_hook import PruningHook
 from hpcdl.train.task import EXIT_STOPPED, Task
@@ -33,17 +33,17 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook) -> int:
     # Or else collections would walk through all of TensorFlow's objects, as it loads and after each trial.
     gc.freeze()
     gc.enable()
-    while order := group.tell(mailbox.next_order(pruning_hook.is_warned) if group.leads else None):
+    while order := group.broadcast(mailbox.next_order(pruning_hook.is_warned) if group.leads else None):
         with _printing_to(order.log if is_chief else None):
             try:
                 note = _train(order, mailbox, pruning_hook, aside)
             except BaseException as error:
                 failure.leave(error)
         worker_reset.reset()
-        replace_worker = any(group.collect(worker_reset.needs_replacing))
+        replace_worker = any(group.all_gather(worker_reset.needs_replacing))
         if is_chief:
             mailbox.send(replace(note, replace_worker=replace_worker))
-    return EXIT_STOPPED if group.tell(pruning_hook.is_warned()) else 0
+    return EXIT_STOPPED if group.broadcast(pruning_hook.is_warned()) else 0
 
 
 def _train(order: Assignment, mailbox: Mailbox, pruning_hook: PruningHook, aside: MPI.Intracomm) -> TrialEvent:
@@ -53,7 +53,7 @@ def _train(order: Assignment, mailbox: Mailbox, pruning_hook: PruningHook, aside
         code = perform(task, pruning_hook)
     except failure.NotFinite as error:
         # Diverging is everyday work in a search, and not worth new processes if all ranks have seen it.
-        if task.team or not _all_arrive(aside):
+        if task.cluster or not _all_arrive(aside):
             raise
         print(failure.explain(error), file=sys.stderr)  # noqa: T201
         return TrialEvent(mailbox.worker, "nan", message=str(error))

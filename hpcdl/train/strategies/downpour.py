@@ -7,25 +7,25 @@ import numpy as np
 
 from hpcdl.errors import HpcdlError
 from hpcdl.train import backend, optimizers
-from hpcdl.train.across.dealer import Turn
-from hpcdl.train.across.meetings import Meetings
 from hpcdl.train.backend import Tensor, Variable, keras
+from hpcdl.train.param_server.batch_dispatcher import Turn
+from hpcdl.train.param_server.coordinator_client import CoordinatorClient
 from hpcdl.train.replica import Batch
 from hpcdl.train.strategies.base import Setting
-from hpcdl.train.strategies.served import Served
+from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 
-class Downpour(Served):
+class Downpour(ParameterServerStrategy):
     weight_rule, statistics_rule = "optimizer", "decay"
 
-    def __init__(self, setting: Setting, meetings: Meetings) -> None:
+    def __init__(self, setting: Setting, coordinator: CoordinatorClient) -> None:
         packing = setting.replica.packing
         if both := [v for v in packing.with_gradients if any(v is written for written in packing.statistics)]:
             raise HpcdlError(
                 f"a layer assigns to its trainable weight {both[0].path}, as spectral normalization does, and under "
                 f"{setting.spec.strategy} only the servers change those. Use sync, local_sgd or easgd"
             )
-        super().__init__(setting, meetings)
+        super().__init__(setting, coordinator)
         optimizer = self._model.optimizer
         self._slots = dict(enumerate(map(backend.storage, optimizer.variables)))
         self._large_slots = {id(slot) for slot in self._slots.values() if len(slot.shape)}
@@ -59,8 +59,8 @@ class Downpour(Served):
                 outgoing[place] = values.astype(self._setting.spec.gradient_compression)
         self._take(self.servers.push(outgoing, together=turn.together, weight=self._samples, share=1 / self._groups))
 
-    def take_office(self) -> None:
-        super().take_office()
+    def become_chief(self) -> None:
+        super().become_chief()
         self._fetched = False
 
     def go_on(self) -> None:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from hpcdl.train.across.dealer import Turn
-from hpcdl.train.strategies.served import Served
+from hpcdl.train.param_server.batch_dispatcher import Turn
+from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 
-class Easgd(Served):
+class Easgd(ParameterServerStrategy):
     weight_rule = statistics_rule = "elastic"
     _own: list[np.ndarray] | None = None
     """The group's weights, while the model holds the centre."""

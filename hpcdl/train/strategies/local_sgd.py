@@ -1,10 +1,10 @@
 """Local SGD (Stich 2019): each group takes `period` steps with its own optimizer, and then they are averaged."""
 
-from hpcdl.train.across.dealer import Turn
-from hpcdl.train.strategies.served import Served
+from hpcdl.train.param_server.batch_dispatcher import Turn
+from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 
-class LocalSgd(Served):
+class LocalSgd(ParameterServerStrategy):
     # Out of lockstep a late change could make a variance negative, and a mean of values cannot.
     weight_rule, statistics_rule = "add", "blend"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.train.across.dealer import Dealer, Index, Stretch
-from hpcdl.train.across.wire import Fields, Malformed
+from hpcdl.train.param_server.batch_dispatcher import Dispatcher, Index, SyncInterval
+from hpcdl.train.param_server.rpc import Fields, Malformed
 
 NO_TALLY = {"samples": 0, "rounds": 0, "staleness": 0, "lead": 0}
 
@@ -18,11 +18,11 @@ def add_tally(total: dict[str, int], tally: dict[str, int]) -> None:
 
 
 class Account:
-    """Of one stretch. A round enters it in the message that ends the round, so each batch counts exactly once."""
+    """Of one sync interval. A round enters it in the message that ends the round, so each batch counts exactly once."""
 
-    def __init__(self, groups: int, members: Iterable[int], stretch: Stretch) -> None:
-        self.dealer = Dealer(members, stretch)
-        self.dials: dict[str, float] = {}
+    def __init__(self, groups: int, members: Iterable[int], sync_interval: SyncInterval) -> None:
+        self.dispatcher = Dispatcher(members, sync_interval)
+        self.scalar_overrides: dict[str, float] = {}
         self._tallies = [dict(NO_TALLY) for _ in range(groups)]
         self._metrics: dict[int, np.ndarray] = {}
         self._began = time.perf_counter()
@@ -43,8 +43,8 @@ class Account:
         return {"tallies": self._tallies, "seconds": self._seconds}, [np.sum(sums, axis=0)] if sums else []
 
 
-class Deposit(Fields):
-    stretch: Index
+class Snapshot(Fields):
+    sync_interval: Index
     """The number of the one that comes next."""
     admits: bool
     """Groups may join here."""
@@ -58,12 +58,12 @@ class Overwritten(Fields):
     numbers: list[Index]
 
 
-class Ledger:
-    """The last state that the chief has deposited, and the values that its callbacks have overwritten since."""
+class ChiefState:
+    """The last state that the chief has sent, and the values that its callbacks have overwritten since."""
 
-    def __init__(self, deposit: Deposit, arrays: Sequence[np.ndarray], earlier: "Ledger | None") -> None:
-        self.stretch, self.state, self._arrays = deposit.stretch, deposit.state, arrays
-        self._history: list[Any] = (earlier._history[: deposit.first_line] if earlier else []) + deposit.lines
+    def __init__(self, snapshot: Snapshot, arrays: Sequence[np.ndarray], earlier: "ChiefState | None") -> None:
+        self.sync_interval, self.state, self._arrays = snapshot.sync_interval, snapshot.state, arrays
+        self._history: list[Any] = (earlier._history[: snapshot.first_line] if earlier else []) + snapshot.lines
         self._overwritten: dict[int, np.ndarray] = {}
 
     def note(self, numbers: list[int], arrays: Sequence[np.ndarray]) -> None:
@@ -72,5 +72,5 @@ class Ledger:
         self._overwritten = dict(zip(numbers, arrays, strict=True)) | self._overwritten
 
     def handover(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        fields = {"stretch": self.stretch, "state": self.state, "history": self._history}
+        fields = {"sync_interval": self.sync_interval, "state": self.state, "history": self._history}
         return fields | {"overwritten": list(self._overwritten)}, [*self._overwritten.values(), *self._arrays]

@@ -13,13 +13,13 @@ from hpcdl.data.feed import Feed
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train import backend, optimizers, precision, scaling
-from hpcdl.train.across.layout import join, split
-from hpcdl.train.across.pushes import Span
-from hpcdl.train.across.wire import Malformed
 from hpcdl.train.backend import Mode, Tensor, Variable, keras
 from hpcdl.train.model import build_model, check_trainable, data_folder, used_fields, wire
-from hpcdl.train.pipeline.building import build_hollow
-from hpcdl.train.pipeline.insides import hollow
+from hpcdl.train.param_server.layout import join, split
+from hpcdl.train.param_server.pushes import Span
+from hpcdl.train.param_server.rpc import Malformed
+from hpcdl.train.pipeline.building import build_meta
+from hpcdl.train.pipeline.internals import meta_variables
 
 log = logging.getLogger(__name__)
 ops = keras.ops
@@ -40,7 +40,7 @@ class Optimizing:
         dataset = open_dataset(data_folder(spec.data), "train")
         samples = next(Feed(dataset, used_fields(spec), 0, [0], spec.augment).epoch(3, shuffle=False))
         if spec.stages > 1:
-            model = build_hollow(spec, dataset.shapes, samples).model
+            model = build_meta(spec, dataset.shapes, samples).model
         else:
             model = build_model(spec, dataset.shapes)
             check_trainable(model, spec.model, 1)
@@ -70,7 +70,7 @@ class Optimizing:
         with backend.watching(reads=True) as used:
             backend.trace(self._apply, [np.zeros(span.size, span.dtype) for span in spans])
         for variable in used.values():
-            hollow.fill(variable)
+            meta_variables.fill(variable)
         known = {id(backend.storage(variable)) for variable in (*own.values(), *self._optimizer.variables)}
         if foreign := [variable for key, variable in used.items() if key not in known]:
             raise HpcdlError(
@@ -80,7 +80,7 @@ class Optimizing:
         alone = optimizers.divisibility(self._optimizer) == "model"
         for number, slot in enumerate(self._optimizer.variables):
             if math.prod(slot.shape) and (alone or not len(slot.shape) or id(backend.storage(slot)) in used):
-                hollow.fill(backend.storage(slot))
+                meta_variables.fill(backend.storage(slot))
                 cut = re.search(r"hpcdl_piece_(\d+)_", slot.path)
                 self._slots[number] = slot, pieces[int(cut[1])][0] if cut else 0
 

@@ -1,4 +1,4 @@
-"""Deals the batches of a stretch of training to the groups, and holds back a group that is too far ahead."""
+"""Dispatches the batches of a sync interval of training to the groups, and holds back a group that is too far ahead."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hpcdl.train.across.wire import Fields
+from hpcdl.train.param_server.rpc import Fields
 
 Index = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class Stretch(Fields):
+class SyncInterval(Fields):
     """What lies between two meetings of all groups. It always covers the batches from `start` on without a gap."""
 
     number: Index
-    """Counts the stretches of training and of validation."""
+    """Counts the sync intervals of training and of validation."""
     start: Index
     pause_at: Index
     """No round begins at or after this batch."""
@@ -28,7 +28,7 @@ class Stretch(Fields):
 @dataclass(frozen=True)
 class Turn:
     batches: range
-    """Empty when the stretch is over, and then `batches.start` is how far it got."""
+    """Empty when the sync interval is over, and then `batches.start` is how far it got."""
     likely_next: int | None = None
     lead: int = 0
     """Rounds that the group has finished more than the slowest."""
@@ -40,10 +40,10 @@ class Turn:
     """It was held back, so its weights have aged."""
 
 
-class Dealer:
-    def __init__(self, groups: Iterable[int], stretch: Stretch) -> None:
-        self.stretch, self._rounds = stretch, dict.fromkeys(sorted(groups), 0)
-        self._dealt, self._pause_at = stretch.start, min(stretch.pause_at, stretch.end)
+class Dispatcher:
+    def __init__(self, groups: Iterable[int], sync_interval: SyncInterval) -> None:
+        self.sync_interval, self._rounds = sync_interval, dict.fromkeys(sorted(groups), 0)
+        self._dispatched, self._pause_at = sync_interval.start, min(sync_interval.pause_at, sync_interval.end)
         self._working: dict[int, range] = {}
         self._waiting: dict[int, None] = {}
         self._promised: dict[int, range] = {}
@@ -55,15 +55,15 @@ class Dealer:
         """The group has finished its round, if it had one. Returns the turns of those who may go on now."""
         self.finish(group)
         self._waiting[group] = None
-        return self.deal(group)
+        return self.dispatch(group)
 
     def finish(self, group: int) -> None:
         if self._working.pop(group, None):
             self._rounds[group] += 1
 
     def pause(self) -> None:
-        """Ends the stretch as soon as it can be, but not before its first round."""
-        self._pause_at = min(self._pause_at, max(self._dealt, self.stretch.start + 1))
+        """Ends the sync interval as soon as it can be, but not before its first round."""
+        self._pause_at = min(self._pause_at, max(self._dispatched, self.sync_interval.start + 1))
 
     def lose(self, group: int) -> None:
         self._returned += filter(None, (self._working.pop(group, None), self._promised.pop(group, None)))
@@ -74,37 +74,37 @@ class Dealer:
         """With these groups, none of which is in a round or waits for one."""
         self._rounds, self._waiting = dict.fromkeys(sorted(groups), 0), {}
 
-    def deal(self, asking: int | None = None) -> dict[int, Turn]:
+    def dispatch(self, asking: int | None = None) -> dict[int, Turn]:
         all_wait = len(self._waiting) == len(self._rounds)
-        if not self._waiting or (self.stretch.max_lead == 0 and not all_wait):
+        if not self._waiting or (self.sync_interval.max_lead == 0 and not all_wait):
             return {}
-        turns = self._in_lockstep() if self.stretch.max_lead == 0 else self._as_they_come(asking)
+        turns = self._in_lockstep() if self.sync_interval.max_lead == 0 else self._as_they_come(asking)
         self._working |= {group: turn.batches for group, turn in turns.items()}
         if all_wait and not turns:
             # Only now, since a group that is still in a round may yet be lost.
-            turns = dict.fromkeys(self._waiting, Turn(range(self._dealt, self._dealt)))
+            turns = dict.fromkeys(self._waiting, Turn(range(self._dispatched, self._dispatched)))
         for released in turns:
             del self._waiting[released]
         return turns
 
     def _in_lockstep(self) -> dict[int, Turn]:
-        groups, first, end = len(self._rounds), self._dealt, self.stretch.end
+        groups, first, end = len(self._rounds), self._dispatched, self.sync_interval.end
         if self._returned:
             rounds, self._returned = self._returned[:groups], self._returned[groups:]
         elif first < self._pause_at:
-            self._dealt = last = min(first + groups * self.stretch.period, end)
+            self._dispatched = last = min(first + groups * self.sync_interval.period, end)
             rounds = [range(start, last, groups) for start in range(first, min(first + groups, last))]
         else:
             return {}
-        dealt = dict(zip(self._rounds, rounds, strict=False))
-        together = max(dealt) + 1
+        dispatched = dict(zip(self._rounds, rounds, strict=False))
+        together = max(dispatched) + 1
         return {
-            group: Turn(batches, following if following < end else None, 0, together, len(dealt))
-            for following, (group, batches) in enumerate(dealt.items(), self._dealt)
+            group: Turn(batches, following if following < end else None, 0, together, len(dispatched))
+            for following, (group, batches) in enumerate(dispatched.items(), self._dispatched)
         }
 
     def _as_they_come(self, asking: int | None) -> dict[int, Turn]:
-        slowest, bound, turns = min(self._rounds.values()), self.stretch.max_lead, {}
+        slowest, bound, turns = min(self._rounds.values()), self.sync_interval.max_lead, {}
         for group in self._waiting:
             lead = self._rounds[group] - slowest
             if (bound is None or lead <= bound) and (batches := self._next_round(group)):
@@ -120,9 +120,9 @@ class Dealer:
     def _fresh_round(self) -> range:
         if self._returned:
             return self._returned.pop()
-        first = self._dealt
+        first = self._dispatched
         if first < self._pause_at:
-            # In a short stretch, whole rounds would leave some groups with nothing.
-            fair = -(-(self.stretch.end - self.stretch.start) // len(self._rounds))
-            self._dealt = min(first + min(self.stretch.period, fair), self.stretch.end)
-        return range(first, self._dealt)
+            # In a short sync interval, whole rounds would leave some groups with nothing.
+            fair = -(-(self.sync_interval.end - self.sync_interval.start) // len(self._rounds))
+            self._dispatched = min(first + min(self.sync_interval.period, fair), self.sync_interval.end)
+        return range(first, self._dispatched)

@@ -1,6 +1,6 @@
 """Variables without memory, so that every rank can build the whole model and keep only its stage.
 
-A hollow variable has a shape, a type and an identity, and graphs can be traced with it. It is *pending* until it is
+A meta variable has a shape, a type and an identity, and graphs can be traced with it. It is *pending* until it is
 first used or `fill`ed, and *absent* once it is known to belong to another rank.
 """
 

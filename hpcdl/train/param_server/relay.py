@@ -1,14 +1,14 @@
 """A sub-master: to its groups it is every server, and to the servers it is one worker."""
 
-from hpcdl.train.across.pushes import Gathering, Pull, Push, Roll, Setup
-from hpcdl.train.across.team import Team
-from hpcdl.train.across.wire import Line, Listener, Malformed, Message
+from hpcdl.train.param_server.cluster_spec import ClusterSpec
+from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, Push, Setup
+from hpcdl.train.param_server.rpc import Connection, Listener, Malformed, Message
 
 
 class _Lane:
     """To one server, with one request under way at a time. What arrives meanwhile goes on as one."""
 
-    def __init__(self, line: Line, listener: Listener, number: int, groups: list[int]) -> None:
+    def __init__(self, line: Connection, listener: Listener, number: int, groups: list[int]) -> None:
         self.line, self._listener, self._number = line, listener, number
         self.gathering = Gathering(groups)
         self.pulling: list[bytes] = []
@@ -33,12 +33,12 @@ class _Lane:
 
 
 class Relay:
-    def __init__(self, team: Team, listener: Listener, number: int) -> None:
-        self._listener, groups = listener, team.groups_of(number)
-        self._lanes = [_Lane(Line(team, f"server {n}"), listener, n, groups) for n in range(team.servers)]
+    def __init__(self, cluster: ClusterSpec, listener: Listener, number: int) -> None:
+        self._listener, groups = listener, cluster.groups_of(number)
+        self._lanes = [_Lane(Connection(cluster, f"server {n}"), listener, n, groups) for n in range(cluster.servers)]
 
     def serve(self) -> None:
-        handlers = {"setup": self._setup, "pull": self._pull, "push": self._push, "roll": self._roll}
+        handlers = {"setup": self._setup, "pull": self._pull, "push": self._push, "membership": self._update_membership}
         self._listener.serve(handlers, {lane.line: lane.pass_answer_on for lane in self._lanes})
         for lane in self._lanes:
             lane.line.close()
@@ -50,11 +50,11 @@ class Relay:
         self._lanes[setup.server].gathering.spans = setup.spans
         self._listener.reply(message.sender, {})
 
-    def _roll(self, message: Message) -> None:
-        roll = message.parse(Roll)
-        roll.enforce(self._listener)
+    def _update_membership(self, message: Message) -> None:
+        update = message.parse(MembershipUpdate)
+        update.enforce(self._listener)
         for lane in self._lanes:
-            lane.gathering.absent = set(roll.absent)
+            lane.gathering.absent = set(update.absent)
             lane.go_on()
         waiting = {group for lane in self._lanes for group in lane.gathering.heard}
         self._listener.reply(message.sender, {"waiting": sorted(waiting)})

@@ -98,7 +98,7 @@ def undone(*, still: bool = False) -> Iterator[None]:
 
 
 def check_watching() -> None:
-    """Watching variables rests on TensorFlow's insides, and if it saw nothing the ranks would silently drift apart."""
+    """Watching rests on TensorFlow's internals, and if it saw nothing the ranks would silently drift apart."""
     variable = keras.Variable(0.0, name="watched")
     with undone():
         variable.assign(1.0)
@@ -108,7 +108,7 @@ def check_watching() -> None:
         )
 
 
-class Rehearsal:
+class EquivalenceCheck:
     def __init__(self, perform: Perform, model: Any, known: Known, ranks: Ranks) -> None:
         self._perform, self._known, self._ranks = perform, known, ranks
         types = {layer.compute_dtype for layer in model._flatten_layers()}
@@ -141,7 +141,7 @@ class Rehearsal:
         differing = [name for name, value in whole.logs.items() if self._differ(value, shared.logs.get(name, value))]
         # Without gradients, only the logs can show randomness.
         is_random = noise > _SAME or (not whole.gradients.size and whole.logs != again.logs)
-        adds_up, error, differing, is_random = self._ranks.group.tell((adds_up, error, differing, is_random))
+        adds_up, error, differing, is_random = self._ranks.group.broadcast((adds_up, error, differing, is_random))
         if adds_up:
             self._ranks.refuse(
                 "its loss adds the samples of a batch up, in code of its own. Take their mean, or leave the sum to a "
@@ -168,7 +168,7 @@ class Rehearsal:
             for term, value in whole.terms.items()
             if value and abs((first.terms.get(term, 0) + second.terms.get(term, 0)) / value - 1) < 0.2
         ]
-        places = self._ranks.group.tell([place for place, term in enumerate(whole.terms) if term in summed])
+        places = self._ranks.group.broadcast([place for place, term in enumerate(whole.terms) if term in summed])
         return {term for place, term in enumerate(whole.terms) if place in places}
 
     def _differ(self, one: float, other: float) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a team's launches to the end, and starts a lost group again while the others train on."""
+"""Runs the groups of an asynchronous training to the end, and starts a lost group again while the others train on."""
 
 import dataclasses
 import logging
@@ -12,30 +12,30 @@ from hpcdl.steps.commands import Command, Exit
 from hpcdl.steps.job import Job, Launches, Running, chained
 from hpcdl.steps.ranks import Relaunch, Silence
 from hpcdl.store.atomic import read_record, write_record
-from hpcdl.train.across.team import GROUP_VARIABLE, LIFE_VARIABLE, Standing, Team
+from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, INCARNATION_VARIABLE, ClusterSpec, MembershipStatus
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.1
-_MOST_IDLE_LIVES = 3
+_MOST_IDLE_INCARNATIONS = 3
 _QUITTING_TIME = 60.0
 _BLAMING_TIME = 30.0
 """For the coordinator to name the group that holds up a training, before all of it counts as hung."""
 
 
-class TeamKeeper:
-    def __init__(self, job: Job, team: Team, launches: Launches, command: Command, layout: Path) -> None:
-        self._job, self._team, self._launches, self._command, self._layout = job, team, launches, command, layout
-        self._lives = [0] * team.groups
+class WorkerGroups:
+    def __init__(self, job: Job, cluster: ClusterSpec, launches: Launches, command: Command, layout: Path) -> None:
+        self._job, self._cluster, self._launches, self._command, self._layout = job, cluster, launches, command, layout
+        self._incarnations = [0] * cluster.groups
         self._groups: dict[int, Running] = {}
-        self._standing = Standing(list(range(team.groups)))
+        self._status = MembershipStatus(list(range(cluster.groups)))
         self._unrecovered: tuple[Exit, str] | None = None
 
     def run(
         self, helpers: Mapping[str, Running], helper_nodes: set[str], tick: Callable[[], str | None]
     ) -> tuple[Exit, str]:
         """How the training ended, or a failure that takes all groups back to a checkpoint; and whose exit that is."""
-        for group in range(self._team.groups):
+        for group in range(self._cluster.groups):
             self._start(group)
         stall = Silence()
         # When the job is told to end, each launch is given its time to save and is then ended, so this loop ends too.
@@ -51,37 +51,37 @@ class TeamKeeper:
                     return exit, subject
             if exits:
                 self._replace(exits, helper_nodes)
-            standing, stalled = self._read_standing(), tick()
-            if standing.deserted or not self._groups:
+            status, stalled = self._read_status(), tick()
+            if status.deserted or not self._groups:
                 return self._begin_again()
-            self._end_the_overdue(standing, stalled)
-            self._give_up_the_idle(standing)
-            silence = stall.look((stalled, sum(self._lives), standing.someone_starts))
-            if stalled and silence > _BLAMING_TIME and not standing.someone_starts:
+            self._end_the_overdue(status, stalled)
+            self._give_up_the_idle(status)
+            silence = stall.look((stalled, sum(self._incarnations), status.someone_starts))
+            if stalled and silence > _BLAMING_TIME and not status.someone_starts:
                 for running in (*self._groups.values(), *helpers.values()):
                     running.abandon(stalled)
                 return Exit(-signal.SIGTERM, hung=stalled), "the training"
             time.sleep(_TICK)
 
-    def _read_standing(self) -> Standing:
-        self._standing = self._team.standing() or self._standing
-        return self._standing
+    def _read_status(self) -> MembershipStatus:
+        self._status = self._cluster.status() or self._status
+        return self._status
 
     def _start(self, group: int) -> None:
-        ranks = self._team.ranks_of(group)
-        env = {**self._command.env, GROUP_VARIABLE: str(group), LIFE_VARIABLE: str(self._lives[group])}
+        ranks = self._cluster.ranks_of(group)
+        env = {**self._command.env, GROUP_VARIABLE: str(group), INCARNATION_VARIABLE: str(self._incarnations[group])}
         own = dataclasses.replace(self._command, env=env, first_rank=ranks.start)
         self._groups[group] = self._launches.start(own, ranks)
 
-    def _strike_off(self, groups: list[int]) -> None:
+    def _mark_lost(self, groups: list[int]) -> None:
         for group in groups:
-            self._lives[group] += 1
+            self._incarnations[group] += 1
             self._groups.pop(group).abandon()
-        self._team.write_lives(self._lives)
+        self._cluster.write_incarnations(self._incarnations)
 
     def _replace(self, failures: dict[int, Exit], helper_nodes: set[str]) -> None:
         lost = list(failures)
-        self._strike_off(lost)  # first, so that the others need not wait while a spare is made ready
+        self._mark_lost(lost)  # first, so that the others need not wait while a spare is made ready
         changes: dict[str, str | None] = {}
         for group, exit in failures.items():
             subject = _subject(group)
@@ -99,7 +99,7 @@ class TeamKeeper:
         if helper_nodes & changes.keys() or any(own & dropped and own - dropped for own in nodes.values()):
             raise Relaunch
         if changes:
-            self._strike_off(hit)
+            self._mark_lost(hit)
             self._move(changes)
         for group in (*lost, *hit):
             if not nodes[group] & dropped:
@@ -112,27 +112,33 @@ class TeamKeeper:
             write_record(self._layout, layout | {"groups": groups})
 
     def _nodes_of(self, group: int) -> set[str]:
-        return {self._launches.node_of_rank[rank] for rank in self._team.ranks_of(group)}
+        return {self._launches.node_of_rank[rank] for rank in self._cluster.ranks_of(group)}
 
-    def _end_the_overdue(self, standing: Standing, stalled: str | None) -> None:
-        for group, life, seconds in standing.overdue:
+    def _end_the_overdue(self, status: MembershipStatus, stalled: str | None) -> None:
+        for group, incarnation, seconds in status.overdue:
             # The chief's own record of its progress knows when it saves, which may take long.
-            if group in self._groups and life == self._lives[group] and (stalled or group != standing.chief):
+            if (
+                group in self._groups
+                and incarnation == self._incarnations[group]
+                and (stalled or group != status.chief)
+            ):
                 self._groups[group].abandon(f"made no progress for {format_duration(seconds)}")
 
-    def _give_up_the_idle(self, standing: Standing) -> None:
+    def _give_up_the_idle(self, status: MembershipStatus) -> None:
         """The others' progress would excuse any number of restarts."""
-        for group in [group for group in self._groups if standing.idle_lives.get(str(group), 0) >= _MOST_IDLE_LIVES]:
+        for group in [
+            group for group in self._groups if status.idle_incarnations.get(str(group), 0) >= _MOST_IDLE_INCARNATIONS
+        ]:
             nodes = ", ".join(sorted(self._nodes_of(group))[:10])
             log.warning(
                 "group %d, on %s, was lost %d times in a row before it had trained; going on without it",
-                *(group, nodes, _MOST_IDLE_LIVES),
+                *(group, nodes, _MOST_IDLE_INCARNATIONS),
             )
-            self._strike_off([group])
+            self._mark_lost([group])
 
     def _finish(self, helpers: Mapping[str, Running]) -> tuple[Exit, str]:
         """The last meeting is over, so the outputs are whole. A group that is on its way back is not waited for."""
-        members = {group: self._groups[group] for group in self._read_standing().members if group in self._groups}
+        members = {group: self._groups[group] for group in self._read_status().members if group in self._groups}
         deadline = time.monotonic() + _QUITTING_TIME
         while not all(one.exit() for one in (*members.values(), *helpers.values())) and time.monotonic() < deadline:
             time.sleep(_TICK / 5)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hpcdl.train import backend
-from hpcdl.train.across.pushes import Rule, Span
 from hpcdl.train.backend import Tensor, Variable, keras
 from hpcdl.train.optimizers import Divisibility
 from hpcdl.train.packing import LARGE, wire_type
+from hpcdl.train.param_server.pushes import Rule, Span
 
 ops = keras.ops
 _SMALLEST_CUT = 1024

@@ -8,8 +8,8 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.train import backend
 from hpcdl.train.backend import Tensor, keras, tf
-from hpcdl.train.pipeline.insides import hollow, layers, updates
-from hpcdl.train.pipeline.insides.passes import Passes
+from hpcdl.train.pipeline.internals import layers, meta_variables, updates
+from hpcdl.train.pipeline.internals.passes import Passes
 
 
 @functools.cache
@@ -20,16 +20,16 @@ def check() -> None:
         failed = [f"{type(error).__name__}: {error}"]
     if failed:
         raise HpcdlError(
-            f"partitions cannot be used with Keras {keras.__version__} and TensorFlow {tf.__version__}, whose insides "
-            f"are not as this hpcdl expects ({failed[0].strip('_')}). It is tested with Keras 3.16"
+            f"partitions cannot be used with Keras {keras.__version__} and TensorFlow {tf.__version__}, whose "
+            f"internals are not as this hpcdl expects ({failed[0].strip('_')}). It is tested with Keras 3.16"
         )
 
 
 def _deferring() -> bool:
     initializer = keras.initializers.RandomUniform(seed=1)
-    with hollow.deferred() as pending:
+    with meta_variables.deferred() as pending:
         variable = keras.Variable(initializer, (2,), name="trial")
-    with hollow.standing_in([(variable, tf.ones(2))]):
+    with meta_variables.standing_in([(variable, tf.ones(2))]):
         stood_in = np.array_equal(variable + 1, [2, 2])
     return len(pending) == 1 and stood_in and np.array_equal(tf.abs(variable.value), abs(initializer((2,))))
 

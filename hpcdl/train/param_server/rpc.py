@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hpcdl.errors import HpcdlError
 from hpcdl.store.address import own_address
-from hpcdl.train.across.team import PATIENCE, Team
+from hpcdl.train.param_server.cluster_spec import PATIENCE, ClusterSpec
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Speaker(NamedTuple):
     """One launch of a group."""
 
     group: int
-    life: int
+    incarnation: int
 
 
 @dataclass(frozen=True)
@@ -86,23 +86,23 @@ class Message:
         return cls(kind, fields, arrays, sender, speaker)
 
 
-def password(team: Team, name: str) -> bytes:
+def password(cluster: ClusterSpec, name: str) -> bytes:
     """The secret itself never travels, and one listener's password opens no other."""
-    return hmac.new(team.secret(), name.encode(), "sha256").hexdigest().encode()
+    return hmac.new(cluster.secret(), name.encode(), "sha256").hexdigest().encode()
 
 
-class Line:
+class Connection:
     """A connection to the listener called `name`."""
 
-    def __init__(self, team: Team, name: str, speaker: Speaker | None = None) -> None:
-        self.name, self._speaker, self.patience = name, speaker, team.patience
+    def __init__(self, cluster: ClusterSpec, name: str, speaker: Speaker | None = None) -> None:
+        self.name, self._speaker, self.patience = name, speaker, cluster.patience
         self.socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
         options = {zmq.LINGER: 0, zmq.SNDTIMEO: int(PATIENCE * 1000), zmq.RCVTIMEO: _SLICE * 1000}
         for option, value in options.items():
             self.socket.set(option, value)
         self.socket.set(zmq.PLAIN_USERNAME, b"hpcdl")
-        self.socket.set(zmq.PLAIN_PASSWORD, password(team, name))
-        self.socket.connect(team.address(name))
+        self.socket.set(zmq.PLAIN_PASSWORD, password(cluster, name))
+        self.socket.connect(cluster.address(name))
 
     def send(self, message: Message) -> None:
         self.socket.send_multipart(message.frames(self._speaker), copy=False)
@@ -129,20 +129,20 @@ class Line:
 class Listener:
     """Peers without the secret are turned away in ZeroMQ's handshake, so nothing that they send is ever read."""
 
-    def __init__(self, team: Team, name: str) -> None:
+    def __init__(self, cluster: ClusterSpec, name: str) -> None:
         self.name, self.is_open, self._refusals = name, True, 0
-        self.lives = [0] * team.groups
+        self.incarnations = [0] * cluster.groups
         """Of each group. What its earlier launches still send is refused."""
         self._context = zmq.Context()
         gate = self._context.socket(zmq.REP)
         gate.bind("inproc://zeromq.zap.01")
-        threading.Thread(target=_keep_gate, args=(gate, password(team, name)), daemon=True).start()
+        threading.Thread(target=_keep_gate, args=(gate, password(cluster, name)), daemon=True).start()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.plain_server = True
         self._socket.zap_domain = b"hpcdl"
         self._socket.backlog = 4096
-        host = "127.0.0.1" if team.loopback else own_address(team.interface)
-        team.announce(name, f"tcp://{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}")
+        host = "127.0.0.1" if cluster.loopback else own_address(cluster.interface)
+        cluster.announce(name, f"tcp://{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}")
 
     def reply(self, to: bytes, fields: dict[str, Any], arrays: Sequence[np.ndarray] = (), kind: str = "ok") -> None:
         self._socket.send_multipart([to, *Message(kind, fields, arrays).frames()], copy=False)
@@ -150,7 +150,7 @@ class Listener:
     def serve(
         self,
         handlers: Mapping[str, Callable[[Message], None]],
-        lines: Mapping[Line, Callable[[], None]] | None = None,
+        lines: Mapping[Connection, Callable[[], None]] | None = None,
         tick: Callable[[], object] = bool,
     ) -> None:
         """Until it is told to quit, or the process that started it is gone. `lines` are watched for answers."""
@@ -177,10 +177,10 @@ class Listener:
             if message.kind not in handlers:
                 raise Malformed(f"there is no request {message.kind[:40]!r}")
             if message.speaker:
-                group, life = message.speaker
-                if not 0 <= group < len(self.lives):
+                group, incarnation = message.speaker
+                if not 0 <= group < len(self.incarnations):
                     raise Malformed(f"there is no group {group}")
-                if life < self.lives[group]:
+                if incarnation < self.incarnations[group]:
                     raise Malformed(f"it comes from a launch of group {group} that was given up")
             handlers[message.kind](message)
         except Malformed as problem:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hpcdl.faults import fault_point
-from hpcdl.train.across.coordinator import REGROUP, Next
-from hpcdl.train.across.dealer import Turn
-from hpcdl.train.across.ledger import Deposit
-from hpcdl.train.across.team import COORDINATOR, Team
-from hpcdl.train.across.wire import Line, Message, Speaker
 from hpcdl.train.group import Group
+from hpcdl.train.param_server.batch_dispatcher import Turn
+from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
+from hpcdl.train.param_server.coordinator import REGROUP, Next
+from hpcdl.train.param_server.coordinator_state import Snapshot
+from hpcdl.train.param_server.rpc import Connection, Message, Speaker
 
 
 class Regroup(Exception):
@@ -22,44 +22,44 @@ class Regroup(Exception):
 
 @dataclass(frozen=True)
 class Handover:
-    """The chief's last deposit."""
+    """The chief's last snapshot."""
 
-    stretch: int
+    sync_interval: int
     state: dict[str, Any]
     history: list[dict[str, Any]]
     overwritten: list[int]
     """The shared variables that callbacks have changed since."""
     arrays: Sequence[np.ndarray]
-    """Only on the chief: the earlier values of those, and then the deposit's own."""
+    """Only on the chief: the earlier values of those, and then the snapshot's own."""
     newcomers: list[int]
 
 
-class Meetings:
+class CoordinatorClient:
     """Values are plain JSON."""
 
-    def __init__(self, team: Team, number: int, group: Group, life: int = 0) -> None:
-        self.team, self.number, self._group = team, number, group
-        self._speaker = Speaker(number, life)
+    def __init__(self, cluster: ClusterSpec, number: int, group: Group, incarnation: int = 0) -> None:
+        self.cluster, self.number, self._group = cluster, number, group
+        self._speaker = Speaker(number, incarnation)
         self._line = self.line(COORDINATOR) if group.leads else None
         self._count = 0
-        self.is_member = not life
+        self.is_member = not incarnation
         """A group that comes back gets ready alone, and only then asks to be let in."""
         self._follow_chief(0 if self.is_member else None)
 
-    def line(self, name: str) -> Line:
-        return Line(self.team, name, self._speaker)
+    def line(self, name: str) -> Connection:
+        return Connection(self.cluster, name, self._speaker)
 
     def next_turn(self, request: Next, metrics: Sequence[np.ndarray]) -> tuple[Turn, Message]:
-        """With the last turn, the chief's answer has the stretch's sums."""
+        """With the last turn, the chief's answer has the sync interval's sums."""
         answer = self._ask(Message("next", request.model_dump(), metrics))
         turn = answer.fields["turn"]
         return Turn(**turn | {"batches": range(*turn["batches"])}), answer
 
-    def tell(self, value: Any = None, arrays: Sequence[np.ndarray] = ()) -> tuple[Any, Sequence[np.ndarray]]:
+    def broadcast(self, value: Any = None, arrays: Sequence[np.ndarray] = ()) -> tuple[Any, Sequence[np.ndarray]]:
         """When all groups have come: the chief's value on every rank, and its arrays on the other leaders."""
         if not self.is_member:
-            return self._group.tell(value), ()
-        answer = self._meet("tell", *((value, arrays) if self._group.chief else (None, ())))
+            return self._group.broadcast(value), ()
+        answer = self._meet("broadcast", *((value, arrays) if self._group.chief else (None, ())))
         return answer.fields["value"], answer.arrays
 
     def gather(self, value: Any) -> list[Any]:
@@ -91,9 +91,9 @@ class Meetings:
 
     # These two are called by the chief alone.
 
-    def deposit(self, deposit: Deposit, arrays: Sequence[np.ndarray]) -> None:
+    def store_snapshot(self, snapshot: Snapshot, arrays: Sequence[np.ndarray]) -> None:
         assert self._line
-        self._line.ask(Message("deposit", vars(deposit), arrays))
+        self._line.ask(Message("snapshot", vars(snapshot), arrays))
 
     def note_overwritten(self, values: dict[int, np.ndarray]) -> None:
         assert self._line
@@ -112,7 +112,7 @@ class Meetings:
     def _ask(self, request: Message) -> Message:
         """Only the leader's answer has arrays."""
         answer = self._line.ask(request) if self._line else Message("", {})
-        kind, fields = self._group.tell((answer.kind, answer.fields))
+        kind, fields = self._group.broadcast((answer.kind, answer.fields))
         if kind == REGROUP:
             raise Regroup
         return Message(kind, fields, answer.arrays)

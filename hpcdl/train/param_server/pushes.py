@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from hpcdl.train.across.dealer import Index
-from hpcdl.train.across.wire import Fields, Listener, Malformed, Message
+from hpcdl.train.param_server.batch_dispatcher import Index
+from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 
 Rule = Literal["optimizer", "decay", "add", "blend", "elastic"]
 """What a server does with the mean m of a push, to its values x:
@@ -52,16 +52,16 @@ class Push(Pull):
     share: Annotated[float, Field(gt=0, le=1.001)]
 
 
-class Roll(Fields):
+class MembershipUpdate(Fields):
     """From the coordinator, when a group has been lost or has come back."""
 
-    lives: list[Index]
+    incarnations: list[Index]
     absent: list[Index]
 
     def enforce(self, listener: Listener) -> None:
-        if len(self.lives) != len(listener.lives):
+        if len(self.incarnations) != len(listener.incarnations):
             raise Malformed("it counts another number of groups")
-        listener.lives = self.lives
+        listener.incarnations = self.incarnations
 
 
 def check_arrays(arrays: Sequence[np.ndarray], spans: Sequence[Span]) -> None:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpcdl.faults import fault_point
-from hpcdl.train.across.dealer import Index
-from hpcdl.train.across.pushes import Gathering, Pull, Push, Roll, Setup, Span, check_arrays
-from hpcdl.train.across.team import Team
-from hpcdl.train.across.wire import Fields, Listener, Malformed, Message
+from hpcdl.train.param_server.batch_dispatcher import Index
+from hpcdl.train.param_server.cluster_spec import ClusterSpec
+from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, Push, Setup, Span, check_arrays
+from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 
 if TYPE_CHECKING:
-    from hpcdl.train.across.optimizing import Optimizing
+    from hpcdl.train.param_server.optimizing import Optimizing
 
 
 class Slots(Fields):
@@ -21,10 +21,10 @@ class Slots(Fields):
 
 
 class Server:
-    def __init__(self, team: Team, listener: Listener, optimizing: "Optimizing | None") -> None:
+    def __init__(self, cluster: ClusterSpec, listener: Listener, optimizing: "Optimizing | None") -> None:
         self._listener, self._optimizing = listener, optimizing
         self._spans: list[Span] = []
-        self._gathering = Gathering(range(team.groups))
+        self._gathering = Gathering(range(cluster.groups))
         self._values: list[np.ndarray] = []
         """Replaced and never changed, since an answer may still be on its way out of them."""
         self._decays: dict[int, np.ndarray] = {}
@@ -32,7 +32,7 @@ class Server:
 
     def serve(self) -> None:
         handlers = {"setup": self._setup, "put": self._put, "pull": self._pull, "push": self._push}
-        handlers["roll"] = self._roll
+        handlers["membership"] = self._update_membership
         self._listener.serve(handlers | ({"get slots": self._get, "put slots": self._set} if self._optimizing else {}))
 
     def _setup(self, message: Message) -> None:
@@ -71,10 +71,10 @@ class Server:
         self._gathering.add(message.parse(Push), message)
         self._go_on()
 
-    def _roll(self, message: Message) -> None:
-        roll = message.parse(Roll)
-        roll.enforce(self._listener)
-        self._gathering.absent = set(roll.absent)
+    def _update_membership(self, message: Message) -> None:
+        update = message.parse(MembershipUpdate)
+        update.enforce(self._listener)
+        self._gathering.absent = set(update.absent)
         self._go_on()
         self._listener.reply(message.sender, {"waiting": sorted(self._gathering.heard)})
 

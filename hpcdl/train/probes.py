@@ -26,8 +26,8 @@ _ON_EACH_RANK = "each rank works it out on its share, and the result depends on 
 def first_samples(feed: Feed, group: Group) -> Share:
     """Up to three real samples, the same on every rank."""
     share = next(feed.epoch(3 * group.size, shuffle=False))
-    root = int(np.argmax(group.collect(len(share.indices))))
-    return group.tell(pick(share, range(min(3, len(share.indices)))), root)
+    root = int(np.argmax(group.all_gather(len(share.indices))))
+    return group.broadcast(pick(share, range(min(3, len(share.indices)))), root)
 
 
 def pick(share: Share, rows: Sequence[int]) -> Share:
@@ -96,7 +96,7 @@ def check_splitting(
 def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: Group) -> Replica:
     """`plain`, or its like under XLA if that is clearly faster. All ranks time at once, and the slowest counts."""
     with undone(state.everything()):
-        plain_seconds = max(group.collect(_seconds_per_step(plain, example)))
+        plain_seconds = max(group.all_gather(_seconds_per_step(plain, example)))
         if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not keras.src.trainers.trainer.model_supports_jit(plain.model):
             return plain
         backend.start_xla()
@@ -107,7 +107,7 @@ def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: G
             seconds = _seconds_per_step(xla, example)
         except backend.CompileError:
             seconds = float("inf")
-        xla_seconds = max(group.collect(seconds))
+        xla_seconds = max(group.all_gather(seconds))
     log.info("a step takes %.1f ms without XLA and %.1f ms with it", plain_seconds * 1e3, xla_seconds * 1e3)
     return xla if xla_seconds < _XLA_MUST_REACH * plain_seconds else plain
 

@@ -1,4 +1,4 @@
-"""One group's rounds in a stretch: it asks for batches, reads ahead, and reports what each round has added."""
+"""One group's rounds in a sync interval: it asks for batches, reads ahead, and reports what each round has added."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,41 +6,45 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from hpcdl.data.feed import Share
-from hpcdl.train.across.coordinator import Next
-from hpcdl.train.across.dealer import Stretch, Turn
-from hpcdl.train.across.meetings import Meetings
 from hpcdl.train.clock import Clock
 from hpcdl.train.group import Group
+from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
+from hpcdl.train.param_server.coordinator import Next
+from hpcdl.train.param_server.coordinator_client import CoordinatorClient
 from hpcdl.train.state import State, flatten, unflatten
 
 
 class Rounds:
-    def __init__(self, meetings: Meetings, group: Group, state: State, clock: Clock) -> None:
-        self._meetings, self._group, self._state, self._clock = meetings, group, state, clock
+    def __init__(self, coordinator: CoordinatorClient, group: Group, state: State, clock: Clock) -> None:
+        self._coordinator, self._group, self._state, self._clock = coordinator, group, state, clock
         self._reader = ThreadPoolExecutor(1, "hpcdl-feed")
         self._ahead: dict[int, Future[Share]] = {}
-        self.dials: dict[str, float] = {}
-        """Variables that the chief's callbacks have set between batches of this stretch, by their numbers."""
+        self.scalar_overrides: dict[str, float] = {}
+        """Variables that the chief's callbacks have set between batches of this sync interval, by their numbers."""
         self.wants_pause = False
         self.tally: dict[str, int] = {}
         """Of the round under way."""
         self.reached = 0
         self.tallies: list[dict[str, int]] = []
         self.seconds = 0.0
-        """These three are of the last stretch that ended. Only the chief's group has all groups' `tallies`."""
+        """These three are of the last sync interval that ended. Only the chief's group has all groups' `tallies`."""
 
-    def of(self, stretch: Stretch, read: Callable[[int], Share]) -> Iterator[tuple[Turn, Iterator[tuple[int, Share]]]]:
+    def of(
+        self, sync_interval: SyncInterval, read: Callable[[int], Share]
+    ) -> Iterator[tuple[Turn, Iterator[tuple[int, Share]]]]:
         """Afterwards, the chief's metrics hold the sums of all groups, and all other ranks' hold nothing."""
-        self.wants_pause, self.dials, self._ahead = False, {}, {}
+        self.wants_pause, self.scalar_overrides, self._ahead = False, {}, {}
         at_start = reported = self.metric_sums()
         added: list[np.ndarray] = []
         self.tally = {}
         while True:
-            dials = self.dials if self._group.chief else {}
-            request = Next(stretch=stretch, pause=self.wants_pause, dials=dials, tally=self.tally)
+            scalar_overrides = self.scalar_overrides if self._group.chief else {}
+            request = Next(
+                sync_interval=sync_interval, pause=self.wants_pause, scalar_overrides=scalar_overrides, tally=self.tally
+            )
             with self._clock.during("waiting"):
-                turn, answer = self._meetings.next_turn(request, added)
-            self._follow(answer.fields["dials"])
+                turn, answer = self._coordinator.next_turn(request, added)
+            self._follow(answer.fields["scalar_overrides"])
             if not turn.batches:
                 break
             yield turn, self._shares(turn, read)
@@ -67,6 +71,6 @@ class Rounds:
                 share = wanted.result()
             yield step, share
 
-    def _follow(self, dials: dict[str, float]) -> None:
-        for number, value in () if self._meetings.has_chief else dials.items():
+    def _follow(self, scalar_overrides: dict[str, float]) -> None:
+        for number, value in () if self._coordinator.has_chief else scalar_overrides.items():
             unflatten([self._state.shared[int(number)]], np.array([value]))

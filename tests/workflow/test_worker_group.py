@@ -1,4 +1,4 @@
-"""What the supervisor does with a team when nodes are lost, which one machine cannot show. Its launches are pretence."""
+"""What the supervisor does with groups when nodes are lost, which one machine cannot show. Its launches are mocks."""
 
 from types import SimpleNamespace
 
@@ -6,26 +6,26 @@ import pytest
 
 from hpcdl.steps.commands import Command, Exit
 from hpcdl.steps.ranks import Relaunch
-from hpcdl.steps.team_keeper import TeamKeeper
+from hpcdl.steps.worker_group import WorkerGroups
 from hpcdl.store.atomic import read_record, write_record
-from hpcdl.train.across.attendance import Attendance
-from hpcdl.train.across.team import GROUP_VARIABLE, LIFE_VARIABLE, Standing, Team
+from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, INCARNATION_VARIABLE, ClusterSpec, MembershipStatus
+from hpcdl.train.param_server.membership import Membership
 
 
 class Pretence:
     """A job and its launches. Group 0 loses n1 at once, and all end well a few looks later."""
 
     def __init__(self, folder, sizes, node_of_rank, changes, *, warned=False):
-        self.team, self.layout = Team(folder / "team", sizes), folder / "layout.json"
+        self.cluster, self.layout = ClusterSpec(folder / "cluster", sizes), folder / "layout.json"
         self.node_of_rank, self._changes, self.warned = node_of_rank, changes, warned
         self.started, self.recovered, self._looks = [], [], 0
-        self.team.create()
-        groups = [sorted({node_of_rank[rank] for rank in self.team.ranks_of(group)}) for group in range(len(sizes))]
+        self.cluster.create()
+        groups = [sorted({node_of_rank[rank] for rank in self.cluster.ranks_of(group)}) for group in range(len(sizes))]
         write_record(self.layout, {"groups": groups})
 
     def run(self, servers_node):
-        keeper = TeamKeeper(self, self.team, self, Command([], ""), self.layout)
-        return keeper.run({"server": self._running(None)}, {servers_node}, self._look)
+        worker_groups = WorkerGroups(self, self.cluster, self, Command([], ""), self.layout)
+        return worker_groups.run({"server": self._running(None)}, {servers_node}, self._look)
 
     def _look(self):
         self._looks += 1
@@ -34,9 +34,9 @@ class Pretence:
         return SimpleNamespace(exit=lambda: failure or (Exit(0) if self._looks > 2 else None), abandon=lambda: None)
 
     def start(self, command, ranks):
-        group, life = int(command.env[GROUP_VARIABLE]), int(command.env[LIFE_VARIABLE])
-        self.started.append((group, life, self.node_of_rank[ranks.start]))
-        return self._running(Exit(1, lost=("n1",)) if (group, life) == (0, 0) else None)
+        group, incarnation = int(command.env[GROUP_VARIABLE]), int(command.env[INCARNATION_VARIABLE])
+        self.started.append((group, incarnation, self.node_of_rank[ranks.start]))
+        return self._running(Exit(1, lost=("n1",)) if (group, incarnation) == (0, 0) else None)
 
     def move(self, spares):
         self.node_of_rank = [spares.get(node, node) for node in self.node_of_rank]
@@ -45,7 +45,7 @@ class Pretence:
         pass
 
     def recover(self, exit, subject):
-        self.recovered.append((subject, self.team.lives()))
+        self.recovered.append((subject, self.cluster.incarnations()))
         return self._changes
 
 
@@ -53,7 +53,7 @@ def test_all_groups_of_a_lost_node_move_to_its_spare(tmp_path):
     job = Pretence(tmp_path, [1, 1, 2], ["n1", "n1", "n2", "n2"], {"n1": "n3"})
     assert job.run("n2")[0].ok
     assert job.started[3:] == [(0, 1, "n3"), (1, 1, "n3")]
-    assert job.recovered == [("the training (group 0)", [1, 0, 0])] and job.team.lives() == [1, 1, 0]
+    assert job.recovered == [("the training (group 0)", [1, 0, 0])] and job.cluster.incarnations() == [1, 1, 0]
     assert read_record(job.layout)["groups"] == [["n3"], ["n3"], ["n2"]]
 
 
@@ -73,7 +73,7 @@ def test_half_a_group_or_a_lost_servers_node_makes_all_begin_again(tmp_path, siz
 
 def test_all_begin_again_when_no_group_is_left_that_knows_the_state(tmp_path):
     job = Pretence(tmp_path, [1], ["n1"], {"n1": "n2"})
-    job.team.write_standing(Standing([], None, deserted=True))
+    job.cluster.write_status(MembershipStatus([], None, deserted=True))
     with pytest.raises(Relaunch):
         job.run("n3")
 
@@ -81,39 +81,39 @@ def test_all_begin_again_when_no_group_is_left_that_knows_the_state(tmp_path):
 def test_near_the_time_limit_the_others_are_left_to_save(tmp_path):
     job = Pretence(tmp_path, [1, 1], ["n1", "n2"], {}, warned=True)
     assert job.run("n2")[0].ok
-    assert job.recovered == job.started[2:] == [] and job.team.lives() == [1, 0]
+    assert job.recovered == job.started[2:] == [] and job.cluster.incarnations() == [1, 0]
 
 
 def test_a_group_that_is_lost_three_times_before_its_first_round_is_given_up(tmp_path, caplog):
     job = Pretence(tmp_path, [1, 1], ["n1", "n2"], {})
-    attendance = Attendance(job.team)
-    attendance.hear(0, ends_a_round=True)
-    for life in range(1, 5):
-        attendance.lose(0, life)
-        assert attendance.standing().idle_lives == {"0": life - 1}
-    job.team.write_standing(attendance.standing())
+    membership = Membership(job.cluster)
+    membership.hear(0, ends_a_round=True)
+    for incarnation in range(1, 5):
+        membership.lose(0, incarnation)
+        assert membership.status().idle_incarnations == {"0": incarnation - 1}
+    job.cluster.write_status(membership.status())
     assert job.run("n2") == (Exit(0), "the training (group 1)")
     assert "group 0, on n1, was lost 3 times in a row" in caplog.text
 
 
-def test_a_torn_standing_is_passed_over(tmp_path):
+def test_a_torn_status_is_passed_over(tmp_path):
     job = Pretence(tmp_path, [1, 1], ["n1", "n2"], {})
-    (job.team.folder / "standing.json").touch()
+    (job.cluster.folder / "status.json").touch()
     assert job.run("n2")[0].ok
 
 
 def test_a_suspension_is_no_silence_and_a_first_round_has_the_time_of_a_start(tmp_path, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("hpcdl.train.across.attendance.time", clock)
+    monkeypatch.setattr("hpcdl.train.param_server.membership.time", clock)
     now = 0
-    attendance = Attendance(Team(tmp_path, [1, 1], hang_timeout=20, start_timeout=100))
-    attendance.hear(0, ends_a_round=True)
-    attendance.excuse([0])
+    membership = Membership(ClusterSpec(tmp_path, [1, 1], hang_timeout=20, start_timeout=100))
+    membership.hear(0, ends_a_round=True)
+    membership.excuse([0])
     now, seen = 10_000, []
     for _ in range(120):
         now += 1
-        seen.append(set(attendance.too_silent()))
+        seen.append(set(membership.too_silent()))
     assert (seen[0], seen[30], seen[-1]) == (set(), {0}, {0, 1})
-    assert attendance.standing().someone_starts
-    attendance.overdue |= attendance.too_silent()
-    assert not attendance.standing().someone_starts
+    assert membership.status().someone_starts
+    membership.overdue |= membership.too_silent()
+    assert not membership.status().someone_starts

@@ -6,27 +6,27 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from hpcdl.train import backend
-from hpcdl.train.across.dealer import Turn
-from hpcdl.train.across.layout import BufferLayout
-from hpcdl.train.across.link import Servers
-from hpcdl.train.across.meetings import Meetings
-from hpcdl.train.across.pushes import Rule
 from hpcdl.train.backend import Variable
 from hpcdl.train.optimizers import Divisibility
+from hpcdl.train.param_server.batch_dispatcher import Turn
+from hpcdl.train.param_server.coordinator_client import CoordinatorClient
+from hpcdl.train.param_server.layout import BufferLayout
+from hpcdl.train.param_server.ps_client import ServerClient
+from hpcdl.train.param_server.pushes import Rule
 from hpcdl.train.reduction import Reduction
 from hpcdl.train.replica import Batch
 from hpcdl.train.strategies.base import Setting, Strategy
 
 
-class Served(Strategy):
+class ParameterServerStrategy(Strategy):
     """A round is some calls of `step` and one of `exchange`. By default, steps use the group's own optimizer."""
 
     weight_rule: Rule
     statistics_rule: Rule
 
-    def __init__(self, setting: Setting, meetings: Meetings) -> None:
+    def __init__(self, setting: Setting, coordinator: CoordinatorClient) -> None:
         self._setting, self._replica, self._model = setting, setting.replica, setting.replica.model
-        self._groups = meetings.team.groups
+        self._groups = coordinator.cluster.groups
         self._reduction = Reduction(setting)
         self.warnings: list[str] = []
         if setting.spec.max_lead == 0 and self._groups > 1 and not self._replica.loss_is_mean_over_samples:
@@ -39,9 +39,9 @@ class Served(Strategy):
         rules |= {numbers[id(weight)]: self.weight_rule for weight in packing.with_gradients}
         self._served = {id(backend.storage(self._model.weights[number])) for number in rules}
         self.layout = BufferLayout(self._model, rules)
-        each = meetings.team.servers // setting.spec.stages
+        each = coordinator.cluster.servers // setting.spec.stages
         shares = self.layout.cut(each, self._divisibility())
-        self.servers = Servers(meetings, setting.group, self.layout, shares, each * self._replica.stage)
+        self.servers = ServerClient(coordinator, setting.group, self.layout, shares, each * self._replica.stage)
         self.servers.set_up(self._decays())
         self._received: list[np.ndarray] = []
         """The servers' copy, as it last came."""
@@ -85,12 +85,12 @@ class Served(Strategy):
         """The chief has replaced the servers' weights."""
         self._pull()
 
-    def take_office(self) -> None:
+    def become_chief(self) -> None:
         """The group's leader has become the chief."""
         self.servers.set_up(self._decays())
 
     def go_on(self) -> None:
-        """Before a stretch of training."""
+        """Before a sync interval of training."""
         self.settle()
         self._settled = False
 

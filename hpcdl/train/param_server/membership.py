@@ -3,18 +3,18 @@
 import time
 from collections.abc import Iterable
 
-from hpcdl.train.across.team import Standing, Team
+from hpcdl.train.param_server.cluster_spec import ClusterSpec, MembershipStatus
 
 _SHORTEST_LIMIT = 600.0
 _LIMIT_IN_LONGEST_SILENCES = 10
 _LONGEST_TICK = 5.0
 
 
-class Attendance:
-    def __init__(self, team: Team) -> None:
-        self._team, groups = team, range(team.groups)
+class Membership:
+    def __init__(self, cluster: ClusterSpec) -> None:
+        self._cluster, groups = cluster, range(cluster.groups)
         self._seconds, self._looked = 0.0, time.monotonic()
-        self.lives = [0] * team.groups
+        self.incarnations = [0] * cluster.groups
         self.members = set(groups)
         self.newcomers: set[int] = set()
         """Members that have yet to be given the state of the training."""
@@ -27,27 +27,29 @@ class Attendance:
         """Those that may be loading or compiling."""
         self._has_done: dict[int, set[bool]] = {group: set() for group in groups}
         self._longest = 0.0
-        self._last_working_life = [-1] * team.groups
+        self._last_working_incarnation = [-1] * cluster.groups
 
     @property
     def absent(self) -> list[int]:
-        return [group for group in range(len(self.lives)) if group not in self.members]
+        return [group for group in range(len(self.incarnations)) if group not in self.members]
 
     @property
     def is_deserted(self) -> bool:
         return not self.members - self.newcomers
 
-    def standing(self) -> Standing:
-        overdue = [[group, self.lives[group], seconds] for group, seconds in self.overdue.items()]
-        idle = {str(group): self.lives[group] - 1 - self._last_working_life[group] for group in self.absent}
+    def status(self) -> MembershipStatus:
+        overdue = [[group, self.incarnations[group], seconds] for group, seconds in self.overdue.items()]
+        idle = {
+            str(group): self.incarnations[group] - 1 - self._last_working_incarnation[group] for group in self.absent
+        }
         since = self._now() - _LONGEST_TICK
         starting = (self._starting & self.members) - self.overdue.keys()
         someone_starts = any(self._silent_since.get(group, since) < since for group in starting)
-        return Standing(sorted(self.members), self.chief, overdue, self.is_deserted, idle, someone_starts)
+        return MembershipStatus(sorted(self.members), self.chief, overdue, self.is_deserted, idle, someone_starts)
 
-    def lose(self, group: int, life: int) -> None:
-        """`life` is that of its next launch."""
-        self.lives[group] = life
+    def lose(self, group: int, incarnation: int) -> None:
+        """`incarnation` is that of its next launch."""
+        self.incarnations[group] = incarnation
         self.members.discard(group)
         self.newcomers.discard(group)
         self._has_done[group].clear()
@@ -74,7 +76,7 @@ class Attendance:
     def hear(self, group: int, *, ends_a_round: bool = False) -> None:
         self.overdue.pop(group, None)
         if ends_a_round:
-            self._last_working_life[group] = self.lives[group]
+            self._last_working_incarnation[group] = self.incarnations[group]
         silence = self._now() - self._silent_since.pop(group)
         if group not in self._starting:
             self._longest = max(self._longest, silence)
@@ -87,8 +89,8 @@ class Attendance:
 
     def too_silent(self) -> dict[int, int]:
         """Those that are not yet known to be overdue, with their seconds."""
-        usual = self._team.hang_timeout or max(_SHORTEST_LIMIT, _LIMIT_IN_LONGEST_SILENCES * self._longest)
-        starting, now = max(usual, self._team.start_timeout), self._now()
+        usual = self._cluster.hang_timeout or max(_SHORTEST_LIMIT, _LIMIT_IN_LONGEST_SILENCES * self._longest)
+        starting, now = max(usual, self._cluster.start_timeout), self._now()
         return {
             group: round(now - since)
             for group, since in self._silent_since.items()

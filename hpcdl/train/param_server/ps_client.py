@@ -6,27 +6,27 @@ from typing import Any
 import numpy as np
 
 from hpcdl.train import backend
-from hpcdl.train.across.layout import BufferLayout, Part
-from hpcdl.train.across.meetings import Meetings
-from hpcdl.train.across.wire import Line, Message
 from hpcdl.train.backend import Variable
 from hpcdl.train.group import Group
+from hpcdl.train.param_server.coordinator_client import CoordinatorClient
+from hpcdl.train.param_server.layout import BufferLayout, Part
+from hpcdl.train.param_server.rpc import Connection, Message
 
 
-class Servers:
+class ServerClient:
     def __init__(
-        self, meetings: Meetings, group: Group, layout: BufferLayout, shares: list[list[Part]], first: int
+        self, coordinator: CoordinatorClient, group: Group, layout: BufferLayout, shares: list[list[Part]], first: int
     ) -> None:
         """`first` is the number of the server that has the first share."""
-        self._team, self._number = team, number = meetings.team, meetings.number
-        self._connect = meetings.line
+        self._cluster, self._number = cluster, number = coordinator.cluster, coordinator.number
+        self._connect = coordinator.line
         self._group, self._layout, self._shares = group, layout, dict(enumerate(shares, first))
         self._first = first
         servers = [f"server {server}" for server in self._shares]
-        nearest = [f"relay {team.relay_of(number)}"] * len(shares) if team.relays else servers
+        nearest = [f"relay {cluster.relay_of(number)}"] * len(shares) if cluster.relays else servers
         self._lines = [self._connect(name) for name in nearest] if group.leads else []
         self._asked = list(self._shares) if group.leads else []
-        self._direct: list[Line] = []
+        self._direct: list[Connection] = []
         self._holdings: list[list[list[int]]] = []
         self.news: dict[str, Any] = {"updates": 0}
         """What the first server said with its last answer."""
@@ -54,7 +54,7 @@ class Servers:
             news = answer.fields if server == 0 else news
             for part, array in zip(self._parts(buffers, self._first + server), answer.arrays, strict=True):
                 part[:] = array
-        self.news = self._group.tell(news)
+        self.news = self._group.broadcast(news)
         for buffer in buffers:
             self._group.broadcast_in_place(buffer)
         return buffers
@@ -76,7 +76,7 @@ class Servers:
             for server, parts in self._shares.items()
         ]
         self._holdings = [answer.fields["slots"] for answer in self._ask_each(setups)]
-        for relay in range(self._team.relays if self._group.chief else 0):
+        for relay in range(self._cluster.relays if self._group.chief else 0):
             line = self._connect(f"relay {relay}")
             for setup in setups:
                 line.ask(Message("setup", setup.fields))

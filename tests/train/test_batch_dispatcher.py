@@ -1,14 +1,19 @@
-"""The dealing of batches, for any order in which groups finish their rounds."""
+"""The dispatching of batches, for any order in which groups finish their rounds."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcdl.train.across.dealer import Dealer, Stretch
+from hpcdl.train.param_server.batch_dispatcher import Dispatcher, SyncInterval
 
 
-def play(groups, stretch, choose, pause_after=None):
-    """Each group's rounds, and how far they say that the stretch got. Checks every lead as it is seen from outside."""
-    dealer, rounds, finished, reached = Dealer(range(groups), stretch), [[] for _ in range(groups)], [0] * groups, []
+def play(groups, sync_interval, choose, pause_after=None):
+    """Each group's rounds, and how far they say that the interval got. Checks every lead as seen from outside."""
+    dispatcher, rounds, finished, reached = (
+        Dispatcher(range(groups), sync_interval),
+        [[] for _ in range(groups)],
+        [0] * groups,
+        [],
+    )
     free, working, asked = list(range(groups)), set(), 0
     while free:
         group = free.pop(choose(len(free)))
@@ -16,13 +21,13 @@ def play(groups, stretch, choose, pause_after=None):
         working.discard(group)
         asked += 1
         if asked == pause_after:
-            dealer.pause()
-        for released, turn in dealer.ask(group).items():
+            dispatcher.pause()
+        for released, turn in dispatcher.ask(group).items():
             if not turn.batches:
                 reached.append(turn.batches.start)
                 continue
             assert turn.lead == finished[released] - min(finished)
-            assert stretch.max_lead is None or turn.lead <= stretch.max_lead
+            assert sync_interval.max_lead is None or turn.lead <= sync_interval.max_lead
             rounds[released].append(list(turn.batches))
             free.append(released)
             working.add(released)
@@ -38,10 +43,10 @@ def play(groups, stretch, choose, pause_after=None):
     pause_after=st.none() | st.integers(1, 30),
     random=st.randoms(use_true_random=False),
 )
-def test_each_batch_is_dealt_once_and_nobody_is_left_waiting(groups, ends, period, bound, pause_after, random):
+def test_each_batch_is_dispatched_once_and_nobody_is_left_waiting(groups, ends, period, bound, pause_after, random):
     start, pause_at, end = ends[0], ends[0] + ends[1], ends[0] + ends[2]
-    stretch = Stretch(number=0, start=start, pause_at=pause_at, end=end, period=period, max_lead=bound)
-    rounds, reached = play(groups, stretch, random.randrange, pause_after)
+    sync_interval = SyncInterval(number=0, start=start, pause_at=pause_at, end=end, period=period, max_lead=bound)
+    rounds, reached = play(groups, sync_interval, random.randrange, pause_after)
     assert reached == [reached[0]] * groups
     assert sorted(batch for own in rounds for batches in own for batch in batches) == list(range(start, reached[0]))
     assert all(len(batches) <= period for own in rounds for batches in own)
@@ -49,12 +54,12 @@ def test_each_batch_is_dealt_once_and_nobody_is_left_waiting(groups, ends, perio
 
 
 def test_a_quick_group_takes_the_round_that_a_slow_one_was_promised():
-    dealer = Dealer([0, 1], Stretch(number=0, start=0, pause_at=3, end=3, period=1, max_lead=None))
-    slow = dealer.ask(0)[0]
+    dispatcher = Dispatcher([0, 1], SyncInterval(number=0, start=0, pause_at=3, end=3, period=1, max_lead=None))
+    slow = dispatcher.ask(0)[0]
     assert (list(slow.batches), slow.likely_next) == ([0], 1)
-    assert [list(dealer.ask(1)[1].batches) for _ in range(2)] == [[2], [1]]
-    assert dealer.ask(1) == {}
-    assert [list(turn.batches) for turn in dealer.ask(0).values()] == [[], []]
+    assert [list(dispatcher.ask(1)[1].batches) for _ in range(2)] == [[2], [1]]
+    assert dispatcher.ask(1) == {}
+    assert [list(turn.batches) for turn in dispatcher.ask(0).values()] == [[], []]
 
 
 @settings(max_examples=400)
@@ -66,17 +71,19 @@ def test_a_quick_group_takes_the_round_that_a_slow_one_was_promised():
     random=st.randoms(use_true_random=False),
 )
 def test_each_batch_is_finished_once_whichever_groups_are_lost(groups, end, period, bound, random):
-    dealer = Dealer(range(groups), Stretch(number=0, start=0, pause_at=end, end=end, period=period, max_lead=bound))
+    dispatcher = Dispatcher(
+        range(groups), SyncInterval(number=0, start=0, pause_at=end, end=end, period=period, max_lead=bound)
+    )
     present, free, finished, dismissed = set(range(groups)), dict.fromkeys(range(groups), ()), [], set()
     while free:
         if len(present) > 1 and random.random() < 0.1:
             present.remove(lost := random.choice(sorted(present)))
             free.pop(lost, None)
-            dealer.lose(lost)
-            turns = dealer.deal()
+            dispatcher.lose(lost)
+            turns = dispatcher.dispatch()
         else:
             finished += free.pop(group := random.choice(sorted(free)))
-            turns = dealer.ask(group)
+            turns = dispatcher.ask(group)
         working = {group: turn for group, turn in turns.items() if turn.batches}
         for turn in working.values() if bound == 0 else ():
             assert {group for group in present if group < turn.together} == working.keys()

@@ -6,33 +6,33 @@ import sys
 import time
 
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train.across.team import GROUP_VARIABLE, Team
+from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
 from hpcdl.train.task import Task
 from tests.train.launches import HERE, MPIEXEC, Launch, environment
 
 
-def team_launch(folder, spec, sizes, work=None):
+def cluster_launch(folder, spec, sizes, work=None):
     launch = Launch.of(folder, spec, work=work)
     servers = spec.get("servers", 1) * TrainSpec.model_validate(spec).stages
-    team = Team(folder / "team", sizes, servers, spec.get("relays", 0))
-    team.create()
-    dataclasses.replace(Task.read(folder / "task.json"), team=team.folder).write(folder / "task.json")
+    cluster = ClusterSpec(folder / "cluster", sizes, servers, spec.get("relays", 0))
+    cluster.create()
+    dataclasses.replace(Task.read(folder / "task.json"), cluster=cluster.folder).write(folder / "task.json")
     return launch
 
 
-def run_teams(launches, log, seconds=500, **variables):
+def run_clusters(launches, log, seconds=500, **variables):
     """All must have the same groups. Returns what was printed."""
     tasks = [str(launch.folder / "task.json") for launch in launches]
-    teams = [Team.read(launch.folder / "team") for launch in launches]
+    clusters = [ClusterSpec.read(launch.folder / "cluster") for launch in launches]
     commands = [
         (
             [MPIEXEC, "-n", str(size), sys.executable, "-m", "mpi4py", HERE / "many_tasks.py", *tasks],
             environment(size) | {GROUP_VARIABLE: str(group)},
         )
-        for group, size in enumerate(teams[0].group_sizes)
+        for group, size in enumerate(clusters[0].group_sizes)
     ]
     for role in ("server", "relay"):
-        for number in range(max(getattr(team, f"{role}s") for team in teams)):
+        for number in range(max(getattr(cluster, f"{role}s") for cluster in clusters)):
             commands.append(([sys.executable, HERE / "many_helpers.py", role, str(number), *tasks], environment(1)))
     with log.open("a") as file:
         options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}

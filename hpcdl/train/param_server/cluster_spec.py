@@ -11,7 +11,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import read_record, write_record
 
 GROUP_VARIABLE = "HPCDL_GROUP"
-LIFE_VARIABLE = "HPCDL_GROUP_LIFE"
+INCARNATION_VARIABLE = "HPCDL_GROUP_INCARNATION"
 """How often the group has been lost before this launch of it."""
 COORDINATOR = "coordinator"
 PATIENCE = 3600.0
@@ -19,24 +19,24 @@ PATIENCE = 3600.0
 
 
 @dataclass(frozen=True)
-class Standing:
+class MembershipStatus:
     """What the coordinator tells the supervisor."""
 
     members: list[int]
     """The groups that take part. Any other is lost, or on its way back."""
     chief: int | None = 0
     overdue: list[list[int]] = field(default_factory=list)
-    """The group and life of each launch that has been silent for too long, and for how many seconds."""
+    """The group and incarnation of each launch that has been silent for too long, and for how many seconds."""
     deserted: bool = False
     """No group that knows the state of the training is left."""
-    idle_lives: dict[str, int] = field(default_factory=dict)
+    idle_incarnations: dict[str, int] = field(default_factory=dict)
     """By group: how many of its launches in a row were lost before they had finished a round."""
     someone_starts: bool = False
     """A member is loading or compiling, and has not used up its time for that."""
 
 
 @dataclass(frozen=True)
-class Team:
+class ClusterSpec:
     folder: Path
     """Belongs to this launch alone, and all nodes see it."""
     group_sizes: list[int]
@@ -76,13 +76,13 @@ class Team:
         self.folder.mkdir(mode=0o700)
         with open(os.open(self.folder / "secret", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(secrets.token_hex(32))
-        write_record(self.folder / "team.json", {key: value for key, value in vars(self).items() if key != "folder"})
+        write_record(self.folder / "cluster.json", {key: value for key, value in vars(self).items() if key != "folder"})
 
     @classmethod
-    def read(cls, folder: Path) -> "Team":
-        record = read_record(folder / "team.json")
+    def read(cls, folder: Path) -> "ClusterSpec":
+        record = read_record(folder / "cluster.json")
         if record is None:
-            raise HpcdlError(f"{folder}: this node cannot see the training's team.json")
+            raise HpcdlError(f"{folder}: this node cannot see the training's cluster.json")
         return cls(folder, **record)
 
     def secret(self) -> bytes:
@@ -99,18 +99,18 @@ class Team:
             time.sleep(min(0.02 + waited / 20, 2))
         return str(record["address"])
 
-    def write_lives(self, lives: list[int]) -> None:
+    def write_incarnations(self, incarnations: list[int]) -> None:
         """By the supervisor: how often each group has been lost."""
-        write_record(self._file("lives"), {"lives": lives}, durable=False)
+        write_record(self._file("incarnations"), {"incarnations": incarnations}, durable=False)
 
-    def lives(self) -> list[int]:
-        return list(record["lives"]) if (record := self._fresh("lives")) else [0] * self.groups
+    def incarnations(self) -> list[int]:
+        return list(record["incarnations"]) if (record := self._fresh("incarnations")) else [0] * self.groups
 
-    def write_standing(self, standing: Standing) -> None:
-        write_record(self._file("standing"), vars(standing), durable=False)
+    def write_status(self, status: MembershipStatus) -> None:
+        write_record(self._file("status"), vars(status), durable=False)
 
-    def standing(self) -> Standing | None:
-        return Standing(**record) if (record := self._fresh("standing")) else None
+    def status(self) -> MembershipStatus | None:
+        return MembershipStatus(**record) if (record := self._fresh("status")) else None
 
     def _fresh(self, name: str) -> dict[str, Any] | None:
         """None also for a file that was replaced under the reader, or whose writer's node died. All look again."""

@@ -1,0 +1,261 @@
+"""Where the groups' leaders get their batches and meet. It never sees a gradient.
+
+A lost group is removed, and the rest notice nothing. When the chief is lost, or a group has come back, the groups
+are told to regroup instead: they assemble, and go on from the chief's last snapshot. The servers' weights and the
+dispatching of batches never go back.
+"""
+
+import time
+from typing import Any, Literal
+
+from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
+from hpcdl.train.param_server.cluster_spec import ClusterSpec
+from hpcdl.train.param_server.coordinator_state import Account, ChiefState, Overwritten, Snapshot
+from hpcdl.train.param_server.membership import Membership
+from hpcdl.train.param_server.rpc import Connection, Fields, Listener, Malformed, Message
+
+REGROUP = "regroup"
+_LOOK_EVERY = 0.1
+
+
+class Next(Fields):
+    sync_interval: SyncInterval
+    pause: bool
+    scalar_overrides: dict[str, float]
+    """Variables that callbacks have set in this sync interval, to be passed on."""
+    tally: dict[str, int]
+    """Of the round that the group has finished."""
+
+
+class Meet(Fields):
+    way: Literal["gather", "broadcast", "welcome", "adjourn"]
+    value: Any
+
+
+class Coordinator:
+    def __init__(self, cluster: ClusterSpec, listener: Listener) -> None:
+        self._cluster, self._listener, self._membership = cluster, listener, Membership(cluster)
+        listener.incarnations = self._membership.incarnations
+        self._chief_state: ChiefState | None = None
+        self._accounts: dict[int, Account] = {}
+        self._waiting: dict[int, Message] = {}
+        """Each group's request that has not been answered."""
+        self._met: set[int] = set()
+        self._assembled: set[int] = set()
+        self._regrouping = False
+        self._helpers: list[Connection] = []
+        self._next_look, self._status = 0.0, self._membership.status()
+
+    def serve(self) -> None:
+        handlers = {"next": self._next, "meet": self._meet, "assemble": self._assemble, "glance": self._glance}
+        self._listener.serve(
+            handlers | {"snapshot": self._store_snapshot, "overwrite": self._overwrite}, tick=self._look
+        )
+        for line in self._helpers:
+            line.close()
+
+    def _next(self, message: Message) -> None:
+        request, group = message.parse(Next), self._member(message)
+        sync_interval = request.sync_interval
+        account = self._accounts.get(sync_interval.number) or Account(
+            self._cluster.groups, self._membership.members, sync_interval
+        )
+        if sync_interval != account.dispatcher.sync_interval:
+            raise Malformed(f"group {group} is in another sync interval than the rest")
+        account.enter(group, request.tally, message.arrays)
+        self._accounts[sync_interval.number] = account
+        self._receive(group, message, ends_a_round=bool(message.arrays))
+        account.scalar_overrides |= request.scalar_overrides
+        if self._regrouping:
+            account.dispatcher.finish(group)
+            self._answer(group, kind=REGROUP)
+            return
+        # Those who wait to join are let in at the next snapshot.
+        if request.pause or (self._assembled and self._is_training(account)):
+            account.dispatcher.pause()
+        self._hand_out(account, account.dispatcher.ask(group))
+
+    def _is_training(self, account: Account) -> bool:
+        return (
+            self._chief_state is not None and account.dispatcher.sync_interval.number == self._chief_state.sync_interval
+        )
+
+    def _hand_out(self, account: Account, turns: dict[int, Turn]) -> None:
+        for group, turn in turns.items():
+            if turn.batches:
+                self._membership.put_to_work(group, training=self._is_training(account))
+            batches = [turn.batches.start, turn.batches.stop, turn.batches.step]
+            summary, arrays = account.summary() if group == self._membership.chief and not turn.batches else ({}, [])
+            self._answer(
+                group,
+                {"turn": vars(turn) | {"batches": batches}, "scalar_overrides": account.scalar_overrides} | summary,
+                arrays,
+            )
+
+    def _meet(self, message: Message) -> None:
+        request, group = message.parse(Meet), self._member(message)
+        if self._met and request.way != self._waiting[next(iter(self._met))].fields["way"]:
+            raise Malformed(f"group {group} is at another meeting than the rest")
+        self._receive(group, message)
+        if self._regrouping:
+            self._answer(group, kind=REGROUP)
+        else:
+            self._met.add(group)
+            self._end_meeting()
+
+    def _end_meeting(self) -> None:
+        membership = self._membership
+        if membership.chief is None or len(self._met) < len(membership.members):
+            return
+        met, self._met = {group: self._waiting[group] for group in sorted(self._met)}, set()
+        chief = met[membership.chief]
+        way = chief.fields["way"]
+        for group, one in met.items():
+            if way == "gather":
+                self._answer(group, {"value": [each.fields["value"] for each in met.values()] if one is chief else []})
+            else:
+                is_for_it = group in membership.newcomers if way == "welcome" else one is not chief
+                self._answer(group, {"value": chief.fields["value"]}, chief.arrays if is_for_it else ())
+        if way == "welcome":
+            membership.newcomers.clear()
+        elif way == "adjourn":
+            self._ask_helpers(Message("quit", {}))
+            self._listener.close()
+
+    def _store_snapshot(self, message: Message) -> None:
+        snapshot = message.parse(Snapshot)
+        self._require_chief(message)
+        self._chief_state = ChiefState(snapshot, message.arrays, self._chief_state)
+        self._close_accounts()
+        if snapshot.admits and self._assembled:
+            self._regroup()
+        self._listener.reply(message.sender, {})
+
+    def _overwrite(self, message: Message) -> None:
+        numbers = message.parse(Overwritten).numbers
+        self._require_chief(message)
+        if self._chief_state:
+            self._chief_state.note(numbers, message.arrays)
+        self._listener.reply(message.sender, {})
+
+    def _glance(self, message: Message) -> None:
+        message.parse(Fields)
+        self._listener.reply(message.sender, {"xla": self._chief_state and self._chief_state.state.get("xla")})
+
+    def _close_accounts(self) -> None:
+        """All but the one that a regrouping would go on with."""
+        kept = self._chief_state.sync_interval if self._chief_state else None
+        self._accounts = {number: account for number, account in self._accounts.items() if number == kept}
+
+    def _regroup(self) -> None:
+        self._regrouping, self._met = True, set()
+        for group in self._waiting.keys() - self._assembled:
+            self._answer(group, kind=REGROUP)
+
+    def _assemble(self, message: Message) -> None:
+        message.parse(Fields)
+        if message.speaker and message.speaker.incarnation > self._membership.incarnations[message.speaker.group]:
+            self._lose(
+                {message.speaker.group: message.speaker.incarnation}
+            )  # it was quicker than the supervisor's file
+        group = self._speaker(message)
+        if group in self._membership.members and not self._regrouping:
+            raise Malformed(f"group {group} was not told to regroup")
+        self._receive(group, message)
+        self._assembled.add(group)
+        self._end_assembly()
+
+    def _end_assembly(self) -> None:
+        membership = self._membership
+        if not self._regrouping or membership.is_deserted or not membership.members <= self._assembled:
+            return
+        # Before the first snapshot the members start again, and the others go on waiting.
+        membership.admit(self._assembled - membership.members if self._chief_state else ())
+        self._regrouping, self._assembled = False, self._assembled - membership.members
+        self._close_accounts()
+        for account in self._accounts.values():
+            account.dispatcher.begin_again(membership.members)
+            account.scalar_overrides = {}
+        self._send_membership()
+        self._report()
+        handover, arrays = self._chief_state.handover() if self._chief_state else (None, [])
+        fields = {"chief": membership.chief, "newcomers": sorted(membership.newcomers), "handover": handover}
+        for group in sorted(membership.members):
+            self._answer(group, fields, arrays if group == membership.chief else ())
+
+    def _look(self) -> None:
+        if time.monotonic() < self._next_look or not self._listener.is_open:
+            return
+        self._next_look = time.monotonic() + _LOOK_EVERY
+        membership = self._membership
+        if lost := {
+            group: incarnation
+            for group, incarnation in enumerate(self._cluster.incarnations())
+            if incarnation > membership.incarnations[group]
+        }:
+            self._lose(lost)
+        if silent := membership.too_silent():
+            held_up = self._send_membership()
+            membership.excuse(held_up & silent.keys())
+            membership.overdue |= {group: seconds for group, seconds in silent.items() if group not in held_up}
+        self._report()
+
+    def _report(self) -> None:
+        if (status := self._membership.status()) != self._status:
+            self._status = status
+            self._cluster.write_status(status)
+
+    def _lose(self, incarnations: dict[int, int]) -> None:
+        for group, incarnation in incarnations.items():
+            self._membership.lose(group, incarnation)
+            self._waiting.pop(group, None)
+            self._met.discard(group)
+            self._assembled.discard(group)
+            for account in self._accounts.values():
+                account.dispatcher.lose(group)
+        self._report()
+        self._send_membership()
+        if self._membership.chief is None:
+            self._regroup()
+        if self._regrouping:
+            self._end_assembly()
+            return
+        for account in self._accounts.values():
+            self._hand_out(account, account.dispatcher.dispatch())
+        self._end_meeting()
+
+    def _send_membership(self) -> set[int]:
+        """Tells the relays and servers who takes part. Returns the groups that wait there for the rest of a round."""
+        answers = self._ask_helpers(
+            Message("membership", {"incarnations": self._membership.incarnations, "absent": self._membership.absent})
+        )
+        return {group for answer in answers for group in answer.fields["waiting"]}
+
+    def _ask_helpers(self, request: Message) -> list[Message]:
+        self._helpers = self._helpers or [Connection(self._cluster, name) for name in self._cluster.helpers]
+        return [line.ask(request) for line in self._helpers]
+
+    def _speaker(self, message: Message) -> int:
+        if not message.speaker or message.speaker.incarnation != self._membership.incarnations[message.speaker.group]:
+            raise Malformed("it comes from no launch that is known here")
+        if message.speaker.group in self._waiting:
+            raise Malformed(f"group {message.speaker.group} is waiting already")
+        return message.speaker.group
+
+    def _member(self, message: Message) -> int:
+        if (group := self._speaker(message)) not in self._membership.members:
+            raise Malformed(f"group {group} has not been let in")
+        return group
+
+    def _require_chief(self, message: Message) -> None:
+        if (group := self._member(message)) != self._membership.chief:
+            raise Malformed(f"group {group} is not the chief's")
+        self._membership.excuse([group])
+
+    def _receive(self, group: int, message: Message, *, ends_a_round: bool = False) -> None:
+        self._waiting[group] = message
+        self._membership.hear(group, ends_a_round=ends_a_round)
+
+    def _answer(self, group: int, fields: dict[str, Any] | None = None, arrays: Any = (), kind: str = "ok") -> None:
+        self._listener.reply(self._waiting.pop(group).sender, fields or {}, arrays, kind)
+        self._membership.excuse([group])
