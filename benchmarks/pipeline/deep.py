@@ -18,10 +18,10 @@ BATCH, MICROBATCHES = 16, 4
 def plan(task, counts):
     """From the built model to the cuts: opening its graph, timing its layers and balancing."""
     from hpcdl.data.feed import Feed
+    from hpcdl.frameworks.keras.pipeline import cuts, tracing
+    from hpcdl.frameworks.keras.pipeline.building import build_meta
+    from hpcdl.frameworks.keras.prepare import open_split
     from hpcdl.spec.train import TrainSpec
-    from hpcdl.train.pipeline import cuts, tracing
-    from hpcdl.train.pipeline.building import build_meta
-    from hpcdl.train.prepare import open_split
 
     spec = TrainSpec.model_validate(task.spec)
     dataset = open_split(spec.data, "train")

@@ -51,7 +51,7 @@ def time_variants(options):
         return training, batch, group
 
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("hpcdl.train.pipeline").setLevel(logging.INFO)
+    logging.getLogger("hpcdl.frameworks.keras.pipeline").setLevel(logging.INFO)
     cut, whole = {"batch_size": options.batch, "microbatches": options.microbatches}, AT_ONCE[options.model]
     variants = {"two stages": ([0, 1], cut | {"partitions": 2})}
     variants |= {f"two stages, cut at {name}": ([0, 1], cut | {"partitions": [name]}) for name in options.cut}

@@ -49,7 +49,7 @@ def measure(task, port):
     gradients, loss = replica.gradients(batch)
     replica.gradients = lambda _: (gradients, loss)
     payload = np.ones(sum(buffer.size for buffer in strategy.layout.buffers), "float32")
-    echo = zmq.Context.instance().socket(zmq.DISPATCHER)
+    echo = zmq.Context.instance().socket(zmq.DEALER)
     echo.connect(f"tcp://127.0.0.1:{port}")
     variants = {
         "round trip": lambda: (echo.send(payload, copy=False), echo.recv(copy=False)),

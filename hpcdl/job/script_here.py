@@ -9,10 +9,10 @@ from pathlib import Path
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.here import held_allocation, site_of_allocation
 from hpcdl.errors import HpcdlError, suggest
+from hpcdl.frameworks.keras.script.task import DEFAULTS, RUNNER
 from hpcdl.job.here import launcher_here
 from hpcdl.job.slots import cut_slots
 from hpcdl.steps.commands import Command, Exit, Shape
-from hpcdl.train.script.task import DEFAULTS, RUNNER
 from hpcdl.train.task import rank_environment
 
 

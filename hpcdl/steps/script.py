@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras.script.task import DEFAULTS, OWN_CODE, RUNNER, SUMMARY_FILE, TASK_VARIABLE, ScriptTask
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import ScriptStep
 from hpcdl.steps.commands import Command, Exit, Shape
@@ -16,7 +17,6 @@ from hpcdl.steps.kind import Demand, Kind
 from hpcdl.steps.ranks import Watch, keep_running
 from hpcdl.steps.run import BASH
 from hpcdl.store.atomic import read_record, write_record
-from hpcdl.train.script.task import DEFAULTS, OWN_CODE, RUNNER, SUMMARY_FILE, TASK_VARIABLE, ScriptTask
 from hpcdl.train.task import EXIT_STOPPED, rank_environment
 from hpcdl.usercode import with_local_imports
 

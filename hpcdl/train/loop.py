@@ -10,18 +10,19 @@ from typing import Any
 
 from hpcdl.data.feed import Feed, Share
 from hpcdl.faults import fault_point
+from hpcdl.frameworks.keras import backend, precision, scaling
+from hpcdl.frameworks.keras.callbacks import Callbacks
+from hpcdl.frameworks.keras.pipeline import prepare as pipeline
+from hpcdl.frameworks.keras.prepare import prepare
+from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train import backend, checkpoint, outputs, plain, precision, scaling
-from hpcdl.train.callbacks import Callbacks
+from hpcdl.train import checkpoint, outputs, plain
 from hpcdl.train.checkpoint import Checkpoint, Position
 from hpcdl.train.clock import Clock
 from hpcdl.train.control import Progress, Stopped, StopRequest
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.failure import NotFinite
 from hpcdl.train.group import Group
-from hpcdl.train.pipeline import prepare as pipeline
-from hpcdl.train.prepare import prepare
-from hpcdl.train.replica import Batch
 from hpcdl.train.saver import Saver
 from hpcdl.train.strategies.base import Setting, Strategy
 from hpcdl.train.strategies.sync import Sync

@@ -7,12 +7,12 @@ from typing import Any
 import xxhash
 
 from hpcdl.data.dataset import open_dataset
+from hpcdl.frameworks.keras import losses
+from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.model import MODEL_FILE
+from hpcdl.frameworks.keras.prepare import Prepared
 from hpcdl.spec.train import TrainSpec, field_names
 from hpcdl.store.atomic import replacing, sync, write_record
-from hpcdl.train import losses
-from hpcdl.train.backend import keras
-from hpcdl.train.model import MODEL_FILE
-from hpcdl.train.prepare import Prepared
 
 CARD_FILE = "model.json"
 """How the model was connected to its data. `predict` reads it."""

@@ -15,16 +15,17 @@ from hpcdl.data.feed import Feed, Share
 from hpcdl.data.manifest import read_manifest
 from hpcdl.data.normalize import Normalizer
 from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras import backend, probes
+from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, data_folder, fill, first_call, load_weights
+from hpcdl.frameworks.keras.prepare import open_split
 from hpcdl.spec.train import PredictSpec, TrainSpec
 from hpcdl.store.atomic import read_record, sync, write_record
-from hpcdl.train import backend, outputs, plain, probes, scores
-from hpcdl.train.backend import keras
+from hpcdl.train import outputs, plain, scores
 from hpcdl.train.comparison import Comparison, write_comparison
 from hpcdl.train.control import Progress, Stopped, StopRequest
 from hpcdl.train.group import Group
-from hpcdl.train.model import MODEL_FILE, build_model, data_folder, fill, first_call, load_weights
 from hpcdl.train.prediction_file import Columns, PredictionFile
-from hpcdl.train.prepare import open_split
 from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)

@@ -16,12 +16,12 @@ from mpi4py import MPI
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
-from hpcdl.train import precision
-from hpcdl.train.backend import keras
+from hpcdl.frameworks.keras import precision
+from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.internals import meta_variables
 from hpcdl.train.control import StopRequest
 from hpcdl.train.group import Group
 from hpcdl.train.loop import Training
-from hpcdl.train.pipeline.internals import meta_variables
 from hpcdl.train.predict import Prediction
 from hpcdl.train.task import Task
 from hpcdl.usercode import load_function

@@ -4,15 +4,15 @@ import random
 
 import numpy as np
 
-from hpcdl.train import backend
-from hpcdl.train.backend import keras, tf
-from hpcdl.train.model import Wiring
-from hpcdl.train.pipeline.ends import Ends
-from hpcdl.train.pipeline.graph import Graph
-from hpcdl.train.pipeline.mesh import Mesh
-from hpcdl.train.pipeline.segment import Segment
-from hpcdl.train.pipeline.stage import Stage
-from hpcdl.train.replica import Batch
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import keras, tf
+from hpcdl.frameworks.keras.model import Wiring
+from hpcdl.frameworks.keras.pipeline.ends import Ends
+from hpcdl.frameworks.keras.pipeline.graph import Graph
+from hpcdl.frameworks.keras.pipeline.mesh import Mesh
+from hpcdl.frameworks.keras.pipeline.segment import Segment
+from hpcdl.frameworks.keras.pipeline.stage import Stage
+from hpcdl.frameworks.keras.replica import Batch
 
 layers, ops = keras.layers, keras.ops
 WIDTH = 3

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from hpcdl.frameworks.keras.pipeline.balance import Balancer, Costs
+from hpcdl.frameworks.keras.pipeline.schedule import one_forward_one_backward
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.groups import place_groups
-from hpcdl.train.pipeline.balance import Balancer, Costs
-from hpcdl.train.pipeline.schedule import one_forward_one_backward
 from tests.training import WORKFLOW, losses, write_training
 
 

@@ -31,7 +31,7 @@ def serve(task: Task, role: str, number: int) -> None:
         coordinator.start()
     optimizing = None
     if spec.strategy in GRADIENT_STRATEGIES:
-        from hpcdl.train.param_server.optimizing import Optimizing  # the others' servers do without TensorFlow
+        from hpcdl.frameworks.keras.shard_optimizer import Optimizing  # the others' servers do without TensorFlow
 
         optimizing = Optimizing.of(spec, cluster.groups)
     Server(cluster, listener, optimizing).serve()

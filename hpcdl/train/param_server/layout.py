@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.train import backend
-from hpcdl.train.backend import Tensor, Variable, keras
-from hpcdl.train.optimizers import Divisibility
-from hpcdl.train.packing import LARGE, wire_type
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
+from hpcdl.frameworks.keras.optimizers import Divisibility
+from hpcdl.frameworks.keras.packing import LARGE, wire_type
 from hpcdl.train.param_server.pushes import Rule, Span
 
 ops = keras.ops

@@ -19,9 +19,10 @@ import xxhash
 from hpcdl.data.feed import Feed, Share
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
+from hpcdl.frameworks.keras import backend, probes
+from hpcdl.frameworks.keras.callbacks import Callbacks
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train import backend, checkpoint, outputs, probes
-from hpcdl.train.callbacks import Callbacks
+from hpcdl.train import checkpoint, outputs
 from hpcdl.train.checkpoint import Checkpoint, Position
 from hpcdl.train.control import Stopped, StopRequest
 from hpcdl.train.group import Group

@@ -3,13 +3,13 @@
 import os
 
 from hpcdl.faults import fault_point
+from hpcdl.frameworks.keras.pipeline.across import CutGroupTraining
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.control import StopRequest
 from hpcdl.train.group import Group
 from hpcdl.train.param_server.cluster_spec import INCARNATION_VARIABLE, ClusterSpec
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient, Regroup
 from hpcdl.train.param_server.loop import GroupTraining
-from hpcdl.train.pipeline.across import CutGroupTraining
 from hpcdl.train.task import Task
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.train import backend
-from hpcdl.train.backend import Variable
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import Variable
 from hpcdl.train.group import Group
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
 from hpcdl.train.param_server.layout import BufferLayout, Part

@@ -6,12 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from hpcdl.data.feed import Share
+from hpcdl.frameworks.keras.state import State, flatten, unflatten
 from hpcdl.train.clock import Clock
 from hpcdl.train.group import Group
 from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
 from hpcdl.train.param_server.coordinator import Next
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
-from hpcdl.train.state import State, flatten, unflatten
 
 
 class Rounds:

@@ -12,7 +12,7 @@ from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, P
 from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 
 if TYPE_CHECKING:
-    from hpcdl.train.param_server.optimizing import Optimizing
+    from hpcdl.frameworks.keras.shard_optimizer import Optimizing
 
 
 class Slots(Fields):

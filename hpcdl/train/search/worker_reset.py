@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from hpcdl.train.backend import keras, tf
+from hpcdl.frameworks.keras.backend import keras, tf
 from hpcdl.usercode import forget_modules
 
 _MOST_TRIALS = 100

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.group import Group
-from hpcdl.train.replica import Batch, Replica
 
 
 @dataclass(frozen=True)

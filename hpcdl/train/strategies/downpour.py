@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from hpcdl.errors import HpcdlError
-from hpcdl.train import backend, optimizers
-from hpcdl.train.backend import Tensor, Variable, keras
+from hpcdl.frameworks.keras import backend, optimizers
+from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
+from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.train.param_server.batch_dispatcher import Turn
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
-from hpcdl.train.replica import Batch
 from hpcdl.train.strategies.base import Setting
 from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 

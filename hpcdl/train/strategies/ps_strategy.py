@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hpcdl.train import backend
-from hpcdl.train.backend import Variable
-from hpcdl.train.optimizers import Divisibility
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import Variable
+from hpcdl.frameworks.keras.optimizers import Divisibility
+from hpcdl.frameworks.keras.reduction import Reduction
+from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.train.param_server.batch_dispatcher import Turn
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
 from hpcdl.train.param_server.layout import BufferLayout
 from hpcdl.train.param_server.ps_client import ServerClient
 from hpcdl.train.param_server.pushes import Rule
-from hpcdl.train.reduction import Reduction
-from hpcdl.train.replica import Batch
 from hpcdl.train.strategies.base import Setting, Strategy
 
 

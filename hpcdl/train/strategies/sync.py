@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hpcdl.train.reduction import Reduction, sum_gradients
-from hpcdl.train.replica import Batch
-from hpcdl.train.sharding import ShardedUpdate, shardable
+from hpcdl.frameworks.keras.reduction import Reduction, sum_gradients
+from hpcdl.frameworks.keras.replica import Batch
+from hpcdl.frameworks.keras.sharding import ShardedUpdate, shardable
 from hpcdl.train.strategies.base import Setting, Strategy
 
 

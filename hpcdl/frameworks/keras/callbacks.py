@@ -1,0 +1,181 @@
+"""The user's Keras callbacks. They run on the leader alone, and the other ranks follow what they decide and change."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.decay import Decay
+from hpcdl.frameworks.keras.state import State
+from hpcdl.spec.train import TrainSpec
+from hpcdl.train import plain
+from hpcdl.train.group import Group
+from hpcdl.usercode import load_function
+
+_HOOKS = [
+    f"on_{stage}_{edge}"
+    for stage in ("train", "epoch", "train_batch", "test", "test_batch")
+    for edge in ("begin", "end")
+]
+_OLD_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+# Keras flips the sign of min_delta when it first looks at the monitored value, and does so again after a resume.
+_NOT_STATE = ("params", "min_delta")
+
+
+class _Params(dict):
+    """Notes whether a callback asks how long the training is, for then a longer one cannot go on from this one."""
+
+    length_was_read = False
+
+    def __getitem__(self, key: str) -> Any:
+        self.length_was_read |= key == "epochs"
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.length_was_read |= key == "epochs"
+        return super().get(key, default)
+
+
+def plain_attributes(callbacks: Iterable[tuple[int, Any]]) -> Iterator[tuple[tuple[int, str], Any, str]]:
+    """Of numbered callbacks, each attribute that a checkpoint can hold: its key, value and digest."""
+    for number, callback in callbacks:
+        for name, value in vars(callback).items():
+            arrays: dict[str, np.ndarray] = {}
+            try:
+                digest = xxhash.xxh3_128(json.dumps(plain.encode(value, arrays)).encode())
+            except plain.NotPlain:
+                continue
+            for array in arrays.values():
+                digest.update(array.tobytes())
+            if name not in _NOT_STATE:
+                yield (number, name), value, digest.hexdigest()
+
+
+class Callbacks:
+    def __init__(self, spec: TrainSpec, model: Any, state: State, group: Group) -> None:
+        self._model, self._state, self._group = model, state, group
+        decay = [Decay(spec.lr_decay, model.optimizer)] if spec.lr_decay else []
+        self._list = [*decay, *(_load(spec.callbacks) if spec.callbacks else [])] if group.chief else []
+        if decay and group.broadcast(any(isinstance(cb, keras.callbacks.LearningRateScheduler) for cb in self._list)):
+            raise HpcdlError(f"{spec.callbacks} has a LearningRateScheduler, which would undo lr_decay; use only one")
+        self._params = _Params()
+        self._at_start: dict[tuple[int, str], str] = {}
+        self._as_made = self._digests()
+        self._settings = self._python_settings()
+        self.hooks: set[str] = group.broadcast({hook for hook in _HOOKS for cb in self._list if _overrides(cb, hook)})
+        """Those that any callback has. No other needs to be called."""
+        model.stop_training = model.stop_evaluating = False
+
+    @property
+    def know_the_length(self) -> bool:
+        return self._params.length_was_read
+
+    def attach(self, epochs: int, steps: int, *, resuming: bool) -> None:
+        self._params.update(verbose=0, epochs=epochs, steps=steps)
+        for callback in self._list:
+            callback.set_model(self._model)
+            callback.set_params(self._params)
+            if isinstance(callback, keras.callbacks.History):
+                self._model.history = callback
+            if resuming and isinstance(callback, keras.callbacks.CSVLogger):
+                callback.append = True
+
+    def count_steps(self, steps: int) -> None:
+        """Those of an epoch, which are fewer once the batch has grown."""
+        self._params["steps"] = steps
+
+    def call(self, hook: str, *arguments: Any) -> list[int]:
+        """Returns the numbers of the shared variables that may have changed."""
+        model, shared = self._model, self._state.shared
+        with backend.watching() as written, self._state.whole():
+            for callback in self._list:
+                getattr(callback, hook)(*arguments)
+        # Watching misses what a compiled function writes, so it is only relied on where sending all would be dear.
+        changed = [number for number, variable in enumerate(shared) if "batch" not in hook or id(variable) in written]
+        if self._list and "batch" not in hook:
+            self._refuse_changed_settings()
+        decided = (changed, model.stop_training, model.stop_evaluating)
+        changed, model.stop_training, model.stop_evaluating = self._group.broadcast(decided)
+        self._state.broadcast([shared[number] for number in changed])
+        return changed
+
+    def mark_start(self) -> None:
+        """Attributes that stay as they are now are settings, and are left out of checkpoints."""
+        self._at_start = self._digests()
+
+    def snapshot(self, *, with_start: bool = False) -> tuple[Any, dict[str, np.ndarray]]:
+        """`with_start` adds what `on_train_begin` has set, for callbacks that will begin on a trained model."""
+        if not self._list:
+            return None, {}
+        marks = (self._at_start, self._as_made) if with_start else (self._at_start,)
+        changed = {key: value for key, value, digest in self._attributes() if any(m.get(key) != digest for m in marks)}
+        arrays: dict[str, np.ndarray] = {}
+        state = {"attributes": changed, "python": random.getstate(), "numpy": np.random.get_state()}
+        return {"classes": self._classes(), "state": plain.encode(state, arrays)}, arrays
+
+    def restore(self, checkpoint: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: str) -> None:
+        if not self._list:
+            return
+        saved = checkpoint["callbacks"]
+        self._params.length_was_read |= checkpoint["only_for_epochs"] is not None
+        if not saved or saved["classes"] != self._classes():
+            raise HpcdlError(f"{source} was saved with other callbacks. To train from the start, use --force")
+        state = plain.decode(saved["state"], arrays)
+        for (number, name), value in state["attributes"].items():
+            setattr(self._list[number], name, value)
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+
+    def _digests(self) -> dict[tuple[int, str], str]:
+        return {key: digest for key, _, digest in self._attributes()}
+
+    def _classes(self) -> list[str]:
+        return [type(callback).__name__ for callback in self._list]
+
+    def _attributes(self) -> Iterator[tuple[tuple[int, str], Any, str]]:
+        return plain_attributes(enumerate(self._list))
+
+    def _python_settings(self) -> dict[tuple[str, str], Any]:
+        owners = [*self._model._flatten_layers(), self._model.optimizer] if self._list else []
+        return {
+            (f"{owner.name}.{name.removeprefix('_')}", str(id(owner))): value
+            for owner in owners
+            for name, value in vars(owner).items()
+            if isinstance(value, bool | int | float)
+            and (name == "_trainable" or not name.startswith(("_", "stop_", "built")))
+        }
+
+    def _refuse_changed_settings(self) -> None:
+        now = self._python_settings()
+        for key, value in self._settings.items():
+            if now.get(key) != value:
+                raise HpcdlError(
+                    f"a callback changed {key[0]}, a Python value that the compiled step does not see again. "
+                    "Keep it in a keras.Variable and assign to that, or set it in the model's function"
+                )
+
+
+def _load(reference: str) -> list[Any]:
+    made = load_function(reference)()
+    callbacks = list(made) if isinstance(made, list | tuple) else [made]
+    for callback in callbacks:
+        if not isinstance(callback, keras.callbacks.Callback):
+            raise HpcdlError(f"{reference} must return Keras callbacks, but returned {type(callback).__name__}")
+        if isinstance(callback, keras.callbacks.BackupAndRestore):
+            raise HpcdlError(f"{reference}: leave BackupAndRestore out; hpcdl saves and resumes the training itself")
+    if not any(isinstance(callback, keras.callbacks.History) for callback in callbacks):
+        callbacks.append(keras.callbacks.History())
+    return callbacks
+
+
+def _overrides(callback: Any, hook: str) -> bool:
+    return any(
+        getattr(getattr(callback, name), "__func__", None) is not getattr(keras.callbacks.Callback, name)
+        for name in (hook, _OLD_NAMES.get(hook, hook))
+    )

@@ -1,0 +1,29 @@
+"""`lr_decay`: a learning rate that falls by epochs, and so alike at any batch size."""
+
+import math
+from typing import Any
+
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras.backend import keras
+
+_SHARES = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2, "linear": lambda done: 1 - done}
+
+
+class Decay(keras.callbacks.Callback):
+    """It multiplies the rate that it finds, so it keeps no state, and what other callbacks take off stays off."""
+
+    def __init__(self, rule: str, optimizer: Any) -> None:
+        super().__init__()
+        self._share = _SHARES[rule]
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if (
+            not isinstance(getattr(inner, "_learning_rate", None), keras.Variable)
+            or type(inner).__name__ == "MultiOptimizer"
+        ):
+            raise HpcdlError("lr_decay needs an optimizer with one learning rate that is a number, not a schedule")
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        epochs = self.params["epochs"]  # also in the first epoch, so that a longer training never goes on from this one
+        if epoch:
+            factor = self._share(epoch / epochs) / self._share((epoch - 1) / epochs)
+            self.model.optimizer.learning_rate = float(self.model.optimizer.learning_rate) * factor

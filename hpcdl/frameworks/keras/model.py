@@ -1,0 +1,187 @@
+"""Builds the user's model, and connects it with the fields of a dataset."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcdl.data.feed import Share
+from hpcdl.errors import HpcdlError, suggest
+from hpcdl.frameworks.keras import backend, precision
+from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.replica import Batch
+from hpcdl.spec.train import TrainSpec, field_names
+from hpcdl.train.group import Group
+from hpcdl.usercode import load_function
+
+MODEL_FILE = "model.keras"
+
+
+def data_folder(data: str) -> Path:
+    """This node's staged copy, if there is one."""
+    return Path(os.environ.get("HPCDL_DATA") or data)
+
+
+def used_fields(spec: TrainSpec) -> list[str]:
+    return list(dict.fromkeys(field_names(spec.inputs) + field_names(spec.targets) + field_names(spec.weights)))
+
+
+def build_model(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+    precision.use_policy(None)  # the file may set its own as it is imported
+    build = load_function(spec.model)
+    signature = inspect.signature(build)
+    arguments: dict[str, Any] = {"shapes": dict(shapes)} if "shapes" in signature.parameters else {}
+    arguments |= spec.args
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        unknown = [name for name in arguments if name not in signature.parameters]
+        if unknown and "unexpected" in str(error):
+            known = [name for name in signature.parameters if name != "shapes"]
+            raise HpcdlError(f"args: {spec.model} takes no '{unknown[0]}'{suggest(unknown[0], known)}") from None
+        raise HpcdlError(f"args: {spec.model}: {error}") from None
+    keras.utils.set_random_seed(spec.seed)
+    precision.use_policy(spec.precision)
+    model = build(**arguments)
+    if not isinstance(model, keras.Model):
+        raise HpcdlError(f"{spec.model} must return a Keras model, but returned {type(model).__name__}")
+    return model
+
+
+def check_trainable(model: Any, reference: str, shares: int) -> None:
+    for method, instead in (("train_step", "compute_loss"), ("test_step", "compute_metrics")):
+        if getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method):
+            raise HpcdlError(
+                f"{reference}: {type(model).__name__} has its own {method}, which cannot be shared between ranks. "
+                f"Override {instead} or use add_loss instead"
+            )
+    if not model.compiled or model.optimizer is None:
+        raise HpcdlError(f"{reference} must return a compiled model: call model.compile(optimizer, loss) in it")
+    stateful = [layer.name for layer in model._flatten_layers() if getattr(layer, "stateful", False)]
+    if stateful and shares > 1:
+        raise HpcdlError(
+            f"{reference}: the stateful layer '{stateful[0]}' needs whole batches, and so one rank and no accumulate"
+        )
+    try:
+        keras.saving.serialize_keras_object(model)
+    except (NotImplementedError, TypeError) as error:
+        raise HpcdlError(f"{reference}: Keras could not save this model after training it: {error}") from None
+
+
+def load_init(model: Any, source: str, group: Group, whole: AbstractContextManager[None]) -> None:
+    """Before anything is traced. The leader loads within `whole`, and the other ranks get the variables later."""
+    norms = [
+        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.Normalization) and layer.built
+    ]
+    with whole:
+        if group.chief or (group.leads and norms):
+            load_weights(model, source)
+    # These layers compute with constants that only loading brings up to date.
+    for layer in norms:
+        constants = group.broadcast([np.asarray(layer.mean), np.asarray(layer.variance)])
+        layer.mean, layer.variance = map(backend.as_tensor, constants)
+
+
+def load_weights(model: Any, source: str) -> None:
+    """Only the weights: Keras would also take over the file's optimizer state and learning rate."""
+    path = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
+    if not (path.is_file() and path.name.endswith((".keras", ".weights.h5"))):
+        raise HpcdlError(f"{source} is not a .keras file, a .weights.h5 file or the output of a train step")
+    optimizer, model.optimizer = getattr(model, "optimizer", None), None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            model.load_weights(path)
+    except (ValueError, OSError, KeyError) as error:
+        cause = " ".join(str(error).split("List of objects")[0].split())
+        raise HpcdlError(f"{path} does not hold weights for this model: {cause}") from None
+    finally:
+        model.optimizer = optimizer
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The names of fields, nested as the model takes or returns them. None stands where there is no field."""
+
+    inputs: Any
+    targets: Any = None
+    weights: Any = None
+
+    def batch(self, share: Share) -> Batch:
+        x, y, weights = (fill(names, share.arrays) for names in (self.inputs, self.targets, self.weights))
+        return Batch((x, y, weights), len(share.indices), share.total)
+
+
+def fill(names: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    if isinstance(names, str):
+        array = arrays[names]
+        return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
+    if isinstance(names, dict):
+        return {key: fill(name, arrays) for key, name in names.items()}
+    return None if names is None else type(names)(fill(name, arrays) for name in names)
+
+
+def wire(model: Any, spec: TrainSpec, samples: Share, call: Callable[[Any, Any, Share], Any] | None = None) -> Wiring:
+    """Also builds a model that waits for its first call. `call` stands in for `first_call`."""
+    expected = getattr(model, "_inputs_struct", None)
+    names = [tensor.name for tensor in keras.tree.flatten(expected)] if expected is not None else []
+    inputs = spec.inputs if expected is None else _arrange("inputs", spec.inputs, expected, names)
+    if isinstance(model, keras.Sequential) and not isinstance(inputs, str) and len(inputs) == 1:
+        inputs = keras.tree.flatten(inputs)[0]
+    outputs = (call or first_call)(model, inputs, samples)
+    names = list(getattr(model, "output_names", None) or [])
+    targets = None if spec.targets is None else _arrange("targets", spec.targets, outputs, names)
+    shared = spec.weights is None or isinstance(spec.weights, str)
+    return Wiring(inputs, targets, spec.weights if shared else _arrange("weights", spec.weights, outputs, names))
+
+
+def first_call(model: Any, inputs: Any, samples: Share) -> Any:
+    x = fill(inputs, samples.arrays)
+    before = [(variable, backend.snapshot(variable)) for variable in model.variables]
+    with taking(inputs, samples):
+        outputs = model(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
+    for variable, value in before:
+        variable.assign(value)
+    return outputs
+
+
+@contextmanager
+def taking(inputs: Any, samples: Share) -> Iterator[None]:
+    """Explains Keras's complaint about the shape of these fields."""
+    try:
+        yield
+    except ValueError as error:
+        if not any(word in str(error) for word in ("incompatible with the layer", "Invalid input shape")):
+            raise
+        shapes = ", ".join(f"'{name}' {samples.arrays[name].shape[1:]}" for name in keras.tree.flatten(inputs))
+        raise HpcdlError(f"inputs: the model does not take samples of {shapes}. {error}") from None
+
+
+def _arrange(key: str, fields: Any, structure: Any, names: list[str]) -> Any:
+    """Keras matches by position where names do not fit, so a misspelt name would silently swap two fields."""
+    kind = "inputs" if key == "inputs" else "outputs"
+    slots = list(structure) if isinstance(structure, dict) else names
+    count = len(structure) if keras.tree.is_nested(structure) else 1
+    fields = [fields] if isinstance(fields, str) else fields
+    if isinstance(fields, list) and isinstance(structure, dict) and count > 1:
+        if not set(fields) <= set(slots):
+            raise HpcdlError(f"{key}: the model's {kind} have names, so map them to fields: {', '.join(slots)}")
+        fields = {field: field for field in fields}
+    if isinstance(fields, dict):
+        for name in fields:
+            if name not in slots:
+                raise HpcdlError(f"{key}: '{name}' is not among the model's {kind}{suggest(name, slots)}")
+        if key == "inputs" and (missing := [name for name in slots if name not in fields]):
+            raise HpcdlError(f"inputs: no field is given for the model's input '{missing[0]}'")
+        fields = [fields.get(name) for name in slots]
+    if len(fields) != count:
+        raise HpcdlError(f"{key}: the model has {count} {kind}, but the step gives {len(fields)}")
+    if isinstance(structure, dict):
+        return dict(zip(slots, fields, strict=True))
+    return (tuple if isinstance(structure, tuple) else list)(fields) if keras.tree.is_nested(structure) else fields[0]

@@ -1,0 +1,81 @@
+"""Mixed precision: Keras's policy, and what becomes of a step in which float16 overflows.
+
+Gradients are summed in float32 before the LossScaleOptimizer looks at them, so an overflow on one rank reaches all,
+and all skip the step and halve their scale. What is left to do here is an overflow in the forward pass.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras import backend, optimizers
+from hpcdl.frameworks.keras.backend import Tensor, keras
+from hpcdl.spec.train import TrainSpec
+
+ops = keras.ops
+_SMALLEST_SCALE = 2.0**-24
+_replaced: list[Any] = []
+
+
+def use_policy(name: str | None) -> None:
+    """It stays, for layers that are made in the first call, until the next model of this process is built."""
+    if _replaced:
+        keras.config.set_dtype_policy(_replaced.pop())
+    if name:
+        _replaced.append(keras.config.dtype_policy())
+        keras.config.set_dtype_policy(name)
+
+
+def check_policy(model: Any, spec: TrainSpec) -> None:
+    layers = [
+        layer for layer in model._flatten_layers() if not isinstance(layer, keras.Model | keras.layers.InputLayer)
+    ]
+    found = sorted({layer.dtype_policy.name for layer in layers})
+    if spec.precision and found and spec.precision not in found:
+        raise HpcdlError(
+            f"precision: no layer of {spec.model} took {spec.precision}; they have {', '.join(found)}. The function "
+            "sets their types itself, or loads a saved model. Build the layers without `dtype`, and use `init`"
+        )
+
+
+def guard(model: Any) -> Callable[[Tensor, Collection[int]], None]:
+    """Call it before a compiled step's forward pass, and its result afterwards with the loss and what was written.
+
+    If the loss has overflowed, that puts back the metrics and the statistics, which would stay NaN for good.
+    """
+    if optimizers.dynamic_scale(model.optimizer) is None:
+        return lambda loss, written: None
+    metrics = [(v, v.read_value()) for v in map(backend.storage, model.metrics_variables)]
+    weights = [(v, v.read_value()) for v in map(backend.storage, model.non_trainable_weights)]
+
+    def undo(loss: Tensor, written: Collection[int]) -> None:
+        for variable, before in [*metrics, *(pair for pair in weights if id(pair[0]) in written)]:
+            variable.assign(ops.where(ops.isfinite(loss), variable.read_value(), before))
+
+    return undo
+
+
+def scaled(optimizer: Any, loss: Tensor) -> Tensor:
+    """What to differentiate. An infinite loss can have finite gradients, and its step must be skipped all the same."""
+    if optimizers.dynamic_scale(optimizer) is not None:
+        loss = loss * ops.cast(ops.where(ops.isfinite(ops.stop_gradient(loss)), 1.0, math.nan), loss.dtype)
+    return optimizer.scale_loss(loss)
+
+
+def scale_of(optimizer: Any) -> float | None:
+    scale = optimizers.dynamic_scale(optimizer)
+    return None if scale is None else float(scale.numpy())
+
+
+def has_only_overflowed(model: Any) -> bool:
+    """Whether the metrics hold no sample, so that they read 0."""
+    return scale_of(model.optimizer) is not None and not model._loss_tracker.count.numpy()
+
+
+def failure(optimizer: Any, loss: float) -> str | None:
+    """What is wrong after a step with this loss. Overflows halve the scale, so it tells rare ones from the rest."""
+    scale = scale_of(optimizer)
+    if not math.isfinite(loss) and (scale is None or scale < 1):
+        return f"the loss is {loss}"
+    return "the gradients are not finite at any loss scale" if scale is not None and scale < _SMALLEST_SCALE else None

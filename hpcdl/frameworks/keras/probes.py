@@ -1,0 +1,128 @@
+"""Trial runs on a few samples before training: does the model split between ranks, and does XLA pay?"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from hpcdl.data.feed import Feed, Share
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import Variable, keras
+from hpcdl.frameworks.keras.replica import Batch, Replica
+from hpcdl.frameworks.keras.state import State, flatten, metric_logs, unflatten
+from hpcdl.train.group import Group
+
+log = logging.getLogger(__name__)
+
+_TOO_SHORT_FOR_XLA = 10.0
+"""Seconds of training that would not win back the time spent on compiling."""
+_XLA_MUST_REACH = 0.9
+_ON_EACH_RANK = "each rank works it out on its share, and the result depends on the number of ranks"
+
+
+def first_samples(feed: Feed, group: Group) -> Share:
+    """Up to three real samples, the same on every rank."""
+    share = next(feed.epoch(3 * group.size, shuffle=False))
+    root = int(np.argmax(group.all_gather(len(share.indices))))
+    return group.broadcast(pick(share, range(min(3, len(share.indices)))), root)
+
+
+def pick(share: Share, rows: Sequence[int]) -> Share:
+    chosen = np.array(rows, np.int64)
+    return Share({name: array[chosen] for name, array in share.arrays.items()}, share.indices[chosen], len(chosen))
+
+
+@contextmanager
+def undone(variables: Sequence[Variable]) -> Iterator[None]:
+    before = [backend.snapshot(variable) for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
+
+
+def check_splitting(
+    eager: Replica, whole: Batch, state: State, *, between_ranks: bool = True, so: str = _ON_EACH_RANK
+) -> list[str]:
+    """Warnings about what does not add up over the shares of a batch. A metric that ranks cannot add up is refused."""
+    model = eager.model
+    if whole.rows < 2:
+        return []
+    parts = [whole.part(slice(0, 1)), whole.part(slice(1, None))]
+
+    def tally(*batches: Batch) -> np.ndarray:
+        model.reset_metrics()
+        for batch in batches:
+            eager.evaluate(batch)
+        return flatten(state.metrics)
+
+    def logs(tallied: np.ndarray) -> dict:
+        unflatten(state.metrics, tallied)
+        return metric_logs(model)
+
+    def differing(first: dict, second: dict) -> list[str]:
+        tolerance = 1e-3 if "16" not in keras.config.dtype_policy().name + model.dtype_policy.name else 3e-2
+        return [name for name in first if not np.allclose(first[name], second[name], tolerance, 1e-6, equal_nan=True)]
+
+    with undone(state.everything()):
+        divisors = sum(eager.divisors(part, training=False) for part in parts)
+        eager.add_up = lambda _: np.asarray(divisors)
+        with undone(state.everything()):
+            at_once = logs(tally(whole))
+        with undone(state.everything()):
+            in_turn = logs(tally(*parts))
+        added = logs(tally(parts[0]) + tally(parts[1]))
+    if not between_ranks:
+        return [
+            f"'{name}' is not a mean over samples (it looks at the whole batch, or it is random), so it is worked out "
+            "on each piece of a batch, and the result depends on accumulate"
+            for name in differing(at_once, in_turn)
+        ]
+    if names := differing(in_turn, added):
+        raise HpcdlError(
+            f"the metric '{names[0]}' cannot be shared between ranks, because its variables are not sums over "
+            "samples. Keep sums and counts in them and work the metric out in result(), or train on one rank"
+        )
+    return [
+        f"'{name}' is not a mean over samples (it looks at the whole batch, or it is random), so {so}"
+        for name in differing(at_once, added)
+    ]
+
+
+def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: Group) -> Replica:
+    """`plain`, or its like under XLA if that is clearly faster. All ranks time at once, and the slowest counts."""
+    with undone(state.everything()):
+        plain_seconds = max(group.all_gather(_seconds_per_step(plain, example)))
+        if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not keras.src.trainers.trainer.model_supports_jit(plain.model):
+            return plain
+        backend.start_xla()
+        xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate)
+        try:
+            xla.trace_evaluation(example)
+            xla.trace_training(example)
+            seconds = _seconds_per_step(xla, example)
+        except backend.CompileError:
+            seconds = float("inf")
+        xla_seconds = max(group.all_gather(seconds))
+    log.info("a step takes %.1f ms without XLA and %.1f ms with it", plain_seconds * 1e3, xla_seconds * 1e3)
+    return xla if xla_seconds < _XLA_MUST_REACH * plain_seconds else plain
+
+
+def _seconds_per_step(replica: Replica, example: Batch) -> float:
+    add_up, replica.add_up = replica.add_up, lambda own: own
+    times: list[float] = []
+    try:
+        while len(times) < 3 or (len(times) < 12 and sum(times[1:]) < 0.5):
+            started = time.perf_counter()
+            replica.apply(replica.gradients(example)[0])
+            backend.wait_for_device()
+            times.append(time.perf_counter() - started)
+        if replica.mode == "xla":
+            replica.evaluate(example)  # XLA must be able to compile this as well
+    finally:
+        replica.add_up = add_up
+    return min(times[1:])

@@ -1,0 +1,193 @@
+"""One rank's copy of the model, as the compiled pieces of Keras's own step. Nothing here communicates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcdl.frameworks.keras import backend, losses, precision
+from hpcdl.frameworks.keras.backend import Mode, Tensor, keras
+from hpcdl.frameworks.keras.packing import Gradients, Packing
+
+ops = keras.ops
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A rank's share of a batch, arranged for the model."""
+
+    data: tuple[Any, Any, Any]
+    """Inputs, targets and sample weights."""
+    rows: int
+    total: int
+    """The rows of all ranks."""
+
+    @property
+    def fraction(self) -> np.ndarray:
+        return np.array(self.rows / self.total, np.float32)
+
+    def part(self, rows: slice) -> "Batch":
+        data = keras.tree.map_structure(lambda array: None if array is None else array[rows], self.data)
+        return Batch(data, len(range(self.rows)[rows]), self.total)
+
+    def pieces(self, count: int) -> list["Batch"]:
+        """At most `count` of about equal size. None is empty, so a share without rows has none."""
+        count = min(count, self.rows)
+        if count == 1:
+            return [self]
+        return [self.part(slice(self.rows * n // count, self.rows * (n + 1) // count)) for n in range(count)]
+
+
+class Replica:
+    stage = 0
+    """In a pipeline, which part of the model this rank has."""
+
+    def __init__(self, model: Any, mode: Mode, add_up: Callable[[np.ndarray], np.ndarray], accumulate: int = 1) -> None:
+        """`add_up` sums a vector over those who share the batch. Only losses with masks or such weights need it."""
+        self.model = model
+        self.mode, self.accumulate = mode, accumulate
+        self.variables = list(model.trainable_weights)
+        self.packing: Packing
+        self.add_up = add_up
+        self._divisor_count: dict[bool, int] = {}
+        self._gradients = backend.compiled(self._compute_gradients, mode)
+        self._evaluate = backend.compiled(self._compute_metrics, mode)
+        self._divisors = backend.compiled(self._compute_divisors, "graph" if mode == "xla" else mode)
+        self._apply = backend.compiled(self._apply_gradients, mode)
+        self._add = backend.compiled(_add, "graph")
+
+    def trace_evaluation(self, example: Batch) -> None:
+        """Must come before `evaluate`, so that a rank without samples knows what the others will add up."""
+        example = example.pieces(self.accumulate)[0]
+        backend.trace(self._evaluate, example.data, example.fraction, None)
+
+    def trace_training(self, example: Batch) -> None:
+        """Likewise for `gradients`. It changes variables only in eager mode."""
+        example = example.pieces(self.accumulate)[0]
+        backend.trace(self._gradients, example.data, example.fraction, None)
+        zeros = self.packing.zeros()
+        backend.trace(self._apply, zeros.dense, zeros.sparse)
+
+    @property
+    def loss_is_mean_over_samples(self) -> bool:
+        """Known once the training step is traced."""
+        return not (self._divisor_count[True] or losses.has_sums(self.model))
+
+    def gradients(self, batch: Batch) -> tuple[Gradients, float]:
+        """This rank's parts of the batch's gradients and loss. It updates the metrics."""
+        pieces = self._pieces(batch, training=True)
+        if not pieces:
+            return self.packing.zeros(), 0.0
+        # Each piece starts from the same statistics, as if it had a rank of its own, so they move once in a step.
+        statistics = [(v, backend.snapshot(v)) for v in self.packing.statistics] if len(pieces) > 1 else []
+        *gradients, loss = self._gradients(*pieces[0])
+        for piece in pieces[1:]:
+            for variable, value in statistics:
+                variable.assign(value)
+            *gradients, loss = self._add([*gradients, loss], self._gradients(*piece))
+        return Gradients(*gradients), float(loss)
+
+    def apply(self, gradients: Gradients) -> None:
+        self._apply(gradients.dense, gradients.sparse)
+
+    def finalize(self) -> None:
+        """What the optimizer does after the last step, such as putting moving averages in place."""
+        self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+
+    def share_counters(self) -> None:
+        """After the optimizer's have changed. Only a pipeline has stages that make no updates of their own."""
+
+    def of_first_learning_stage(self, value: int) -> int:
+        return value
+
+    def save(self, path: Path) -> None:
+        self.model.save(path)
+
+    def evaluate(self, batch: Batch) -> None:
+        for piece in self._pieces(batch, training=False):
+            self._evaluate(*piece)
+
+    def divisors(self, batch: Batch, *, training: bool) -> np.ndarray:
+        """What the model's masked and weighted means divide by, on this share."""
+        count = self._divisor_count[training]
+        return np.array(self._divisors(batch.data, training) if count and batch.rows else np.zeros(count), np.float64)
+
+    def _pieces(self, batch: Batch, *, training: bool) -> list[tuple[Any, np.ndarray, np.ndarray | None]]:
+        """For each call of the compiled step: the data, its fraction of the batch, and its portion of each divisor."""
+        pieces = batch.pieces(self.accumulate)
+        if not (count := self._divisor_count[training]):
+            return [(piece.data, piece.fraction, None) for piece in pieces]
+        own = np.reshape([self.divisors(piece, training=training) for piece in pieces], (len(pieces), count))
+        portions = self._portions(own)
+        return [(piece.data, piece.fraction, portion) for piece, portion in zip(pieces, portions, strict=True)]
+
+    def _portions(self, own: np.ndarray) -> np.ndarray:
+        """`own` has a row of divisors for each piece. They become parts of the sums over the whole batch."""
+        total = self.add_up(own.sum(axis=0))
+        return np.divide(own, total, out=np.zeros_like(own), where=total != 0).astype(np.float32)
+
+    def _forward(self, data: Any, training: bool) -> tuple[Tensor, Tensor]:
+        x, y, sample_weight = data
+        outputs = self.model(x, training=training) if self.model._call_has_training_arg else self.model(x)
+        loss = self.model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=training)
+        return outputs, loss
+
+    def _weighted_loss(self, data: Any, fraction: Tensor, portions: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        asked = []
+
+        def portion(divisor: Tensor) -> Tensor:
+            asked.append(divisor)
+            return fraction if portions is None else portions[len(asked) - 1]
+
+        with losses.corrected(fraction, portion):
+            outputs, loss = self._forward(data, training)
+        self._divisor_count[training] = len(asked)
+        self.model._loss_tracker.update_state(loss, sample_weight=keras.tree.flatten(data[0])[0].shape[0])
+        # Keras takes the gradient of an unreduced loss's sum.
+        return outputs, ops.sum(loss) if len(loss.shape) else loss * ops.cast(fraction, loss.dtype)
+
+    def _compute_gradients(self, data: Any, fraction: Tensor, portions: Tensor) -> tuple[list, list, Tensor]:
+        def objective() -> tuple[Tensor, Any]:
+            outputs, loss = self._weighted_loss(data, fraction, portions, True)
+            return precision.scaled(self.model.optimizer, loss), (outputs, loss)
+
+        undo_overflow = precision.guard(self.model)
+        with backend.watching() as written:
+            gradients, (outputs, loss) = backend.differentiate(objective, self.variables)
+        self.model.compute_metrics(data[0], data[1], outputs, sample_weight=data[2])
+        undo_overflow(loss, written)
+        if not hasattr(self, "packing"):
+            statistics = [weight for weight in self.model.weights if id(backend.storage(weight)) in written]
+            self.packing = Packing(self.variables, gradients, statistics)
+        return *self.packing.pack(gradients, fraction), loss
+
+    def _compute_metrics(self, data: Any, fraction: Tensor, portions: Tensor) -> None:
+        outputs, _ = self._weighted_loss(data, fraction, portions, False)
+        self.model.compute_metrics(data[0], data[1], outputs, sample_weight=data[2])
+
+    def _compute_divisors(self, data: Any, training: bool) -> Tensor:
+        divisors = []
+
+        def note(divisor: Tensor) -> Tensor:
+            divisors.append(divisor)
+            return divisor
+
+        # Nothing is assigned in this scope, so the graph is pruned to what the masks and weights depend on.
+        with keras.StatelessScope([(v, v.value) for v in self.variables]), losses.corrected(1.0, note):
+            self._forward(data, training)
+        return ops.stack(divisors)
+
+    def _apply_gradients(self, dense: list, sparse: list) -> None:
+        self.model.optimizer.apply_gradients(zip(self.packing.unpack(dense, sparse), self.variables, strict=True))
+
+
+def _add(first: Any, second: Any) -> tuple[list, list, Tensor]:
+    """Two results of `_compute_gradients` as one."""
+    dense = [one + other for one, other in zip(first[0], second[0], strict=True)]
+    return (
+        dense,
+        keras.tree.map_structure(lambda *both: ops.concatenate(both), first[1], second[1]),
+        first[2] + second[2],
+    )

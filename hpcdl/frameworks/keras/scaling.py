@@ -1,0 +1,169 @@
+"""`lr_scaling` and `larc`, put inside the optimizer, so that they act wherever it runs: on ranks, slices or servers.
+
+Both depend on nothing but the optimizer's count of updates, and so add nothing to a checkpoint. The optimizer keeps its
+class, its variables and, outside an update, its own learning rate: callbacks and `model.keras` see plain Keras.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
+from hpcdl.spec.large_batches import Larc, RateScaling
+from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
+from hpcdl.train.epochs import Epochs
+
+ops = keras.ops
+_ATTRIBUTE = "_hpcdl_tuning"
+
+
+class Tuning:
+    def __init__(self, spec: TrainSpec, samples: int, groups: int) -> None:
+        self.larc = Larc() if spec.larc is True else spec.larc or None
+        self._scaling, self._samples = spec.lr_scaling, samples
+        served, lockstep = spec.strategy in GRADIENT_STRATEGIES, spec.max_lead == 0
+        # While one optimizer takes a step, the groups get through this many batches.
+        self._epochs = Epochs(spec, samples, 1 if served and not lockstep else groups)
+        self._first_batch = Epochs(spec, samples, groups if served and lockstep else 1).phase(0).size
+        self.whole_norms: dict[int, tuple[Tensor, Tensor]] = {}
+        """By the id of a variable that is a slice: the norms of the whole weight and of its gradient."""
+
+    def rate(self, optimizer: Any, update: Tensor) -> Tensor:
+        """The rate of the update with this number, from 0."""
+        scaling = self._scaling
+        if not scaling:
+            return _own_rate(optimizer, update)
+        epoch, samples = self._progress(update)
+        if scaling.schedule_in == "base_batches":
+            update = epoch * -(-self._samples // scaling.base_batch) + samples // scaling.base_batch
+        factor = self._factor(optimizer, scaling)
+        if scaling.warmup_epochs:
+            done = ops.cast(epoch, "float32") + ops.cast(samples, "float32") / self._samples
+            factor = 1 + (factor - 1) * ops.minimum(done / scaling.warmup_epochs, 1.0)
+        return ops.multiply(_own_rate(optimizer, update), factor)
+
+    def _factor(self, optimizer: Any, scaling: RateScaling) -> Any:
+        """It is fixed by the first batch: to follow a growing one would undo the decay that growing stands for."""
+        ratio = self._first_batch * (optimizer.gradient_accumulation_steps or 1) / scaling.base_batch
+        return ratio if scaling.rule == "linear" else math.sqrt(ratio)
+
+    def _progress(self, update: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole epochs before an update, and the samples of its own epoch."""
+        epoch = samples = update = backend.as_tensor(update)
+        for phase in self._epochs.phases:
+            since = update - phase.first_step
+            epoch = ops.where(since >= 0, phase.first_epoch + since // phase.steps, epoch)
+            samples = ops.where(since >= 0, since % phase.steps * phase.size, samples)
+        return epoch, samples
+
+    def install(self, optimizer: Any) -> None:
+        # Through `vars`, since Keras would track what is set as an attribute.
+        vars(optimizer)[_ATTRIBUTE] = self
+        if self._scaling:
+            self._scale_rate(optimizer)
+        if self.larc:
+            self._clip_by_layer(optimizer, self.larc)
+
+    def _scale_rate(self, optimizer: Any) -> None:
+        apply = optimizer.apply
+
+        def apply_scaled(*arguments: Any, **options: Any) -> Any:
+            rate = self.rate(optimizer, optimizer._iterations)
+            vars(optimizer)["_get_current_learning_rate"] = lambda: rate
+            try:
+                return apply(*arguments, **options)
+            finally:
+                del vars(optimizer)["_get_current_learning_rate"]
+
+        vars(optimizer)["apply"] = apply_scaled
+
+    def _clip_by_layer(self, optimizer: Any, larc: Larc) -> None:
+        """Comes after unscaling and the optimizer's own clipping, and looks at the weights before they decay."""
+        decay, update = optimizer._apply_weight_decay, optimizer._backend_update_step
+
+        def update_clipped(gradients: Sequence[Tensor], variables: Sequence[Variable], rate: Tensor) -> None:
+            clipped = []
+            for gradient, variable in zip(gradients, variables, strict=True):
+                norms = self.whole_norms.get(id(variable)) or (norm(variable), norm(gradient))
+                clipped.append(_times(gradient, _larc_factor(larc, *norms, rate)))
+            decay(variables)
+            update(clipped, variables, rate)
+
+        vars(optimizer).update(_apply_weight_decay=lambda _: None, _backend_update_step=update_clipped)
+
+
+def tune(optimizer: Any, spec: TrainSpec, samples: int, groups: int = 1) -> None:
+    """`samples` are those of an epoch."""
+    if not (spec.lr_scaling or spec.larc):
+        return
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(optimizer, "optimizers") and not optimizer.built:
+        # A MultiOptimizer meets some of its optimizers only as it is built.
+        build = optimizer.build
+
+        def build_and_tune(variables: Sequence[Variable]) -> None:
+            del vars(optimizer)["build"]
+            build(variables)
+            tune(optimizer, spec, samples, groups)
+
+        vars(optimizer)["build"] = build_and_tune
+        return
+    tuning = Tuning(spec, samples, groups)
+    for inner in _working(optimizer):
+        needed = ["apply", "learning_rate", "_backend_apply_gradients", "_get_current_learning_rate"]
+        if own := [name for name in needed if getattr(type(inner), name) is not getattr(keras.Optimizer, name)]:
+            raise HpcdlError(
+                f"{'larc' if spec.larc else 'lr_scaling'} cannot act on {type(inner).__name__}, which has its own "
+                f"{own[0]}. It needs an optimizer that does its work in update_step"
+            )
+        tuning.install(inner)
+
+
+def tuning_of(optimizer: Any) -> Tuning | None:
+    return vars(optimizer).get(_ATTRIBUTE)
+
+
+def last_rate(optimizer: Any) -> float | None:
+    """The rate of the latest update, if there is one rate."""
+    optimizer, *others = _working(optimizer)
+    if others:
+        return None
+    update, tuning = ops.maximum(optimizer._iterations - 1, 0), tuning_of(optimizer)
+    rate = tuning.rate(optimizer, update) if tuning else _own_rate(optimizer, update)
+    return float(f"{float(ops.convert_to_numpy(rate)):.7g}")
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """Of a sparse gradient too, whose repeated rows must first be added up."""
+    whole = backend.as_tensor(backend.storage(tensor))
+    return ops.sqrt(ops.sum(ops.square(whole if whole.dtype == "float64" else ops.cast(whole, "float32"))))
+
+
+def _working(optimizer: Any) -> list[Any]:
+    """The optimizers inside those that only wrap others."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def _own_rate(optimizer: Any, update: Tensor) -> Tensor:
+    if isinstance(optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        return optimizer._learning_rate(update)
+    return optimizer.learning_rate
+
+
+def _larc_factor(larc: Larc, weight_norm: Tensor, gradient_norm: Tensor, rate: Tensor) -> Tensor:
+    trust = larc.trust_coefficient * weight_norm / (gradient_norm + larc.epsilon)
+    if larc.clip:
+        rate = ops.cast(rate, trust.dtype)
+        trust = ops.where(trust < rate, trust / rate, 1.0)
+    # A bias that starts at zero must be able to move.
+    return ops.where(ops.logical_and(weight_norm > 0, gradient_norm > 0), trust, 1.0)
+
+
+def _times(gradient: Tensor, factor: Tensor) -> Tensor:
+    factor = ops.cast(factor, gradient.dtype)
+    if backend.is_sparse(gradient):
+        return type(gradient)(gradient.values * factor, gradient.indices, gradient.dense_shape)
+    return gradient * factor

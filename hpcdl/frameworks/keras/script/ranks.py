@@ -1,0 +1,83 @@
+"""The ranks that run one script: how they stay at the same place in it, who speaks, and how they end."""
+
+import faulthandler
+import os
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import xxhash
+
+from hpcdl.frameworks.keras.script.task import EXIT_REFUSED
+from hpcdl.train.group import Group
+
+_LIBRARIES = (str(Path(__file__).parents[3]) + "/", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")), "<")
+_EXACT_IN_SUMS = 2**36
+_LEADERS_TURN = 3.0
+"""Seconds. Most failures happen on all ranks, and then the leader's words are enough."""
+
+
+class Meeting(NamedTuple):
+    alike: bool
+    """All ranks brought the same digest."""
+    flagged: bool
+    """Some rank raised the flag."""
+
+
+class Ranks:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.leads, self.size = group.leads, group.size
+        self.warnings: list[str] = []
+        self._pid = os.getpid()
+        self._stderr = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        faulthandler.enable(self._stderr)
+        if not self.leads:
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, 1)
+            os.dup2(nowhere, 2)
+
+    @property
+    def can_meet(self) -> bool:
+        """Other threads and forked workers keep no order between the ranks."""
+        return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
+
+    def meet(self, place: str, digest: int = 0, *, flag: bool = False) -> Meeting:
+        """Opens every exchange, so that ranks which took different ways are found out and do not wait for ever."""
+        own = [xxhash.xxh3_64_intdigest(place.encode()) % _EXACT_IN_SUMS, digest % _EXACT_IN_SUMS, flag]
+        places, digests, flags = self.group.sum(own)
+        if places != own[0] * self.size:
+            reached = self.group.all_gather(place)
+            other = next(rank for rank, there in enumerate(reached) if there != reached[0])
+            self.refuse(
+                f"rank 0 came to {reached[0]}, but rank {other} to {reached[other]}. Every rank must take the same "
+                "way through the script, so it must not branch on the clock, the host or the rank"
+            )
+        return Meeting(digests == own[1] * self.size, flags > 0)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            print(f"hpcdl: warning: {text}", file=sys.stderr)  # noqa: T201
+
+    def refuse(self, reason: str) -> NoReturn:
+        """No exception, since the script might catch it and carry on."""
+        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_LIBRARIES)]
+        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else sys.argv[0]
+        self.fail(f"error: {place} cannot run data-parallel: {reason}", EXIT_REFUSED)
+
+    def fail(self, last_words: str, code: int) -> NoReturn:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if not self.leads:
+                time.sleep(_LEADERS_TURN)
+            self._stderr.write(last_words and f"{last_words}\n")
+            self._stderr.flush()
+        finally:
+            # An orderly exit would wait in MPI for ranks that are waiting for this one.
+            os._exit(code)

@@ -1,0 +1,39 @@
+"""What the ranks of a script need to know of their workflow step. The supervisor imports this, so it stays light."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdl.store.atomic import read_record, write_record
+
+RUNNER = (sys.executable, "-P", "-m", "hpcdl.frameworks.keras.script")
+"""Stands in for `python`."""
+TASK_VARIABLE = "HPCDL_SCRIPT_TASK"
+EXIT_REFUSED = 2
+SUMMARY_FILE = "summary.json"
+"""In `work`."""
+OWN_CODE = "running the script"
+"""The progress outside `fit`."""
+DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0"}
+"""Python would hold back output to a pipe, and order a set of labels in another way on each rank and launch."""
+
+
+@dataclass(frozen=True)
+class ScriptTask:
+    out: Path
+    work: Path
+    """Like `out`, it outlives the launch."""
+    progress: Path
+    stop: Path
+
+    def write(self, path: Path) -> None:
+        write_record(path, {name: str(value) for name, value in vars(self).items()})
+
+    @classmethod
+    def given(cls) -> "ScriptTask | None":
+        """None under `hpcdl launch`."""
+        if TASK_VARIABLE not in os.environ:
+            return None
+        record = read_record(Path(os.environ.pop(TASK_VARIABLE))) or {}
+        return cls(**{name: Path(value) for name, value in record.items()})

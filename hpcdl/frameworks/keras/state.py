@@ -1,0 +1,136 @@
+"""Every variable that a training's future depends on, and how the ranks agree on their values."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.backend import Tensor, Variable
+from hpcdl.train.group import Group
+
+_SEED_STRIDE = 1_000_003
+
+
+def _unique(variables: Iterable[Variable]) -> list[Variable]:
+    return list({id(stored): stored for stored in map(backend.storage, variables)}.values())
+
+
+def flatten(variables: Sequence[Variable]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(np.ravel(variable.numpy()) for variable in variables)], dtype=np.float64)
+
+
+def unflatten(variables: Sequence[Variable], flat: np.ndarray) -> None:
+    start = 0
+    for variable in variables:
+        shape = tuple(variable.shape)
+        value = flat[start : start + math.prod(shape)].reshape(shape)
+        variable.assign(value.astype(backend.empty_like(variable).dtype))
+        start += value.size
+
+
+def metric_logs(model: Any) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in model.get_metrics_result().items()}
+
+
+class State:
+    def __init__(self, model: Any, used: Iterable[Variable], group: Group) -> None:
+        """`used` are the variables that the step touches, among them any that the model does not know of."""
+        self._model, self.group = model, group
+        """The ranks that hold the same variables."""
+        self.metrics = _unique(model.metrics_variables)
+        weights, optimizer = _unique(model.weights), _unique(model.optimizer.variables)
+        known = {id(variable) for variable in (*self.metrics, *weights, *optimizer)}
+        rest = [variable for variable in _unique([*model.variables, *used]) if id(variable) not in known]
+        self._random = [variable for variable in rest if "seed_generator_state" in variable.name]
+        other = [variable for variable in rest if "seed_generator_state" not in variable.name]
+        self._named = {
+            f"{kind}/{number}": variable
+            for kind, variables in (("weights", weights), ("optimizer", optimizer), ("other", other))
+            for number, variable in enumerate(variables)
+        }
+        self.shared = list(self._named.values())
+        """Those that are equal on all ranks. Metrics and random states are each rank's own."""
+
+    def whole(self) -> AbstractContextManager[None]:
+        """All ranks enter it together. The leader can use all variables in it, even those of a pipeline's stages."""
+        return nullcontext()
+
+    def holds(self, variable: Variable) -> bool:
+        return True
+
+    def everything(self) -> list[Variable]:
+        return [*self.shared, *self.metrics, *self._random]
+
+    def start(self) -> None:
+        self.broadcast(self.shared)
+        self.seed_from(self.group.broadcast(self.seeds()))
+
+    def broadcast(self, variables: Sequence[Variable]) -> None:
+        """Gives every rank the leader's values."""
+        for variable in variables if self.group.size > 1 else ():
+            value = np.asarray(variable.numpy()) if self.group.leads else backend.empty_like(variable)
+            self.group.broadcast_in_place(value)
+            if not self.group.leads:
+                variable.assign(value)
+
+    def logs(self, *, final: bool) -> dict[str, Any]:
+        """The metrics over all ranks' samples. After `final` ones the metrics must be reset before they are used."""
+        own = flatten(self.metrics)
+        unflatten(self.metrics, self.group.sum(own))
+        logs = metric_logs(self._model)
+        if not final:
+            unflatten(self.metrics, own)
+        return logs
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """On the leader, the arrays of a checkpoint. Later steps do not change them."""
+        rows = self.group.gather((flatten(self.metrics), flatten(self._random)))
+        if not self.group.leads:
+            return {}
+        metrics, random = map(np.stack, zip(*rows, strict=True))
+        return {name: backend.snapshot(v) for name, v in self._named.items()} | {"metrics": metrics, "random": random}
+
+    def by_name(self, values: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:
+        """From the ids of variables to their names in a checkpoint."""
+        return {name: values[id(variable)] for name, variable in self._named.items() if id(variable) in values}
+
+    def restore(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
+        """`arrays` are the leader's. They may come from any number of ranks."""
+        group = self.group
+        if group.leads:
+            self._check_fit(arrays, source)
+            for name, variable in self._named.items():
+                variable.assign(arrays[name])
+        self.broadcast(self.shared)
+        metrics, random = group.broadcast((arrays.get("metrics"), arrays.get("random")))
+        if len(metrics) == group.size:
+            unflatten(self.metrics, metrics[group.rank])
+            unflatten(self._random, random[group.rank])
+        else:
+            unflatten(self.metrics, metrics.sum(axis=0) if group.leads else np.zeros_like(metrics[0]))
+            self.seed_from(random[0])
+
+    def seeds(self) -> np.ndarray:
+        return flatten(self._random)
+
+    def seed_from(self, leaders: np.ndarray) -> None:
+        """The leader keeps the seeds that one process would have, and the others get their own."""
+        states = leaders.reshape(-1, 2).copy()
+        if not self.group.chief:
+            states[:, 0] = (states[:, 0] + self.group.job_rank * _SEED_STRIDE) % 2**31
+        unflatten(self._random, states.reshape(-1))
+
+    def _check_fit(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
+        needed = {name: tuple(variable.shape) for name, variable in self._named.items()}
+        needed |= {"metrics": flatten(self.metrics).shape, "random": flatten(self._random).shape}
+        found = {name: array.shape[name in ("metrics", "random") :] for name, array in arrays.items()}
+        for name in {**needed, **found}:
+            if needed.get(name) != found.get(name):
+                raise HpcdlError(
+                    f"{source} does not fit the model: {name} has shape {found.get(name)} there, but "
+                    f"{needed.get(name)} here. To train from the start, run the step with --force"
+                )
