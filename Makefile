@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
-.PHONY: install demo lint test quick bench examples
+.PHONY: install demo lint test quick bench gpu-check examples
 
 # Compiling is what pip does for a wheel. Without it, every start may compile the sources again.
 install: .venv/installed
@@ -31,6 +31,10 @@ quick: lint
 # Rewrites the table in docs/benchmarks.md, which takes hours. ONLY="name ..." reruns some.
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# Trains, resumes and predicts on this machine's GPUs, and times a step. It uses $(PYTHON) with its own PyTorch.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 # Runs the PyTorch and Horovod examples, each in an environment of its own. Needs micromamba.
 examples: install .peers/pytorch/installed .peers/horovod
