@@ -26,8 +26,8 @@ def limit(name, xla, data):
 
 def hpcdl_variants(name, folder):
     from hpcdl.train.control import StopRequest
-    from hpcdl.train.group import Group
     from hpcdl.train.loop import Training
+    from hpcdl.train.mpi_group import MpiGroup
     from hpcdl.train.task import Task
 
     def training(xla):
@@ -35,7 +35,7 @@ def hpcdl_variants(name, folder):
         spec = {"data": str(folder / name), "model": model, "args": {"name": name}, "inputs": "x", "targets": "y"}
         spec |= {"batch_size": 32 * WORLD.size, "epochs": 10**6, "xla": xla, "checkpoint_every": "1h"}
         task = Task("train", spec, folder, folder / "work", progress=folder / "progress", stop=folder / "stop")
-        made = Training(task, Group.world(), StopRequest(task.stop))
+        made = Training(task, MpiGroup.world(), StopRequest(task.stop))
         return made, made.parts.wiring.batch(next(made.parts.feed.epoch(spec["batch_size"])))
 
     chosen, batch = training("auto")

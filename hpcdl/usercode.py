@@ -18,14 +18,23 @@ _folders: set[Path] = set()
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    """The file can import the modules beside it, as it can when run as a script."""
+    """From `file.py:name` or `package.module:name`. A file can import the modules beside it, as a script can."""
     file, _, name = reference.rpartition(":")
-    module = _load_module(Path(file).absolute())
+    module = _load_module(Path(file).absolute()) if file.endswith(".py") else _import_installed(file)
     function = getattr(module, name, None)
     if not callable(function):
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise HpcdlError(f"{file} has no function '{name}'{suggest(name, functions)}")
     return function
+
+
+def _import_installed(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise HpcdlError(
+            f"{name} cannot be imported by {sys.executable}: {error}. Install it there, or name a file as file.py:name"
+        ) from None
 
 
 @cache
@@ -82,13 +91,44 @@ def with_local_imports(file: Path, roots: Sequence[Path] = ()) -> list[Path]:
     return list(found)
 
 
-def _imports_of(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+def packages_used(file: Path, name: str) -> set[str]:
+    """The installed packages that a function or class refers to, also by way of other local code. Nothing is run."""
+    definitions: dict[str, list[ast.AST]] = {}
+    packages: dict[str, set[str]] = {}
+    for module in with_local_imports(file):
+        tree = _parse(module)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                definitions.setdefault(node.name, []).append(node)
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                bound = alias.asname or alias.name.partition(".")[0]
+                packages.setdefault(bound, set()).add(package)
+                definitions.setdefault(bound, []).append(ast.Name(alias.name))
+        for node in tree.body:
+            for target in node.targets if isinstance(node, ast.Assign) else ():
+                definitions.setdefault(ast.unparse(target), []).append(node)
+    reached, unread = {name, "*"}, [name]
+    while unread:
+        nodes = [node for definition in definitions.get(unread.pop(), ()) for node in ast.walk(definition)]
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        unread += names - reached
+        reached |= names
+    return {package for name in reached for package in packages.get(name, ())}
+
+
+def _parse(file: Path) -> ast.Module:
+    """Empty for a file that is no Python: whatever runs it will say why."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.read_bytes())
+            return ast.parse(file.read_bytes())
     except (SyntaxError, ValueError, OSError):
-        return
-    for node in ast.walk(tree):
+        return ast.Module([], [])
+
+
+def _imports_of(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    for node in ast.walk(_parse(file)):
         folders, names = roots, []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]

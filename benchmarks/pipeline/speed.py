@@ -31,8 +31,8 @@ def time_variants(options):
 
     world = MPI.COMM_WORLD
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[world.rank]})
-    from hpcdl.train.group import Group
     from hpcdl.train.loop import Training
+    from hpcdl.train.mpi_group import MpiGroup
 
     def meet():
         request = world.Ibarrier()
@@ -44,7 +44,7 @@ def time_variants(options):
         folder.mkdir(exist_ok=True)
         common = {"data": str(options.folder / "data" / "out"), "model": f"{MODELS}:{options.model}", "xla": False}
         spec = common | {"inputs": "x", "targets": "y", "checkpoint_every": 10**9} | keys
-        group = Group(world if len(ranks) == 2 else MPI.COMM_SELF)
+        group = MpiGroup(world if len(ranks) == 2 else MPI.COMM_SELF)
         training = Training(Task("train", spec, folder, folder), group, StopRequest(None))
         batch = training.parts.wiring.batch(next(training.parts.feed.epoch(keys["batch_size"])))
         training.step(batch)

@@ -47,7 +47,7 @@ def copy_time(size):
 def on_rank(folder):
     from hpcdl.train import loop
     from hpcdl.train.control import Stopped, StopRequest
-    from hpcdl.train.group import Group
+    from hpcdl.train.mpi_group import MpiGroup
 
     times, may_write = [], threading.Event()
 
@@ -65,7 +65,7 @@ def on_rank(folder):
             if len(times) == EVERY * (SAVES + 2) - 1:
                 raise Stopped
 
-    group = Group.world()
+    group = MpiGroup.world()
     keys = {"inputs": "x", "targets": "y", "batch_size": 16, "checkpoint_every": EVERY}
     spec = {"data": str(folder / "run/steps/data/out"), "model": f"{folder}/model.py:build", **keys}
     training = Timed(Task("train", spec, folder, folder / f"work{group.size}"), group, StopRequest(None))

@@ -33,14 +33,15 @@ while True:
 
 
 def measure(task, port):
+    from hpcdl.train.param_server.loop import GroupTraining
+
     from hpcdl.train.control import StopRequest
-    from hpcdl.train.group import Group
+    from hpcdl.train.mpi_group import MpiGroup
     from hpcdl.train.param_server.batch_dispatcher import Turn
     from hpcdl.train.param_server.cluster_spec import ClusterSpec
     from hpcdl.train.param_server.coordinator_client import CoordinatorClient
-    from hpcdl.train.param_server.loop import GroupTraining
 
-    group = Group.world()
+    group = MpiGroup.world()
     training = GroupTraining(
         task, group, StopRequest(None), CoordinatorClient(ClusterSpec.read(task.cluster), 0, group)
     )

@@ -82,6 +82,19 @@ def _check_function(reference: str, info: ValidationInfo) -> str:
     return locate(reference) if locate else reference
 
 
+def is_installed(reference: str) -> bool:
+    """Whether it has the form `package.module:name`, and so names no file."""
+    return ".py:" not in reference and bool(re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*", reference))
+
+
+def check_callable(reference: str, info: ValidationInfo) -> str:
+    if is_installed(reference):
+        return reference
+    if ".py:" not in reference:
+        raise ValueError(f"'{reference}' should name a function as file.py:function, or as package.module:name")
+    return _check_function(reference, info)
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -103,3 +116,6 @@ Texts = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str
 
 FunctionRef = Annotated[str, AfterValidator(_check_function)]
 """`file.py:function`. The engine checks it, freezes the file, and hands a step the absolute path of the copy."""
+
+CallableRef = Annotated[str, AfterValidator(check_callable)]
+"""A `FunctionRef`, or `package.module:name` for a function or class that is installed where the step runs."""

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.errors import HpcdlError, suggest
+from hpcdl.spec.base import is_installed
 from hpcdl.spec.document import Place
 from hpcdl.spec.foreach import Item, expand
+from hpcdl.spec.framework import framework_of, misplaced_keys
 from hpcdl.spec.references import REFERENCE, BadReference, descend, texts_in
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import ConvertStep, PredictStep, RunStep, ScriptStep, SearchStep, Step, TrainStep
@@ -84,7 +86,7 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
     if isinstance(step, RunStep):
         yield from _check_run(workflow, source, step, checked)
     elif isinstance(step, TrainStep | PredictStep):
-        yield from _check_data(step, checked)
+        yield from _check_data(workflow, step, checked)
     elif isinstance(step, SearchStep):
         yield from _check_search(workflow, step, checked)
 
@@ -168,10 +170,10 @@ def _maker(path: str, checked: Checked) -> Step | None:
     return checked.steps.get(path.removeprefix("$(steps.").removesuffix(".out)")) if is_deferred(path) else None
 
 
-def _check_data(step: TrainStep | PredictStep, checked: Checked) -> Iterator[Problem]:
+def _check_data(workflow: Workflow, step: TrainStep | PredictStep, checked: Checked) -> Iterator[Problem]:
     """Compares the names that a step uses with those that the steps before it will make."""
     if isinstance(step, TrainStep):
-        yield from ((("train", key), text) for key, text in _check_training_data(step.train, checked))
+        yield from ((("train", key), text) for key, text in _check_training(workflow, step.train, checked))
         return
     maker = _maker(step.predict.model, checked)
     if isinstance(maker, ScriptStep):
@@ -183,7 +185,9 @@ def _check_data(step: TrainStep | PredictStep, checked: Checked) -> Iterator[Pro
         yield ("predict", "data"), "this is not a converted dataset"
 
 
-def _check_training_data(train: TrainSpec, checked: Checked) -> Iterator[tuple[str, str]]:
+def _check_training(workflow: Workflow, train: TrainSpec, checked: Checked) -> Iterator[tuple[str, str]]:
+    if not is_deferred(train.model):
+        yield from misplaced_keys(train, framework_of(train, workflow.folder))
     dataset = _maker(train.data, checked)
     if isinstance(dataset, TrainStep | PredictStep | SearchStep):
         yield "data", "this is not a converted dataset"
@@ -202,8 +206,8 @@ def _check_search(workflow: Workflow, step: SearchStep, checked: Checked) -> Ite
 
     parameters = cache(partial(_parameters, folder=workflow.folder))
     for train in step.search.examples:
-        yield from ((place(key), text) for key, text in _check_training_data(train, checked))
-        known = None if is_deferred(train.model) else parameters(train.model)
+        yield from ((place(key), text) for key, text in _check_training(workflow, train, checked))
+        known = None if is_deferred(train.model) or is_installed(train.model) else parameters(train.model)
         for name in train.args:
             if known is not None and name not in known:
                 yield place("args", name), f"{train.model} takes no '{name}'{suggest(name, known)}"

@@ -1,7 +1,6 @@
 """The `search` part of a step."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property
 from typing import Annotated, Any, Literal
@@ -12,11 +11,10 @@ from pydantic_core import InitErrorDetails
 from hpcdl.spec.base import Count, Model, Natural
 from hpcdl.spec.document import Place
 from hpcdl.spec.space import Axis, NoRoom, Point, Space, count_points, describe_point, example_points, with_point
-from hpcdl.spec.train import TrainSpec
+from hpcdl.spec.train import TrainSpec, more_is_better
 from hpcdl.spec.validation import problems_with
 
 MAX_TRIALS = 100_000
-_MORE_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1|fbeta|io_?u|r2|sensitivity|specificity)(_|$)")
 
 
 class Halving(Model):
@@ -79,7 +77,7 @@ class SearchSpec(Model):
             yield ("trials",), f"the grid has only {points:,} points"
         elif self.count > MAX_TRIALS:
             yield ("space",), f"the grid's {points:,} points are more than the limit of {MAX_TRIALS:,} trials"
-        if self.goal is None and _MORE_IS_BETTER.search(self.metric) and not self.metric.endswith("loss"):
+        if self.goal is None and more_is_better(self.metric):
             yield ("metric",), f"the default goal is the least {self.metric}; add goal: max, or goal: min"
         if self.halving and self.halving.first and not self.rungs:
             yield ("halving", "first"), "no trial has more epochs than that, so none would be stopped"

@@ -1,11 +1,13 @@
 """The `train` and `predict` parts of a step."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PlainSerializer, PlainValidator, ValidationInfo, WithJsonSchema, field_validator
 
-from hpcdl.spec.base import Count, FunctionRef, Model, Natural, parse_duration
+from hpcdl.spec.base import CallableRef, Count, FunctionRef, Model, Natural, parse_duration
 from hpcdl.spec.large_batches import BatchSize, Larc, RateScaling
+from hpcdl.spec.pytorch import Losses, LossWeight, Metrics, OptimizerKey
 
 
 def _check_fields(value: Any) -> Any:
@@ -75,13 +77,49 @@ _OPTION_IS_FOR: dict[str, tuple[str, ...]] = {
 _DEFAULT_PERIOD = 4
 
 
+_MORE_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1|fbeta|io_?u|r2|sensitivity|specificity)(_|$)")
+
+
+def more_is_better(metric: str) -> bool:
+    """Judged by the metric's name."""
+    return bool(_MORE_IS_BETTER.search(metric)) and not metric.endswith("loss")
+
+
+class EarlyStoppingSpec(Model):
+    metric: str = Field(default="val_loss", description="A key of metrics.jsonl.")
+    patience: Count = Field(default=5, description="Training ends after so many epochs without a better value.")
+    goal: Literal["min", "max"] | None = Field(default=None, description="Default: max for accuracy and the like.")
+    min_delta: float = Field(default=0, ge=0, allow_inf_nan=False, description="A smaller gain is none.")
+
+
 class TrainSpec(Model):
     data: str = Field(description="A converted dataset.")
-    model: FunctionRef = Field(description="file.py:function that returns a compiled Keras 3 model.")
+    model: CallableRef = Field(
+        description="file.py:name or package.module:name. It returns a torch.nn.Module, or a compiled Keras 3 model."
+    )
+    framework: Literal["keras", "torch"] | None = Field(default=None, description="Default: told from the model.")
     args: dict[str, JsonValue] = Field(default={}, description="Keyword arguments of the model's function.")
-    inputs: Fields = Field(description="The fields that the model is called with.")
+    inputs: Fields | None = Field(
+        default=None, description="The fields that the model is called with. Only a training_step can do without."
+    )
     targets: Fields | None = Field(default=None, description="The fields that the loss compares its outputs with.")
     weights: Fields | None = Field(default=None, description="The fields that hold sample weights.")
+    loss: Losses | None = Field(
+        default=None, description="PyTorch: a name or file.py:function, or one for each target."
+    )
+    loss_weights: list[LossWeight] | dict[str, LossWeight] | None = Field(
+        default=None, description="PyTorch: the factor of each target's loss."
+    )
+    optimizer: OptimizerKey | None = Field(default=None, description="PyTorch: its name and arguments. Default: Adam.")
+    metrics: Metrics | None = Field(default=None, description="PyTorch: names or file.py:function, also by target.")
+    clip_norm: float | None = Field(
+        default=None, gt=0, allow_inf_nan=False, description="PyTorch: the largest norm of the whole batch's gradient."
+    )
+    compile: bool = Field(default=False, description="PyTorch: use torch.compile.")
+    early_stopping: EarlyStoppingSpec | None = Field(
+        default=None, description="Ends the training when a metric stops improving, and keeps the best epoch's weights."
+    )
+    device: Literal["auto", "cpu"] = Field(default="auto", description="cpu leaves the rank's GPU unused.")
     epochs: Count = 1
     seed: Annotated[Natural, Field(lt=2**32)] = 0
     shuffle: bool = True
@@ -95,7 +133,7 @@ class TrainSpec(Model):
     )
     larc: bool | Larc = Field(default=False, description="Layer-wise adaptive rate clipping.")
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] | None = Field(
-        default=None, description="Keras's dtype policy while the model is built."
+        default=None, description="Keras's dtype policy, or PyTorch's autocast."
     )
     partitions: Count | list[str] = Field(
         default=1, description="Pipeline stages in a replica, or the first layer of each stage after the first."
@@ -119,7 +157,7 @@ class TrainSpec(Model):
     callbacks: FunctionRef | None = Field(default=None, description="file.py:function that returns Keras callbacks.")
     augment: FunctionRef | None = Field(default=None, description="file.py:function, (sample, rng) -> sample.")
     init: str | None = Field(
-        default=None, description="Weights to start from: a .keras or .weights.h5 file, or a train step's output."
+        default=None, description="Weights to start from: a train step's output, or a .pt, .keras or .weights.h5 file."
     )
     xla: Xla = "auto"
     checkpoint_every: Interval = "auto"

@@ -45,7 +45,8 @@ class OnRanks(Kind[S]):
         arrange: Callable[[Path], ClusterSpec | None],
     ) -> tuple[Path, str]:
         """`arrange` places the ranks, anew for each launch."""
-        spec |= {key: str(self.path(spec[key])) for key in ("data", "init", "model") if spec.get(key)}
+        paths = ("data", "init") if kind == "train" else ("data", "model")
+        spec |= {key: str(self.path(spec[key])) for key in paths if spec.get(key)}
         folders = job.folders
         out = folders.new_out()
         folders.version.work.mkdir(exist_ok=True)

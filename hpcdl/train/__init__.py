@@ -1,1 +1,1 @@
-"""Training and prediction on MPI ranks."""
+"""Training and prediction on ranks, for any framework."""

@@ -14,7 +14,7 @@ def main() -> int:
         raise HpcdlError("usage: python -m hpcdl.train TASK.json")
     task = Task.read(Path(sys.argv[1]))
     stop = StopRequest(task.stop)
-    from hpcdl.train.launch import perform  # starts MPI, which takes long enough for a signal to come first
+    from hpcdl.train.launch import perform  # takes long enough for a signal to come first
 
     return perform(task, stop)
 

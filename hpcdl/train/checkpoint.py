@@ -17,13 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
 import xxhash
 
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.store.atomic import FORMAT, read_record, sync, write_record
+from hpcdl.train import narrow
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ def read(path: Path, *, lazily: bool = False) -> Checkpoint:
         raise Damaged(path, "its arrays do not match their checksum")
     arrays: dict[str, Any] = {}
     for name, entry in content["arrays"].items():
-        stored = _Stored(files(path)[0], entry["offset"], np.dtype(entry["dtype"]), tuple(entry["shape"]))
+        stored = _Stored(files(path)[0], entry["offset"], narrow.dtype_named(entry["dtype"]), tuple(entry["shape"]))
         arrays[name] = stored if lazily and name.startswith(("weights/", "optimizer/")) else np.asarray(stored)
     return Checkpoint(Position(content["epoch"], content["step"]), content["state"], arrays)
 

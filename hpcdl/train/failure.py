@@ -19,7 +19,15 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class NotFinite(HpcdlError):
-    """A loss or a weight has turned NaN or infinite."""
+    """A loss has turned NaN or infinite. All ranks of the group raise it."""
+
+
+class WeightsNotFinite(NotFinite):
+    """A weight has turned NaN or infinite. Only the rank that writes checkpoints finds that out."""
+
+
+class LostPeer(HpcdlError):
+    """A collective has failed, as it does when another rank dies."""
 
 
 def guarded(main: Callable[[], int]) -> int:
@@ -51,7 +59,7 @@ def exit_code(error: BaseException) -> int:
         if getattr(cause, "errno", None) in _FULL or any(f"errno = {number}," in str(cause) for number in _FULL):
             return EXIT_DISK_FULL
         cause = cause.__cause__ or cause.__context__
-    if type(error).__module__ == "mpi4py.MPI":
+    if type(error).__module__ == "mpi4py.MPI" or isinstance(error, LostPeer):
         return EXIT_LOST_PEER
     return EXIT_NOT_FINITE if isinstance(error, NotFinite) else 1
 

@@ -4,33 +4,39 @@ import logging
 import os
 import warnings
 
+from hpcdl.spec.framework import framework_of
+from hpcdl.spec.train import TrainSpec
 from hpcdl.train.control import Stopped, StopRequest
-from hpcdl.train.group import Group
+from hpcdl.train.framework import load_framework
+from hpcdl.train.learner import Setup
+from hpcdl.train.loop import Training
+from hpcdl.train.outputs import read_card
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
+from hpcdl.train.predict import Prediction
 from hpcdl.train.task import EXIT_STOPPED, Task
 
 
 def perform(task: Task, stop: StopRequest) -> int:
     """The exit code, which is the same on all ranks."""
-    stop.listen()
+    spec = TrainSpec.model_validate(task.spec) if task.kind == "train" else None
+    framework = load_framework(framework_of(spec) if spec else read_card(task.spec["model"])["framework"])
     cluster = ClusterSpec.read(task.cluster) if task.cluster else None
     number = int(os.environ[GROUP_VARIABLE]) if cluster else 0
-    group = Group.world(cluster.ranks_of(number).start, sum(cluster.group_sizes)) if cluster else Group.world()
+    group = framework.world(cluster.ranks_of(number).start, sum(cluster.group_sizes)) if cluster else framework.world()
+    stop.listen()
     logging.getLogger("hpcdl").setLevel(logging.INFO if group.chief else logging.ERROR)
-    # Loaded only now, so that a launcher that does not match MPI is reported without waiting for TensorFlow.
-    from hpcdl.train.loop import Training
-    from hpcdl.train.predict import Prediction
-
     if not group.chief:
         warnings.simplefilter("ignore")
     code = 0
     try:
-        if cluster:
-            from hpcdl.train.param_server.member import take_part
+        if not spec:
+            Prediction(framework, task, group, stop).run()
+        elif cluster:
+            from hpcdl.train.param_server.member import take_part  # a single group does without ZeroMQ
 
-            take_part(task, group, stop, cluster, number)
+            take_part(framework, Setup(spec, task, group, cluster.groups), stop, cluster, number)
         else:
-            (Training if task.kind == "train" else Prediction)(task, group, stop).run()
+            Training.in_one_group(framework, Setup(spec, task, group), stop).run()
     except Stopped:
         code = EXIT_STOPPED
     # No rank may leave before the leader's files are whole, since the supervisor acts on the first exit.

@@ -1,315 +1,257 @@
-"""The loop that every strategy shares: Keras's `fit`, with ranks that agree on when to save and when to stop."""
+"""The one training loop: epochs, validation and checkpoints, with ranks that agree on when to save and to stop."""
 
 import logging
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
-from hpcdl.data.feed import Feed, Share
+from hpcdl.data.feed import Feed
 from hpcdl.faults import fault_point
-from hpcdl.frameworks.keras import backend, precision, scaling
-from hpcdl.frameworks.keras.callbacks import Callbacks
-from hpcdl.frameworks.keras.pipeline import prepare as pipeline
-from hpcdl.frameworks.keras.prepare import prepare
-from hpcdl.frameworks.keras.replica import Batch
-from hpcdl.spec.train import TrainSpec
-from hpcdl.train import checkpoint, outputs, plain
+from hpcdl.train import checkpoint, early_stopping, outputs, plain
+from hpcdl.train.batches import AllBatches, BatchSource
 from hpcdl.train.checkpoint import Checkpoint, Position
-from hpcdl.train.clock import Clock
-from hpcdl.train.control import Progress, Stopped, StopRequest
-from hpcdl.train.epochs import Epochs
+from hpcdl.train.context import CHIEFS_ARRAYS, Context, LoopState
+from hpcdl.train.control import Stopped, StopRequest
 from hpcdl.train.failure import NotFinite
-from hpcdl.train.group import Group
-from hpcdl.train.saver import Saver
-from hpcdl.train.strategies.base import Setting, Strategy
+from hpcdl.train.framework import Framework
+from hpcdl.train.learner import WEIGHTS, LoadedBatch, Setup
+from hpcdl.train.strategies.base import Strategy
 from hpcdl.train.strategies.sync import Sync
-from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class LoopState:
-    """What a checkpoint holds of the loop itself."""
-
-    history: list[dict[str, Any]] = field(default_factory=list)
-    """The lines of metrics.jsonl. Only the leader's are complete."""
-    seconds: float = 0.0
-    """Spent on the steps of the unfinished epoch."""
-    times: dict[str, float] = field(default_factory=dict)
-    """The same by what they went to, as far as the clock has been read."""
-    samples: int = 0
-    ended: bool = False
-    """A callback has stopped the training for good."""
-    groups: list[dict[str, int]] = field(default_factory=list)
-    """In a training across groups, what each has done in the unfinished epoch."""
+_SMALLEST_LOSS_SCALE = 2.0**-24
 
 
 class Training:
-    """With one group. `across.loop` overrides what differs with several."""
-
-    strategy: Strategy
-    _groups = 1
-
-    def __init__(self, task: Task, group: Group, stop: StopRequest) -> None:
-        self._task, self._group, self._stop = task, group, stop
-        self._spec = spec = TrainSpec.model_validate(task.spec)
-        self._folders = [work / checkpoint.FOLDER for work in (task.work, *task.earlier)]
-        found = checkpoint.latest(self._folders, spec.epochs, lazily=spec.stages > 1) if group.chief else None
-        position, saved = self._broadcast([found[1].position, found[1].state] if found else [Position(), {}])
-        self._saved_at = self._position = Position(*position)
-        self._loop_state = LoopState(**saved.get("course", {}))
-
-        if spec.stages > 1:
-            parts = pipeline.prepare(spec, group, task, saved, self._groups)
-        else:
-            parts = prepare(spec, group, saved.get("xla") if spec.xla == "auto" else spec.xla, self._groups)
-        self.parts = parts
-        self._model, self._state = parts.replica.model, parts.state
-        self._epochs, self._clock = Epochs(spec, len(parts.dataset)), Clock(group)
-        self._callbacks = Callbacks(spec, self._model, parts.state, group)
-        watched = any("batch" in hook for hook in self._callbacks.hooks)
-        self._start_strategy(Setting(spec, parts.state.group, parts.replica, task.gpu_aware_mpi, watched))
-        self._open_records()
-        self._has_validated = False
+    def __init__(self, context: Context, batches: BatchSource, strategy: Strategy, stop: StopRequest) -> None:
+        self.context, self.batches, self.strategy, self._stop = context, batches, strategy, stop
+        self._spec, self._group, self._learner = context.spec, context.group, context.learner
+        self._callbacks = context.learner.callbacks
+        self._has_validated, self._met_at = False, context.steps_done
+        log.info("training on %s", self._learner.device)
+        for warning in self._learner.warnings:
+            log.warning(warning)
 
         # Callbacks begin on the untrained model, as they did the first time, and only then is the state put back.
-        self._callbacks.attach(spec.epochs, self._steps, resuming=bool(saved))
+        self._callbacks.attach(self._spec.epochs, context.steps, resuming=context.resumes)
         self._notify("on_train_begin", {})
         self._callbacks.mark_start()
-        if saved:
-            self._restore(found)
+        if context.resumes:
+            self._restore()
 
-    @property
-    def _batch_size(self) -> int:
-        return self._epochs.phase(self._position.epoch).size
-
-    @property
-    def _steps(self) -> int:
-        """In the present epoch."""
-        return self._epochs.phase(self._position.epoch).steps
+    @classmethod
+    def in_one_group(cls, framework: Framework, setup: Setup, stop: StopRequest) -> "Training":
+        context = Context(framework, setup, setup.group.broadcast)
+        return cls(context, AllBatches(context), Sync(context), stop)
 
     def run(self) -> None:
-        epochs = self._spec.epochs
-        while self._position.epoch < epochs and not self._loop_state.ended:
-            self._epoch(self._position.epoch)
-            if self._position.epoch < epochs and not self._loop_state.ended:
-                self._save_or_stop(*self._agree(0.0, None)[1:])
+        context = self.context
+        while self._has_epochs_left:
+            self._epoch(context.position.epoch)
+            if self._has_epochs_left:
+                self._save_or_stop(context.steps_done)
         # Saved before the finishing touches, so that a longer training can go on from here.
         self._save()
-        self._saver.wait()
-        self.strategy.settle_with_optimizer()
-        self.parts.replica.finalize()
-        self.strategy.adopt()
-        self._notify("on_train_end", outputs.metrics_of(self._loop_state.history[-1]))
+        context.saver.wait()
+        self.strategy.settle(with_optimizer=True)
+        self._learner.finalize()
+        self._notify("on_train_end", outputs.metrics_of(context.loop.history[-1]))
         if self._group.chief:
-            self._progress.expect("saving")
-            self._saver.publish(self._task.out / checkpoint.FOLDER)
-        with self._state.whole():
+            context.progress.expect("saving")
+            context.saver.publish(context.task.out / checkpoint.FOLDER)
+        with self._learner.variables.whole():
             if self._group.chief:
-                outputs.write_trained(self._task.out, self._spec, self.parts, self._loop_state.history)
+                outputs.write_trained(context)
 
-    def step(self, batch: Batch) -> None:
-        save, stop = self._learn(batch)
-        if not self._model.stop_training:
-            self._save_or_stop(save, stop)
-
-    def _broadcast(self, value: Any) -> Any:
-        """The chief's plain value, on every rank."""
-        return self._group.broadcast(value)
-
-    def _open_records(self) -> None:
-        task, spec = self._task, self._spec
-        self._progress = Progress(task.progress if self._group.chief else None, self._epochs.steps_before(spec.epochs))
-        self._saver = Saver(self._folders[0], spec.checkpoint_every, task.failure_interval, self._progress)
-
-    def _start_strategy(self, setting: Setting) -> None:
-        self.strategy = Sync(setting)
-        self.strategy.adopt()
-
-    def _learn(self, batch: Batch) -> tuple[bool, bool]:
-        """One step. Returns whether a checkpoint is due, and whether a rank was told to stop."""
-        epoch, step = self._position
-        number = self._epochs.steps_before(epoch) + step + 1
+    def step(self, batch: LoadedBatch) -> None:
+        context = self.context
+        (epoch, step), number = context.position, context.steps_done + 1
         started, talked = time.perf_counter(), self._group.seconds
         fault_point("train.step", step=number, rank=self._group.job_rank)
         self._notify("on_train_batch_begin", step, {})
-        loss, save, stop = self._agree(self.strategy.step(batch), number)
-        if trouble := precision.failure(self._model.optimizer, loss):
+        own_loss = self.strategy.step(batch)
+        context.position = Position(epoch, step + 1)
+        loss, *wishes = self._group.sum([own_loss, *self._wishes(self._met_at)])
+        if trouble := _divergence(loss, self._learner.loss_scale):
             raise NotFinite(
                 f"{trouble} in step {step + 1} of epoch {epoch + 1}. No checkpoint was overwritten. "
                 "Look for NaN or unnormalized values in the data, or lower the learning rate"
             )
-        self._position = Position(epoch, step + 1)
         if "on_train_batch_end" in self._callbacks.hooks:
-            self._notify("on_train_batch_end", step, self._state.logs(final=False))
-        self._loop_state.samples += batch.total
+            self._notify("on_train_batch_end", step, self._learner.metrics(final=False))
+        if any(wishes) or self._callbacks.stop_training:
+            self.batches.pause()
         seconds = time.perf_counter() - started
-        self._loop_state.seconds += seconds
-        self._clock.add_step(seconds, self._group.seconds - talked)
-        self._progress.show(
-            f"epoch {epoch + 1}/{self._spec.epochs} step {step + 1}/{self._steps} loss {loss:.4g}", number
-        )
-        return save, stop
+        context.loop.samples += batch.total
+        context.loop.seconds += seconds
+        context.clock.add_step(seconds, self._group.seconds - talked)
+        text = f"epoch {epoch + 1}/{self._spec.epochs} step {step + 1}/{context.steps} loss {loss:.4g}"
+        context.progress.show(text, number)
 
-    def _train(self, epoch: int) -> None:
-        """The steps that are left of the epoch."""
-        spec, asked = self._spec, time.perf_counter()
-        for share in self.parts.feed.epoch(
-            self._batch_size, seed=spec.seed, epoch=epoch, shuffle=spec.shuffle, start=self._position.step
-        ):
-            batch = self.parts.wiring.batch(share)
-            seconds = time.perf_counter() - asked
-            self._loop_state.seconds += seconds
-            self._clock.add("data", seconds)
-            self.step(batch)
-            if self._model.stop_training:
-                break
-            asked = time.perf_counter()
+    @property
+    def _has_epochs_left(self) -> bool:
+        return self.context.position.epoch < self._spec.epochs and not self.context.loop.ended
 
     def _epoch(self, epoch: int) -> None:
-        spec, loop_state = self._spec, self._loop_state
-        if epoch and self._epochs.phase(epoch).first_epoch == epoch:
-            self._callbacks.count_steps(self._steps)
+        context, learner = self.context, self._learner
+        if epoch and context.epochs.phase(epoch).first_epoch == epoch:
+            self._callbacks.count_steps(context.steps)
             self._has_validated = False
-            self._progress.expect("compiling")  # for the new size of batch
-        if not self._position.step:
-            self._model.reset_metrics()
+            context.progress.expect("compiling")  # for the new size of batch
+        learner.begin(context.position, training=True)
+        if not context.position.step:
             self._notify("on_epoch_begin", epoch, {})
-        self._clock.take({})  # what validation has added
-        self._train(epoch)
-        trained, loop_state.times = time.perf_counter(), self._clock.take(loop_state.times)
-        logs, settings = self._final_logs(), self._settings_in_use()
-        if logs["loss"] == 0 and precision.has_only_overflowed(self._model):
-            logs = dict.fromkeys(logs, math.nan)
-        if self.parts.validation:
-            logs |= {f"val_{name}": value for name, value in self._validate(self.parts.validation, epoch).items()}
+        context.clock.take({})  # what validation has added
+        while context.position.step < context.steps and not self._callbacks.stop_training:
+            self._met_at = context.steps_done
+            for batch in self.batches.training():
+                self.step(batch)
+            if not self._callbacks.stop_training:
+                self._save_or_stop(self._met_at)
+        trained, context.loop.times = time.perf_counter(), context.clock.take(context.loop.times)
+        logs, settings = self._final_metrics(), self._settings_in_use()
+        if learner.data.validation:
+            logs |= self._validate(learner.data.validation, epoch)
         self._notify("on_epoch_end", epoch, logs)
-        seconds = loop_state.seconds + time.perf_counter() - trained
+        seconds = context.loop.seconds + time.perf_counter() - trained
         line = {"epoch": epoch + 1, **plain.finite(logs | settings), "seconds": round(seconds, 4)}
-        line |= self._epoch_figures()
-        self._loop_state = LoopState([*loop_state.history, line], ended=bool(self._model.stop_training))
-        self._position = Position(epoch + 1, 0)
+        history = [*context.loop.history, line | (self._epoch_figures() if self._group.chief else {})]
+        is_over = self._keep_the_best(history)
+        context.loop = LoopState(history, ended=is_over or bool(self._callbacks.stop_training))
+        context.position = Position(epoch + 1, 0)
         if self._group.chief:
-            text = outputs.describe(line, spec.epochs)
+            text = outputs.describe(line, self._spec.epochs)
             log.info("%s (%.1f s)", text, seconds)
-            self._progress.show(text, self._epochs.steps_before(epoch + 1), now=True)
-            outputs.append_metrics(self._task.out, self._loop_state.history)
-            self._stop.after_epoch(self._loop_state.history)
+            context.progress.show(text, context.steps_done, now=True)
+            outputs.append_metrics(context.task.out, history)
+            self._stop.after_epoch(history)
+        self.strategy.end_epoch()
+
+    def _final_metrics(self) -> dict[str, Any]:
+        return dict(self.strategy.from_chief(self._learner.metrics(final=True)))
 
     def _settings_in_use(self) -> dict[str, Any]:
         """In the epoch's last update, before callbacks set those of the next."""
-        self.strategy.fetch_optimizer(only_scalars=True)
-        optimizer = self._model.optimizer
-        rate, scale = scaling.last_rate(optimizer), precision.scale_of(optimizer)
-        settings = {"learning_rate": rate, "batch_size": self._batch_size, "loss_scale": scale}
+        self.strategy.fetch_optimizer(only_settings=True)
+        rate, scale = self._learner.learning_rate(), self._learner.loss_scale
+        settings = {"learning_rate": rate, "batch_size": self.context.batch_size, "loss_scale": scale}
         return {name: value for name, value in settings.items() if value is not None}
 
     def _epoch_figures(self) -> dict[str, Any]:
-        speed = self._loop_state.samples / self._loop_state.seconds
+        loop = self.context.loop
+        speed = loop.samples / loop.seconds
         figures = {"samples_per_second": round(speed, 2)}
-        if self.parts.flop:
-            figures["flop_per_second"] = round(speed * self.parts.flop)
-        return figures | {f"{kind}_seconds": round(spent, 4) for kind, spent in self._loop_state.times.items()}
-
-    def _final_logs(self) -> dict[str, Any]:
-        return self._state.logs(final=True)
-
-    def _validation_shares(self, feed: Feed) -> Iterator[tuple[int, Share]]:
-        for step, share in enumerate(feed.epoch(self._batch_size, shuffle=False)):
-            yield step, share
-            if self._model.stop_evaluating:
-                break
+        if self._learner.flop:
+            figures["flop_per_second"] = round(speed * self._learner.flop)
+        figures |= {f"{kind}_seconds": round(spent, 4) for kind, spent in loop.times.items()}
+        return figures | self.batches.figures()
 
     def _validate(self, feed: Feed, epoch: int) -> dict[str, Any]:
+        context, learner = self.context, self._learner
         self.strategy.settle()
         if not self._has_validated:
             self._has_validated = True
-            self._progress.expect("compiling")
-        self._model.stop_evaluating = False
+            context.progress.expect("compiling")
+        self._callbacks.stop_evaluating = False
         self._notify("on_test_begin", {})
-        self._model.reset_metrics()
-        steps = feed.steps(self._batch_size)
-        for step, share in self._validation_shares(feed):
+        learner.begin(Position(epoch), training=False)
+        steps = feed.steps(context.batch_size)
+        for step, batch in self.batches.validation(feed):
             self._notify("on_test_batch_begin", step, {})
-            self.parts.replica.evaluate(self.parts.wiring.batch(share))
+            learner.evaluate(batch, Position(epoch, step))
             if "on_test_batch_end" in self._callbacks.hooks:
-                self._notify("on_test_batch_end", step, self._state.logs(final=False))
+                self._notify("on_test_batch_end", step, _without_val(learner.metrics(final=False)))
+            if self._callbacks.stop_evaluating:
+                self.batches.pause()
             text = f"epoch {epoch + 1}/{self._spec.epochs} validation {step + 1}/{steps}"
-            self._progress.show(text, self._epochs.steps_before(epoch + 1))
-        logs = self._final_logs()
-        if not math.isfinite(logs["loss"]):
+            context.progress.show(text, context.epochs.steps_before(epoch + 1))
+        logs = self._final_metrics()
+        if not math.isfinite(logs.get("val_loss", 0)):
             raise NotFinite(
-                f"val_loss is {logs['loss']} after epoch {epoch + 1}. No checkpoint was overwritten. "
+                f"val_loss is {logs['val_loss']} after epoch {epoch + 1}. No checkpoint was overwritten. "
                 "Look for NaN or unnormalized values in the val split, or lower the learning rate"
             )
-        self._notify("on_test_end", logs)
-        return logs
+        if "on_test_end" not in self._callbacks.hooks:
+            return logs
+        self._notify("on_test_end", seen := _without_val(logs))
+        return {f"val_{name}": value for name, value in seen.items()}  # with what the callbacks have added
+
+    def _keep_the_best(self, history: list[dict[str, Any]]) -> bool:
+        """Under `early_stopping`, notes the weights of a best epoch. Returns whether the training is over."""
+        spec, variables, chief = self._spec.early_stopping, self._learner.variables, self._group.chief
+        if not spec:
+            return False
+        best = self.strategy.from_chief(early_stopping.best_epoch(spec, history) if chief else None)
+        if best == len(history):
+            self.strategy.settle()
+            with variables.whole():
+                if chief:
+                    self.context.best_weights = variables.read(n for n in variables.shapes() if n.startswith(WEIGHTS))
+        elif len(history) - best >= spec.patience:
+            log.info("%s has not improved for %d epochs, so the training ends", spec.metric, spec.patience)
+        return bool(len(history) - best >= spec.patience)
 
     def _notify(self, hook: str, *arguments: Any) -> None:
         if hook in self._callbacks.hooks:
-            self.strategy.settle()
-            self._callbacks.call(hook, *arguments)
-            self.strategy.adopt()
+            self.strategy.call(hook, *arguments)
 
-    def _agree(self, loss: float, step: int | None) -> tuple[float, bool, bool]:
-        """The batch's loss, whether the leader finds a checkpoint due, and whether any rank was told to stop."""
-        due, asked = self._group.chief and self._checkpoint_due(step), self._stop.asked(leader=self._group.leads)
-        loss, save, stop = self._group.sum([loss, due, asked])
-        return loss, bool(save), bool(stop)
+    def _wishes(self, since: int) -> tuple[bool, bool]:
+        """Whether this rank finds a checkpoint due after the steps from `since` on, and whether it was told to stop."""
+        due = self._group.chief and self.context.saver.due(since, self.context.steps_done)
+        return due, self._stop.asked(leader=self._group.leads)
 
-    def _checkpoint_due(self, step: int | None) -> bool:
-        return self._saver.due(step)
-
-    def _save_or_stop(self, save: bool, stop: bool) -> None:
+    def _save_or_stop(self, since: int) -> None:
+        save, stop = self.strategy.agree(*map(bool, self._group.sum(self._wishes(since))))
         if save or stop:
             self._save()
         if stop:
-            self._saver.wait()
-            log.info("stopped as asked, with a checkpoint after %s", self._describe_position())
+            self.context.saver.wait()
+            log.info("stopped as asked, with a checkpoint after %s", self.context.describe_position())
             raise Stopped
 
     def _save(self) -> None:
-        if self._saved_at == self._position:
+        context, learner = self.context, self._learner
+        if context.saved_at == context.position:
             return
-        started, self._saved_at = time.perf_counter(), self._position
-        gathered = self.strategy.gather()
-        if self._position.step:
-            self._loop_state.times = self._clock.take(self._loop_state.times)
-        arrays = self._state.snapshot() | self._state.by_name(gathered) | self.strategy.snapshot()
-        with self._state.whole():
-            if not self._group.chief:
-                return
-            self._saver.wait()  # or there would be two copies
-            arrays = {name: backend.detached(value) for name, value in arrays.items()}
-            callbacks, their_arrays = self._callbacks.snapshot()
-            state = {
-                "course": asdict(self._loop_state),
-                "callbacks": callbacks,
-                "xla": self.parts.replica.mode == "xla",
-                "cuts": self.parts.cuts,
-                "only_for_epochs": self._spec.epochs if self._callbacks.know_the_length else None,
-            }
-            self._saver.save(Checkpoint(self._position, state, arrays | their_arrays), time.perf_counter() - started)
-            if self.parts.cuts:
-                self._saver.wait()  # a stage has no room for a second copy, so its variables are written as they are
+        started, context.saved_at = time.perf_counter(), context.position
+        self.strategy.settle(with_optimizer=True)
+        if context.position.step:
+            context.loop.times = context.clock.take(context.loop.times)
+        if not self.strategy.has_chief:
+            return
+        context.saver.wait()  # or there would be two copies
+        arrays = learner.state_dict()
+        with learner.variables.whole():
+            if self._group.chief:
+                state, chiefs_arrays = context.chiefs_state()
+                state |= {"course": asdict(context.loop), **learner.choices}
+                saved = Checkpoint(context.position, state, arrays | chiefs_arrays)
+                context.saver.save(saved, time.perf_counter() - started)
+                if self._spec.stages > 1:
+                    context.saver.wait()  # a stage has no room for a copy, so its variables are written as they are
 
-    def _restore(self, found: tuple[Path, Checkpoint] | None) -> None:
-        """Only the leader has `found`."""
+    def _restore(self) -> None:
+        context = self.context
+        found, context.found = context.found, None
         source, arrays = (str(found[0]), found[1].arrays) if found else ("", {})
-        self._state.restore(
-            {name: a for name, a in arrays.items() if not name.startswith(("callbacks/", "lag/"))}, source
-        )
-        self.strategy.restore({name: array for name, array in arrays.items() if name.startswith("lag/")})
-        self.strategy.adopt()
+        if self.strategy.has_chief:
+            self._learner.load_state_dict({n: a for n, a in arrays.items() if not n.startswith(CHIEFS_ARRAYS)}, source)
         if found:
-            self._callbacks.restore(found[1].state, arrays, source)
-            self._saver.whole = [found[0]]
-            log.info("resuming after %s, from %s", self._describe_position(), source)
+            context.restore_chiefs_state(found[1].state, arrays, source)
+            context.saver.whole = [found[0]]
+            log.info("resuming after %s, from %s", context.describe_position(), source)
+        self.strategy.after_restore()
 
-    def _describe_position(self) -> str:
-        epoch, step = self._position
-        return f"step {step} of epoch {epoch + 1}" if step else f"epoch {epoch}"
+
+def _without_val(logs: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("val_"): value for name, value in logs.items()}
+
+
+def _divergence(loss: float, scale: float | None) -> str | None:
+    """What is wrong after a step, if anything. Overflows halve the loss scale, which tells rare ones from the rest."""
+    if not math.isfinite(loss) and (scale is None or scale < 1):
+        return f"the loss is {loss}"
+    is_hopeless = scale is not None and scale < _SMALLEST_LOSS_SCALE
+    return "the gradients are not finite at any loss scale" if is_hopeless else None

@@ -1,23 +1,26 @@
 """What a finished training leaves in its `out`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from hpcdl.data.dataset import open_dataset
-from hpcdl.frameworks.keras import losses
-from hpcdl.frameworks.keras.backend import keras
-from hpcdl.frameworks.keras.model import MODEL_FILE
-from hpcdl.frameworks.keras.prepare import Prepared
-from hpcdl.spec.train import TrainSpec, field_names
-from hpcdl.store.atomic import replacing, sync, write_record
+from hpcdl.errors import HpcdlError
+from hpcdl.spec.framework import framework_of
+from hpcdl.spec.train import field_names
+from hpcdl.store.atomic import read_record, replacing, write_record
+from hpcdl.train import early_stopping
+from hpcdl.train.context import Context
+
+log = logging.getLogger(__name__)
 
 CARD_FILE = "model.json"
 """How the model was connected to its data. `predict` reads it."""
 METRICS_FILE = "metrics.jsonl"
-_NOT_METRICS = {
+NOT_METRICS = {
     *("epoch", "learning_rate", "batch_size", "loss_scale", "staleness_mean", "staleness_max", "group_samples"),
     *("seconds", "samples_per_second", "flop_per_second"),
     *("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds"),
@@ -25,7 +28,7 @@ _NOT_METRICS = {
 
 
 def metrics_of(line: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in line.items() if name not in _NOT_METRICS}
+    return {name: value for name, value in line.items() if name not in NOT_METRICS}
 
 
 def describe(line: dict[str, Any], epochs: int) -> str:
@@ -46,26 +49,39 @@ def code_digest(reference: str) -> str | None:
     return xxhash.xxh3_128(file.read_bytes()).hexdigest() if file.is_file() else None
 
 
-def write_trained(out: Path, spec: TrainSpec, parts: Prepared, history: list[dict[str, Any]]) -> None:
-    model, dataset = parts.replica.model, parts.dataset
-    parts.replica.save(out / MODEL_FILE)
-    sync(out / MODEL_FILE)
-    with replacing(out / METRICS_FILE) as temporary:
-        temporary.write_text("".join(json.dumps(line) + "\n" for line in history))
-    stored = open_dataset(dataset.path, raw=True)
-    rules = losses.class_rules(model)
-    targets = keras.tree.flatten_with_path(parts.wiring.targets) if spec.targets else []
+def read_card(folder: str) -> dict[str, Any]:
+    """Of a train step's output."""
+    card = read_record(Path(folder) / CARD_FILE)
+    if card is None:
+        raise HpcdlError(f"model: {folder} is not the output of a train step: it has no {CARD_FILE}")
+    return {"framework": "keras"} | card
+
+
+def write_trained(context: Context) -> None:
+    """On the chief, which must be able to use all variables."""
+    out, spec, learner, history = context.task.out, context.spec, context.learner, context.loop.history
+    results = history[-1]
+    if spec.early_stopping and (best := early_stopping.best_epoch(spec.early_stopping, history)):
+        learner.variables.write(context.best_weights)
+        results = history[best - 1] | {"epochs_trained": len(history)}
+        log.info("the model has the weights of epoch %d", best)
+        context.progress.show(f"best {describe(results, spec.epochs)}", context.steps_done, now=True)
+        context.progress.expect("saving")
+    dataset = learner.data.dataset
+    fields = field_names(spec.inputs) + field_names(spec.targets) or list(dataset.shapes)
     card = {
         "spec": spec.dump(),
+        "framework": framework_of(spec),
         "code": code_digest(spec.model),
-        "xla": parts.replica.mode == "xla",
         "shapes": dataset.shapes,
-        "dtypes": {name: dtype.name for name, dtype in stored.dtypes.items()},
-        "inputs": parts.wiring.inputs,
-        "targets": [{"output": path, "field": name, "classes": rules.get(path)} for path, name in targets if name],
-        "normalization": {
-            name: dataset.normalization[name] for name in field_names(spec.inputs) + field_names(spec.targets)
-        },
+        "dtypes": {name: dtype.name for name, dtype in open_dataset(dataset.path, raw=True).dtypes.items()},
+        "normalization": {name: dataset.normalization[name] for name in fields},
     }
-    write_record(out / CARD_FILE, card)
-    write_record(out / "results.json", history[-1] | ({"warnings": parts.warnings} if parts.warnings else {}))
+    write_record(out / CARD_FILE, card | learner.export(out))
+    with replacing(out / METRICS_FILE) as temporary:
+        temporary.write_text("".join(json.dumps(line) + "\n" for line in history))
+    write_results(out, results, learner.device, learner.warnings)
+
+
+def write_results(out: Path, results: dict[str, Any], device: str, warnings: list[str]) -> None:
+    write_record(out / "results.json", results | {"device": device} | ({"warnings": warnings} if warnings else {}))

@@ -3,8 +3,6 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +13,14 @@ from hpcdl.data.feed import Feed, Share
 from hpcdl.data.manifest import read_manifest
 from hpcdl.data.normalize import Normalizer
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, probes
-from hpcdl.frameworks.keras.backend import keras
-from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, data_folder, fill, first_call, load_weights
-from hpcdl.frameworks.keras.prepare import open_split
-from hpcdl.spec.train import PredictSpec, TrainSpec
-from hpcdl.store.atomic import read_record, sync, write_record
+from hpcdl.spec.train import PredictSpec, TrainSpec, field_names
+from hpcdl.store.atomic import sync
 from hpcdl.train import outputs, plain, scores
 from hpcdl.train.comparison import Comparison, write_comparison
 from hpcdl.train.control import Progress, Stopped, StopRequest
+from hpcdl.train.framework import Framework
 from hpcdl.train.group import Group
+from hpcdl.train.inputs import data_folder, first_samples, open_split
 from hpcdl.train.prediction_file import Columns, PredictionFile
 from hpcdl.train.task import Task
 
@@ -32,21 +28,18 @@ log = logging.getLogger(__name__)
 
 
 class Prediction:
-    def __init__(self, task: Task, group: Group, stop: StopRequest) -> None:
+    def __init__(self, framework: Framework, task: Task, group: Group, stop: StopRequest) -> None:
         self._out, self._group, self._stop = task.out, group, stop
         self._spec = spec = PredictSpec.model_validate(task.spec)
-        card = read_record(Path(spec.model) / outputs.CARD_FILE)
-        if card is None:
-            raise HpcdlError(f"model: {spec.model} is not the output of a train step: it has no {outputs.CARD_FILE}")
-        self._card, trained = card, TrainSpec.model_validate(card["spec"])
+        self._card = outputs.read_card(spec.model)
+        trained = TrainSpec.model_validate(self._card["spec"])
         self._batch_size = spec.batch_size or -(-trained.batch_sizes[1] // trained.accumulate)
         splits = [spec.split] if spec.split else list(read_manifest(data_folder(spec.data))["splits"])
         self._datasets = [open_split(spec.data, split) for split in splits]
         self._fields = self._check_fields(self._datasets[0])
-        self._model = self._load(trained)
-        self._call = backend.compiled(
-            lambda x: self._model.predict_step((x,)), "eager" if self._model.run_eagerly else "graph"
-        )
+        samples = first_samples(self._feed(self._datasets[0]), group)
+        self._model = framework.predictor(Path(spec.model), self._card, samples)
+        log.info("predicting on %s", self._model.device)
         self._comparison = Comparison()
         self._progress = Progress(task.progress if group.leads else None, sum(map(len, self._datasets)))
 
@@ -80,7 +73,7 @@ class Prediction:
         return Feed(dataset, self._fields, self._group.rank, self._group.node_of_rank)
 
     def _check_fields(self, dataset: Dataset) -> list[str]:
-        inputs = keras.tree.flatten(self._card["inputs"])
+        inputs = field_names(self._card["inputs"])
         for name in inputs:
             if name not in dataset.shapes:
                 raise HpcdlError(f"data: {self._spec.data} lacks the field '{name}', which the model takes")
@@ -93,35 +86,21 @@ class Prediction:
                 )
         return fields
 
-    def _load(self, trained: TrainSpec) -> Any:
-        """From its own code where that is unchanged, since Keras cannot load layers that were never registered."""
-        file = Path(self._spec.model) / MODEL_FILE
-        if outputs.code_digest(trained.model) != self._card["code"]:
-            try:
-                return keras.saving.load_model(file, compile=False)
-            except (TypeError, ValueError) as error:
-                cause = str(error).split("Full object config")[0].split("config=")[0]
-                raise HpcdlError(f"{trained.model} is gone or changed, and without it {file} fails: {cause}") from None
-        model = build_model(trained, {name: tuple(shape) for name, shape in self._card["shapes"].items()})
-        first_call(model, self._card["inputs"], probes.first_samples(self._feed(self._datasets[0]), self._group))
-        load_weights(model, str(file))
-        return model
-
     def _predict(self, dataset: Dataset, share: Share) -> tuple[Columns, dict[str, Counter]]:
-        result = keras.tree.map_structure(_as_array, self._call(fill(self._card["inputs"], share.arrays)))
+        result = self._model.predict(share.arrays)
         if not self._card["targets"]:
-            return {
-                "_".join(["output", *map(str, at)]): array for at, array in keras.tree.flatten_with_path(result)
-            }, {}
+            return {"_".join(["output", *map(str, path)]): array for path, array in result.items()}, {}
         columns: Columns = {}
         tallies = {}
         for target in self._card["targets"]:
             field, rule = target["field"], target["classes"]
             name = field if field not in columns else "_".join([field, *map(str, target["output"])])
-            values = reduce(getitem, target["output"], result)
+            values = result[tuple(target["output"])]
             shape = dataset.shapes.get(field, tuple(self._card["shapes"][field]))
             truth = share.arrays.get(field)
             if rule is not None:
+                columns[name] = values
+                values, truth = _classes_last(values, truth, target.get("class_axis", -1))
                 columns[f"{name}_class"] = scores.classes_of(values, rule)
             elif values[0].size == math.prod(shape):
                 precision = np.result_type(values.dtype, self._card["dtypes"][field], np.float32)
@@ -129,7 +108,7 @@ class Prediction:
                 truth = None if truth is None else self._in_source_units(field, truth)
             else:
                 truth = None
-            columns[name] = values
+            columns.setdefault(name, values)
             if truth is not None:
                 tallies[name] = scores.tally(values, truth, rule)
                 if rule is None:
@@ -152,7 +131,7 @@ class Prediction:
             for field, tally in sums.items():
                 overall[field].update(tally)
         results = {"samples": sum(map(len, self._datasets)), "errors": _errors(overall), "splits": splits}
-        write_record(self._out / "results.json", results)
+        outputs.write_results(self._out, results, self._model.device, self._model.warnings)
         log.info("predicted %s samples: %s", f"{results['samples']:,}", results["errors"] or "no targets to compare")
 
 
@@ -160,6 +139,7 @@ def _errors(sums: dict[str, Counter]) -> dict[str, Any]:
     return {field: plain.finite(scores.errors(tally)) for field, tally in sums.items()}
 
 
-def _as_array(tensor: Any) -> np.ndarray:
-    array = np.asarray(tensor)
-    return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+def _classes_last(outputs: np.ndarray, truth: np.ndarray | None, axis: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """PyTorch has the classes on the second axis. One-hot targets have them where the outputs do."""
+    is_one_hot = truth is not None and truth.shape == outputs.shape
+    return np.moveaxis(outputs, axis, -1), np.moveaxis(truth, axis, -1) if truth is not None and is_one_hot else truth

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from hpcdl.store.atomic import link_or_copy
 from hpcdl.train import checkpoint
 from hpcdl.train.checkpoint import Checkpoint
 from hpcdl.train.control import Progress
-from hpcdl.train.failure import NotFinite
+from hpcdl.train.failure import WeightsNotFinite
 
 _SHORTEST, _LONGEST = 2.0, 1800.0
 _WRITE_DEADLINE = 3600.0
@@ -27,14 +28,24 @@ def daly_interval(cost: float, failure_interval: float) -> float:
     return math.sqrt(2 * cost * failure_interval) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost
 
 
-def _has_nan(value: Any) -> bool:
-    """The largest value is NaN if any is, and finding it needs no array of flags."""
+def _flaw(value: Any) -> str | None:
+    """`NaN` or `infinite`, if it has such a value. The extremes show both, and need no array of flags."""
     array = np.asarray(value)
-    return bool(array.size and np.isnan(array.max() if array.dtype == np.float32 else array).any())
+    ends = np.array([array.min(), array.max()]) if array.size and array.dtype == np.float32 else array
+    return "NaN" if np.isnan(ends).any() else "infinite" if np.isinf(ends).any() else None
 
 
 class Saver:
-    def __init__(self, folder: Path, every: str | int | float, failure_interval: float, progress: Progress) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        every: str | int | float,
+        failure_interval: float,
+        progress: Progress,
+        finite: Collection[str] = (),
+    ) -> None:
+        """It refuses weights that are NaN, and infinite values in the arrays that `finite` names."""
+        self._finite = finite
         self._folder, self._every, self._failure_interval, self._progress = folder, every, failure_interval, progress
         self._interval = every if isinstance(every, float) else _SHORTEST
         self._last = time.monotonic()
@@ -43,12 +54,12 @@ class Saver:
         self.whole: list[Path] = []
         """The last two checkpoints that are known to be whole."""
 
-    def due(self, step: int | None) -> bool:
-        """`step` counts from the start of training, and is None between epochs. A failed write is raised here."""
+    def due(self, since: int, now: int) -> bool:
+        """After the steps from `since` to `now`, counted from the start of training. A failed write is raised here."""
         if self._writing and self._writing.done():
             self.wait()
         if isinstance(self._every, int):
-            return step is not None and step % self._every == 0
+            return now // self._every > since // self._every
         return not self._writing and time.monotonic() - self._last >= self._interval
 
     def save(self, snapshot: Checkpoint, stalled: float) -> None:
@@ -77,12 +88,10 @@ class Saver:
         started, working = time.monotonic(), time.thread_time()
         epoch, step = snapshot.position
         for name, value in snapshot.arrays.items():
-            if name.startswith("weights/") and _has_nan(value):
-                raise NotFinite(
-                    f"the weights have turned NaN by step {step} of epoch {epoch + 1}, so they were not saved"
-                    if step
-                    else f"the weights have turned NaN in epoch {epoch}, so they were not saved"
-                )
+            flaw = _flaw(value) if name.startswith("weights/") else None
+            if flaw == "NaN" or (flaw and name in self._finite):
+                when = f"by step {step} of epoch {epoch + 1}" if step else f"in epoch {epoch}"
+                raise WeightsNotFinite(f"the weights have turned {flaw} {when}, so they were not saved")
         self.whole = [*self.whole[-1:], checkpoint.write(self._folder, snapshot)]
         checkpoint.rotate(self._folder, self.whole)
         if self._every == "auto":

@@ -16,12 +16,15 @@ from mpi4py import MPI
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
+from hpcdl.frameworks import keras as framework
 from hpcdl.frameworks.keras import precision
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.internals import meta_variables
+from hpcdl.spec.train import TrainSpec
 from hpcdl.train.control import StopRequest
-from hpcdl.train.group import Group
+from hpcdl.train.learner import Setup
 from hpcdl.train.loop import Training
+from hpcdl.train.mpi_group import MpiGroup
 from hpcdl.train.predict import Prediction
 from hpcdl.train.task import Task
 from hpcdl.usercode import load_function
@@ -51,9 +54,11 @@ def fit(task, group):
 
 def train(task, group):
     """How many numbers of the weights and of the optimizer each rank has memory for."""
-    training = Training(task, group, StopRequest(task.stop))
+    training = Training.in_one_group(
+        framework, Setup(TrainSpec.model_validate(task.spec), task, group), StopRequest(task.stop)
+    )
     training.run()
-    model = training.parts.replica.model
+    model = training.context.learner.replica.model
     held = [
         [v for v in part if not meta_variables.is_absent(v.value)]
         for part in (model.weights, model.optimizer.variables)
@@ -62,7 +67,7 @@ def train(task, group):
 
 
 def predict(task, group):
-    Prediction(task, group, StopRequest(task.stop)).run()
+    Prediction(framework, task, group, StopRequest(task.stop)).run()
 
 
 def resume_earlier(task, group):
@@ -89,7 +94,7 @@ def meet(ranks, tag):
     requests = [world.isend(None, rank, tag) for rank in ranks] + [world.irecv(source=r, tag=tag) for r in ranks]
     while not MPI.Request.Testall(requests):
         time.sleep(0.02)
-    return Group(world.Create_group(world.group.Incl(ranks)))
+    return MpiGroup(world.Create_group(world.group.Incl(ranks)))
 
 
 logging.basicConfig()

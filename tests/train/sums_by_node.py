@@ -6,12 +6,12 @@ import ml_dtypes
 import numpy as np
 from mpi4py import MPI
 
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 rank = MPI.COMM_WORLD.rank
 for layout in ("aaabbc", "aaabbb", "aabbcc", "abcdef", "aaaaaa"):
     os.environ["HPCDL_NODE"] = layout[rank]
-    group = Group(MPI.COMM_WORLD)
+    group = MpiGroup(MPI.COMM_WORLD)
     assert group.has_two_levels == (1 < len(set(layout)) < 6)
     for size in (0, 1, 7, 10_001):
         whole = np.random.default_rng(size).integers(-9999, 9999, (6, size)).astype("float32")

@@ -65,7 +65,7 @@ def test_outputs(runs):
     lines = unbroken.history(timing=True)
     assert [line["epoch"] for line in lines] == [1, 2, 3, 4, 5]
     assert {"loss", "val_loss", "val_mae", "seconds", "samples_per_second", "mean_loss"} <= set(lines[0])
-    assert unbroken.record("out/results.json") == {"format": 1, **lines[-1]}
+    assert unbroken.record("out/results.json") == {"format": 1, **lines[-1], "device": "cpu"}
     assert positions(unbroken.out) == positions(unbroken.work) == [(4, 4), (5, 0)]
     progress = unbroken.record("progress.json")
     assert (progress["done"], progress["total"], progress["saved"]) == (30, 30, 8)
@@ -115,7 +115,7 @@ def test_stop_file_then_another_number_of_ranks(runs, dataset, tmp_path):
     launch = Launch.of(tmp_path, runs.stopped.record("task.json")["spec"], work=runs.stopped.work)
     result = launch.run(1)
     assert result.returncode == 0, result.stdout
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["resuming", "epoch", "epoch"]
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["training", "resuming", "epoch", "epoch"]
     assert largest_difference(launch.weights(), runs.plain.weights()) < 1e-6
     for line, expected in zip(launch.history(), runs.plain.history(), strict=True):
         assert line == pytest.approx(expected, rel=1e-5)

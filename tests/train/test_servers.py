@@ -16,7 +16,10 @@ from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
 from hpcdl.train.param_server.rpc import Connection, Message, Speaker, password
 from tests.train.cluster_launches import cluster_launch
 
-SETUP = Message("setup", {"server": 0, "spans": [{"rule": "add", "dtype": "float32", "pieces": [[0, 0, 4]]}]})
+SETUP = Message(
+    "setup",
+    {"server": 0, "spans": [{"rule": "add", "dtype": "float32", "pieces": [{"name": "w", "start": 0, "stop": 4}]}]},
+)
 ONES = np.ones(4, "float32")
 SYNC_INTERVAL = {"number": 0, "start": 0, "pause_at": 9, "end": 9, "period": 1, "max_lead": None}
 NEXT = {"sync_interval": SYNC_INTERVAL, "pause": False, "scalar_overrides": {}, "tally": {}}

@@ -1,4 +1,4 @@
-"""Sets TensorFlow up, and handles its tensors. The room takes `keras` and `tf` from here, so set-up comes first."""
+"""Sets TensorFlow up, and handles its tensors. Other modules take `keras` and `tf` from here, so set-up comes first."""
 
 import ctypes
 import os
@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from hpcdl.errors import HpcdlError
+from hpcdl.train.learner import ALIGNMENT, aligned_empty
 
 Tensor = Any
 Variable = Any
 Mode = Literal["eager", "graph", "xla"]
-_ALIGNMENT = 64
 _WORTH_HANDING_OVER = 2**20
 
 
@@ -137,18 +137,11 @@ def detached(value: Any) -> Any:
     return np.array(view(value)) if isinstance(value, tf.Tensor) else value
 
 
-def aligned_empty(size: int, dtype: str) -> np.ndarray:
-    """A flat array that TensorFlow can take over without a copy."""
-    length = size * np.dtype(dtype).itemsize
-    raw = np.empty(length + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:length].view(dtype)
-
-
 def handed_over(flat: np.ndarray) -> Tensor:
     """An argument for a `compiled` function that spares TensorFlow's slow copy. Nobody may use `flat` afterwards."""
     if ON_GPU or flat.nbytes < _WORTH_HANDING_OVER:
         return flat
-    if flat.ctypes.data % _ALIGNMENT or not flat.flags.writeable:
+    if flat.ctypes.data % ALIGNMENT or not flat.flags.writeable:
         source, flat = flat, aligned_empty(flat.size, flat.dtype.name)
         flat[:] = source
     return tf.experimental.dlpack.from_dlpack(flat.__dlpack__())
@@ -193,6 +186,28 @@ def check_watching() -> None:
         written.assign(read + 1)
     if seen.keys() != {id(storage(read)), id(storage(written))}:
         raise HpcdlError(f"this hpcdl cannot train with TensorFlow {tf.__version__} and Keras {keras.__version__}")
+
+
+def settings_restorer() -> Callable[[], None]:
+    """A function that puts back the global settings as they are now, and forgets all models."""
+    experimental = tf.config.experimental
+    settings = [
+        (put, get())
+        for get, put in (
+            (keras.config.floatx, keras.config.set_floatx),
+            (keras.config.epsilon, keras.config.set_epsilon),
+            (keras.config.image_data_format, keras.config.set_image_data_format),
+            (tf.config.functions_run_eagerly, tf.config.run_functions_eagerly),
+            (experimental.tensor_float_32_execution_enabled, experimental.enable_tensor_float_32_execution),
+        )
+    ]
+
+    def restore() -> None:
+        for put, value in settings:
+            put(value)
+        keras.backend.clear_session()
+
+    return restore
 
 
 def seed_native_ops(seed: int) -> None:

@@ -2,20 +2,22 @@
 
 import json
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras import backend, probes
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.decay import Decay
 from hpcdl.frameworks.keras.state import State
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train import plain
-from hpcdl.train.group import Group
+from hpcdl.train.learner import Callbacks
+from hpcdl.train.mpi_group import MpiGroup
 from hpcdl.usercode import load_function
 
 _HOOKS = [
@@ -29,17 +31,21 @@ _NOT_STATE = ("params", "min_delta")
 
 
 class _Params(dict):
-    """Notes whether a callback asks how long the training is, for then a longer one cannot go on from this one."""
+    """Tells when a callback asks how long the training is, for then a longer one cannot go on from this one."""
 
-    length_was_read = False
+    def __init__(self, callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
 
     def __getitem__(self, key: str) -> Any:
-        self.length_was_read |= key == "epochs"
+        self._callbacks.know_the_length |= key == "epochs"
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        self.length_was_read |= key == "epochs"
+        self._callbacks.know_the_length |= key == "epochs"
         return super().get(key, default)
+
+    def __reduce__(self) -> tuple:
+        return dict, (dict(self),)
 
 
 def plain_attributes(callbacks: Iterable[tuple[int, Any]]) -> Iterator[tuple[tuple[int, str], Any, str]]:
@@ -57,24 +63,34 @@ def plain_attributes(callbacks: Iterable[tuple[int, Any]]) -> Iterator[tuple[tup
                 yield (number, name), value, digest.hexdigest()
 
 
-class Callbacks:
-    def __init__(self, spec: TrainSpec, model: Any, state: State, group: Group) -> None:
-        self._model, self._state, self._group = model, state, group
-        decay = [Decay(spec.lr_decay, model.optimizer)] if spec.lr_decay else []
+class KerasCallbacks(Callbacks):
+    def __init__(
+        self, spec: TrainSpec, model: Any, state: State, group: MpiGroup, around: Callable[[], AbstractContextManager]
+    ) -> None:
+        """Hooks run inside `around`."""
+        super().__init__()
+        self._spec, self._model, self._state, self._group, self._around = spec, model, state, group, around
+        self._params = _Params(self)
+        self._load()
+
+    def _load(self) -> None:
+        spec, group = self._spec, self._group
+        decay = [Decay(spec.lr_decay, self._model.optimizer)] if spec.lr_decay else []
         self._list = [*decay, *(_load(spec.callbacks) if spec.callbacks else [])] if group.chief else []
         if decay and group.broadcast(any(isinstance(cb, keras.callbacks.LearningRateScheduler) for cb in self._list)):
             raise HpcdlError(f"{spec.callbacks} has a LearningRateScheduler, which would undo lr_decay; use only one")
-        self._params = _Params()
         self._at_start: dict[tuple[int, str], str] = {}
         self._as_made = self._digests()
         self._settings = self._python_settings()
-        self.hooks: set[str] = group.broadcast({hook for hook in _HOOKS for cb in self._list if _overrides(cb, hook)})
-        """Those that any callback has. No other needs to be called."""
-        model.stop_training = model.stop_evaluating = False
+        self.hooks = group.broadcast({hook for hook in _HOOKS for cb in self._list if _overrides(cb, hook)})
 
-    @property
-    def know_the_length(self) -> bool:
-        return self._params.length_was_read
+    def become_chief(self, epochs: int, steps: int) -> None:
+        self._load()
+        self.attach(epochs, steps, resuming=True)
+        if "on_train_begin" in self.hooks:
+            with probes.undone(self._state.everything()):
+                self.call("on_train_begin", {})
+        self.mark_start()
 
     def attach(self, epochs: int, steps: int, *, resuming: bool) -> None:
         self._params.update(verbose=0, epochs=epochs, steps=steps)
@@ -87,22 +103,22 @@ class Callbacks:
                 callback.append = True
 
     def count_steps(self, steps: int) -> None:
-        """Those of an epoch, which are fewer once the batch has grown."""
         self._params["steps"] = steps
 
-    def call(self, hook: str, *arguments: Any) -> list[int]:
-        """Returns the numbers of the shared variables that may have changed."""
-        model, shared = self._model, self._state.shared
-        with backend.watching() as written, self._state.whole():
-            for callback in self._list:
-                getattr(callback, hook)(*arguments)
-        # Watching misses what a compiled function writes, so it is only relied on where sending all would be dear.
-        changed = [number for number, variable in enumerate(shared) if "batch" not in hook or id(variable) in written]
-        if self._list and "batch" not in hook:
-            self._refuse_changed_settings()
-        decided = (changed, model.stop_training, model.stop_evaluating)
-        changed, model.stop_training, model.stop_evaluating = self._group.broadcast(decided)
-        self._state.broadcast([shared[number] for number in changed])
+    def call(self, hook: str, *arguments: Any) -> list[str]:
+        model, named = self._model, self._state.named
+        model.stop_training, model.stop_evaluating = self.stop_training, self.stop_evaluating
+        with self._around():
+            with backend.watching() as written, self._state.whole():
+                for callback in self._list:
+                    getattr(callback, hook)(*arguments)
+            # Watching misses what a compiled function writes, so it is only relied on where sending all would be dear.
+            changed = [name for name, variable in named.items() if "batch" not in hook or id(variable) in written]
+            if self._list and "batch" not in hook:
+                self._refuse_changed_settings()
+            decided = (changed, model.stop_training, model.stop_evaluating)
+            changed, self.stop_training, self.stop_evaluating = self._group.broadcast(decided)
+            self._state.broadcast([named[name] for name in changed])
         return changed
 
     def mark_start(self) -> None:
@@ -119,11 +135,9 @@ class Callbacks:
         state = {"attributes": changed, "python": random.getstate(), "numpy": np.random.get_state()}
         return {"classes": self._classes(), "state": plain.encode(state, arrays)}, arrays
 
-    def restore(self, checkpoint: Mapping[str, Any], arrays: Mapping[str, np.ndarray], source: str) -> None:
+    def restore(self, saved: Any, arrays: Mapping[str, np.ndarray], source: str) -> None:
         if not self._list:
             return
-        saved = checkpoint["callbacks"]
-        self._params.length_was_read |= checkpoint["only_for_epochs"] is not None
         if not saved or saved["classes"] != self._classes():
             raise HpcdlError(f"{source} was saved with other callbacks. To train from the start, use --force")
         state = plain.decode(saved["state"], arrays)

@@ -1,12 +1,10 @@
 """`lr_decay`: a learning rate that falls by epochs, and so alike at any batch size."""
 
-import math
 from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras.backend import keras
-
-_SHARES = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2, "linear": lambda done: 1 - done}
+from hpcdl.train.rates import DECAYS
 
 
 class Decay(keras.callbacks.Callback):
@@ -14,7 +12,7 @@ class Decay(keras.callbacks.Callback):
 
     def __init__(self, rule: str, optimizer: Any) -> None:
         super().__init__()
-        self._share = _SHARES[rule]
+        self._share = DECAYS[rule]
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         if (
             not isinstance(getattr(inner, "_learning_rate", None), keras.Variable)

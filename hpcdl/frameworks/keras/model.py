@@ -1,7 +1,5 @@
 """Builds the user's model, and connects it with the fields of a dataset."""
 
-import inspect
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -16,42 +14,28 @@ from hpcdl.errors import HpcdlError, suggest
 from hpcdl.frameworks.keras import backend, precision
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.replica import Batch
-from hpcdl.spec.train import TrainSpec, field_names
-from hpcdl.train.group import Group
-from hpcdl.usercode import load_function
+from hpcdl.spec.train import TrainSpec
+from hpcdl.train.inputs import model_maker
+from hpcdl.train.mpi_group import MpiGroup
 
 MODEL_FILE = "model.keras"
 
 
-def data_folder(data: str) -> Path:
-    """This node's staged copy, if there is one."""
-    return Path(os.environ.get("HPCDL_DATA") or data)
-
-
-def used_fields(spec: TrainSpec) -> list[str]:
-    return list(dict.fromkeys(field_names(spec.inputs) + field_names(spec.targets) + field_names(spec.weights)))
-
-
 def build_model(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Any:
     precision.use_policy(None)  # the file may set its own as it is imported
-    build = load_function(spec.model)
-    signature = inspect.signature(build)
-    arguments: dict[str, Any] = {"shapes": dict(shapes)} if "shapes" in signature.parameters else {}
-    arguments |= spec.args
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        unknown = [name for name in arguments if name not in signature.parameters]
-        if unknown and "unexpected" in str(error):
-            known = [name for name in signature.parameters if name != "shapes"]
-            raise HpcdlError(f"args: {spec.model} takes no '{unknown[0]}'{suggest(unknown[0], known)}") from None
-        raise HpcdlError(f"args: {spec.model}: {error}") from None
+    build = model_maker(spec, shapes)
     keras.utils.set_random_seed(spec.seed)
     precision.use_policy(spec.precision)
-    model = build(**arguments)
+    model = build()
     if not isinstance(model, keras.Model):
-        raise HpcdlError(f"{spec.model} must return a Keras model, but returned {type(model).__name__}")
+        is_torch = any(kind.__module__.startswith("torch.") for kind in type(model).__mro__)
+        hint = ". For a PyTorch model, add framework: torch" if is_torch else ""
+        raise HpcdlError(f"{spec.model} must return a Keras model, but returned {type(model).__name__}{hint}")
     return model
+
+
+def batch_norms(model: Any) -> list[Any]:
+    return [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization)]
 
 
 def check_trainable(model: Any, reference: str, shares: int) -> None:
@@ -74,7 +58,7 @@ def check_trainable(model: Any, reference: str, shares: int) -> None:
         raise HpcdlError(f"{reference}: Keras could not save this model after training it: {error}") from None
 
 
-def load_init(model: Any, source: str, group: Group, whole: AbstractContextManager[None]) -> None:
+def load_init(model: Any, source: str, group: MpiGroup, whole: AbstractContextManager[None]) -> None:
     """Before anything is traced. The leader loads within `whole`, and the other ranks get the variables later."""
     norms = [
         layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.Normalization) and layer.built
@@ -129,6 +113,8 @@ def fill(names: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 def wire(model: Any, spec: TrainSpec, samples: Share, call: Callable[[Any, Any, Share], Any] | None = None) -> Wiring:
     """Also builds a model that waits for its first call. `call` stands in for `first_call`."""
+    if spec.inputs is None:
+        raise HpcdlError("inputs: a Keras model needs this key")
     expected = getattr(model, "_inputs_struct", None)
     names = [tensor.name for tensor in keras.tree.flatten(expected)] if expected is not None else []
     inputs = spec.inputs if expected is None else _arrange("inputs", spec.inputs, expected, names)

@@ -1,13 +1,12 @@
 """What is known of Keras's optimizers: how their work can be divided, and where their momentum is."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from hpcdl.frameworks.keras import scaling
 from hpcdl.frameworks.keras.backend import Variable, keras
-
-Divisibility = Literal["item", "tensor", "model"]
-"""The smallest part of the weights that can be updated without the rest."""
+from hpcdl.train.learner import Divisibility
+from hpcdl.train.rates import corrected_momentum
 
 _BY_ITEM = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Lion", "Ftrl")
 _BY_TENSOR = ("Lamb", "Adafactor", "Muon")
@@ -44,11 +43,6 @@ def twin(optimizer: Any, pairs: Sequence[tuple[Variable, Variable]]) -> Any:
 
 def dynamic_scale(optimizer: Any) -> Variable | None:
     return optimizer.dynamic_scale if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else None
-
-
-def corrected_momentum(momentum: float, groups: int) -> float:
-    """Asynchrony among G groups acts like a momentum of 1 - 1/G (Mitliagkas et al. 2016)."""
-    return max(0.0, momentum - (1 - 1 / groups))
 
 
 def correct_momentum(optimizer: Any, groups: int) -> str | None:

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
+from hpcdl.train.learner import LARGE
 
 ops = keras.ops
-LARGE = 2**18
-"""Gradients of fewer items are fused, since a message costs more than their copy."""
 
 
 @dataclass
@@ -25,7 +24,7 @@ class Gradients:
     """Rows and their indices. Keras optimizers treat repeated rows in their own way, so these are never added up."""
 
 
-def wire_type(variable: Variable) -> str:
+def wire_type(variable: Variable) -> Literal["float32", "float64"]:
     return "float32" if variable.dtype in ("float16", "bfloat16", "float32") else "float64"
 
 

@@ -14,7 +14,6 @@ from hpcdl.frameworks.keras.backend import Tensor, keras
 from hpcdl.spec.train import TrainSpec
 
 ops = keras.ops
-_SMALLEST_SCALE = 2.0**-24
 _replaced: list[Any] = []
 
 
@@ -71,11 +70,3 @@ def scale_of(optimizer: Any) -> float | None:
 def has_only_overflowed(model: Any) -> bool:
     """Whether the metrics hold no sample, so that they read 0."""
     return scale_of(model.optimizer) is not None and not model._loss_tracker.count.numpy()
-
-
-def failure(optimizer: Any, loss: float) -> str | None:
-    """What is wrong after a step with this loss. Overflows halve the scale, so it tells rare ones from the rest."""
-    scale = scale_of(optimizer)
-    if not math.isfinite(loss) and (scale is None or scale < 1):
-        return f"the loss is {loss}"
-    return "the gradients are not finite at any loss scale" if scale is not None and scale < _SMALLEST_SCALE else None

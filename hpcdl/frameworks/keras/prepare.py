@@ -1,47 +1,31 @@
 """Gets a rank from a spec to its first step: data, model, trial runs and the compiled step."""
 
-import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from hpcdl.data.dataset import Dataset, open_dataset
-from hpcdl.data.feed import Feed, Share
+from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, flop, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Mode
-from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, data_folder, load_init, used_fields, wire
+from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State
-from hpcdl.spec.train import TrainSpec
 from hpcdl.train.epochs import Epochs
-from hpcdl.train.group import Group
-
-log = logging.getLogger(__name__)
-
-_VALIDATION_SPLITS = ("val", "valid", "validation")
+from hpcdl.train.inputs import TrainingData, first_samples, pick
+from hpcdl.train.learner import Setup
+from hpcdl.train.mpi_group import MpiGroup
 
 
-def open_split(data: str, split: str) -> Dataset:
-    return open_dataset(data_folder(data), split)
-
-
-def open_validation(spec: TrainSpec, dataset: Dataset, fields: list[str], group: Group) -> Feed | None:
-    split = next((name for name in _VALIDATION_SPLITS if name in dataset.splits), None)
-    return Feed(open_split(spec.data, split), fields, group.rank, group.node_of_rank) if split else None
-
-
-def example_share(wiring: Wiring, samples: Share, epochs: Epochs, group: Group) -> Batch:
+def example_share(wiring: Wiring, samples: Share, epochs: Epochs, group: MpiGroup) -> Batch:
     """The samples, repeated to the size of this rank's share of the first batch."""
     rows = max(1, len(range(group.rank, epochs.phase(0).size, group.size)))
-    return wiring.batch(probes.pick(samples, [row % samples.total for row in range(rows)]))
+    return wiring.batch(pick(samples, [row % samples.total for row in range(rows)]))
 
 
 @dataclass(frozen=True)
 class Prepared:
-    dataset: Dataset
-    feed: Feed
-    validation: Feed | None
+    data: TrainingData
     wiring: Wiring
     replica: Replica
     state: State
@@ -52,13 +36,10 @@ class Prepared:
     """Where the later stages of a pipeline begin."""
 
 
-def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) -> Prepared:
-    """With `xla` None it is chosen by timing."""
-    dataset = open_split(spec.data, "train")
-    fields = used_fields(spec)
-    feed = Feed(dataset, fields, group.rank, group.node_of_rank, spec.augment)
-    validation = open_validation(spec, dataset, fields, group)
-    samples = probes.first_samples(feed, group)
+def prepare(setup: Setup, group: MpiGroup) -> Prepared:
+    spec, data = setup.spec, TrainingData.open(setup.spec, group)
+    dataset, samples = data.dataset, first_samples(data.feed, group)
+    xla = (setup.choices or {}).get("xla") if spec.xla == "auto" else spec.xla  # None has it chosen by timing
 
     backend.check_watching()
     model = build_model(spec, dataset.shapes)
@@ -71,7 +52,7 @@ def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) ->
         load_init(model, spec.init, group, nullcontext())
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
-    scaling.tune(model.optimizer, spec, len(dataset), groups)
+    scaling.tune(model.optimizer, spec, len(dataset), setup.groups)
     if not group.chief:
         backend.seed_native_ops(spec.seed + group.job_rank)
 
@@ -82,7 +63,7 @@ def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) ->
     with probes.undone([*model.variables, *model.optimizer.variables]), backend.watching(reads=True) as used:
         with flop.counting(model) as count:
             eager.trace_evaluation(wiring.batch(samples))
-        if validation:
+        if data.validation:
             replica.trace_evaluation(example)
         replica.trace_training(example)
     state = State(model, used.values(), group)
@@ -91,13 +72,9 @@ def prepare(spec: TrainSpec, group: Group, xla: bool | None, groups: int = 1) ->
     warnings = []
     if group.chief and group.job_size * spec.accumulate > 1:
         warnings = probes.check_splitting(eager, wiring.batch(samples), state, between_ranks=group.job_size > 1)
-    for warning in warnings:
-        log.warning(warning)
     if xla is None and replica.mode == "graph":
         replica = probes.faster_of(replica, example, epochs.steps_before(spec.epochs), state, group)
-    return Prepared(
-        dataset, feed, validation, wiring, replica, state, warnings, count.per_trained_sample(samples.total)
-    )
+    return Prepared(data, wiring, replica, state, warnings, count.per_trained_sample(samples.total))
 
 
 def _mode(model: Any, xla: bool | None) -> Mode:

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from hpcdl.data.feed import Feed, Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Variable, keras
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State, flatten, metric_logs, unflatten
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +20,6 @@ _TOO_SHORT_FOR_XLA = 10.0
 """Seconds of training that would not win back the time spent on compiling."""
 _XLA_MUST_REACH = 0.9
 _ON_EACH_RANK = "each rank works it out on its share, and the result depends on the number of ranks"
-
-
-def first_samples(feed: Feed, group: Group) -> Share:
-    """Up to three real samples, the same on every rank."""
-    share = next(feed.epoch(3 * group.size, shuffle=False))
-    root = int(np.argmax(group.all_gather(len(share.indices))))
-    return group.broadcast(pick(share, range(min(3, len(share.indices)))), root)
-
-
-def pick(share: Share, rows: Sequence[int]) -> Share:
-    chosen = np.array(rows, np.int64)
-    return Share({name: array[chosen] for name, array in share.arrays.items()}, share.indices[chosen], len(chosen))
 
 
 @contextmanager
@@ -93,7 +80,7 @@ def check_splitting(
     ]
 
 
-def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: Group) -> Replica:
+def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: MpiGroup) -> Replica:
     """`plain`, or its like under XLA if that is clearly faster. All ranks time at once, and the slowest counts."""
     with undone(state.everything()):
         plain_seconds = max(group.all_gather(_seconds_per_step(plain, example)))

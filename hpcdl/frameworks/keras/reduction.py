@@ -8,39 +8,30 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, optimizers
 from hpcdl.frameworks.keras.packing import Gradients
-from hpcdl.train.group import Group
-from hpcdl.train.strategies.base import Setting
+from hpcdl.frameworks.keras.replica import Replica
+from hpcdl.spec.train import TrainSpec
+from hpcdl.train.mpi_group import MpiGroup
 
+LAG = "lag/"
 _LAG_DEADLINE = 3600.0
 
 
-def sum_gradients(gradients: Gradients, setting: Setting, skip: list[int]) -> tuple[Gradients, list[np.ndarray]]:
-    """The group's gradients, and the flat buffers of the dense ones. The places in `skip` stay this rank's."""
-    group = setting.group
-    dense, buffers = backend.expose(gradients.dense, gpu_aware_mpi=setting.gpu_aware_mpi)
-    with group.timed():
-        for place, buffer in enumerate(buffers):
-            if place not in skip:
-                group.sum_by_node(buffer)
-        return Gradients(dense, _concatenate(gradients.sparse, group)), buffers
-
-
-def _concatenate(sparse: Sequence[tuple], group: Group) -> list[tuple]:
+def _concatenate(sparse: Sequence[tuple], group: MpiGroup) -> list[tuple]:
     return [(group.concatenate(np.asarray(rows)), group.concatenate(np.asarray(at))) for rows, at in sparse]
 
 
 class Reduction:
     """The statistics that travel with the gradients are never rounded and never late."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._group, spec = setting, setting.group, setting.spec
+    def __init__(self, spec: TrainSpec, group: MpiGroup, replica: Replica, gpu_aware_mpi: bool) -> None:
+        self._group, self._gpu_aware_mpi = group, gpu_aware_mpi
         self._compressed, self._lags = spec.gradient_compression != "none", spec.gradient_lag
         self.is_plain = not (self._compressed or self._lags)
-        self._packing = setting.replica.packing
+        self._packing = replica.packing
         self._lengths = self._packing.gradient_lengths()
         self._late: Future[Gradients] = Future()
         if self._lags:
-            if optimizers.dynamic_scale(setting.replica.model.optimizer) is not None:
+            if optimizers.dynamic_scale(replica.model.optimizer) is not None:
                 raise HpcdlError("gradient_lag cannot be combined with a LossScaleOptimizer, whose scale would lag too")
             self._background = self._group.for_another_thread("gradient_lag")
             self._thread = ThreadPoolExecutor(1, "hpcdl-lag")
@@ -48,9 +39,18 @@ class Reduction:
 
     def sum(self, gradients: Gradients) -> Gradients:
         if self.is_plain:
-            return sum_gradients(gradients, self._setting, [])[0] if self._group.size > 1 else gradients
+            return self.sum_all_but(gradients, [])[0] if self._group.size > 1 else gradients
         with self._group.timed():
             return self._sum_rounded_or_late(gradients)
+
+    def sum_all_but(self, gradients: Gradients, skip: list[int]) -> tuple[Gradients, list[np.ndarray]]:
+        """The group's gradients, and the flat buffers of the dense ones. The places in `skip` stay this rank's."""
+        dense, buffers = backend.expose(gradients.dense, gpu_aware_mpi=self._gpu_aware_mpi)
+        with self._group.timed():
+            for place, buffer in enumerate(buffers):
+                if place not in skip:
+                    self._group.sum_by_node(buffer)
+            return Gradients(dense, _concatenate(gradients.sparse, self._group)), buffers
 
     def _sum_rounded_or_late(self, gradients: Gradients) -> Gradients:
         dense, buffers = backend.expose(gradients.dense)
@@ -73,7 +73,7 @@ class Reduction:
             return {}
         late = self._wait()
         tensors = [*late.dense, *(tensor for pair in late.sparse for tensor in pair)]
-        return {f"lag/{number}": np.array(tensor) for number, tensor in enumerate(tensors)}
+        return {f"{LAG}{number}": np.array(tensor) for number, tensor in enumerate(tensors)}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """`arrays` are the leader's."""
@@ -93,7 +93,7 @@ class Reduction:
         except TimeoutError:
             raise HpcdlError(f"the last step's gradients were not summed within {_LAG_DEADLINE:.0f} s") from None
 
-    def _sum_gradients(self, own: Gradients, buffers: list[np.ndarray], group: Group) -> Gradients:
+    def _sum_gradients(self, own: Gradients, buffers: list[np.ndarray], group: MpiGroup) -> Gradients:
         for buffer, length in zip(buffers, self._lengths, strict=True):
             group.sum_by_node(buffer[:length], compressed=self._compressed)
         return Gradients(own.dense, _concatenate(own.sparse, group))

@@ -4,16 +4,15 @@ Both depend on nothing but the optimizer's count of updates, and so add nothing 
 class, its variables and, outside an update, its own learning rate: callbacks and `model.keras` see plain Keras.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
-from hpcdl.spec.large_batches import Larc, RateScaling
-from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
-from hpcdl.train.epochs import Epochs
+from hpcdl.spec.large_batches import Larc
+from hpcdl.spec.train import TrainSpec
+from hpcdl.train.rates import UpdateCount
 
 ops = keras.ops
 _ATTRIBUTE = "_hpcdl_tuning"
@@ -23,10 +22,7 @@ class Tuning:
     def __init__(self, spec: TrainSpec, samples: int, groups: int) -> None:
         self.larc = Larc() if spec.larc is True else spec.larc or None
         self._scaling, self._samples = spec.lr_scaling, samples
-        served, lockstep = spec.strategy in GRADIENT_STRATEGIES, spec.max_lead == 0
-        # While one optimizer takes a step, the groups get through this many batches.
-        self._epochs = Epochs(spec, samples, 1 if served and not lockstep else groups)
-        self._first_batch = Epochs(spec, samples, groups if served and lockstep else 1).phase(0).size
+        self._count = UpdateCount(spec, samples, groups)
         self.whole_norms: dict[int, tuple[Tensor, Tensor]] = {}
         """By the id of a variable that is a slice: the norms of the whole weight and of its gradient."""
 
@@ -38,21 +34,16 @@ class Tuning:
         epoch, samples = self._progress(update)
         if scaling.schedule_in == "base_batches":
             update = epoch * -(-self._samples // scaling.base_batch) + samples // scaling.base_batch
-        factor = self._factor(optimizer, scaling)
+        factor = self._count.full_factor(scaling, optimizer.gradient_accumulation_steps or 1)
         if scaling.warmup_epochs:
             done = ops.cast(epoch, "float32") + ops.cast(samples, "float32") / self._samples
             factor = 1 + (factor - 1) * ops.minimum(done / scaling.warmup_epochs, 1.0)
         return ops.multiply(_own_rate(optimizer, update), factor)
 
-    def _factor(self, optimizer: Any, scaling: RateScaling) -> Any:
-        """It is fixed by the first batch: to follow a growing one would undo the decay that growing stands for."""
-        ratio = self._first_batch * (optimizer.gradient_accumulation_steps or 1) / scaling.base_batch
-        return ratio if scaling.rule == "linear" else math.sqrt(ratio)
-
     def _progress(self, update: Tensor) -> tuple[Tensor, Tensor]:
         """The whole epochs before an update, and the samples of its own epoch."""
         epoch = samples = update = backend.as_tensor(update)
-        for phase in self._epochs.phases:
+        for phase in self._count.epochs.phases:
             since = update - phase.first_step
             epoch = ops.where(since >= 0, phase.first_epoch + since // phase.steps, epoch)
             samples = ops.where(since >= 0, since % phase.steps * phase.size, samples)

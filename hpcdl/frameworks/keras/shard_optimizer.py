@@ -3,42 +3,31 @@
 import logging
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from hpcdl.data.dataset import open_dataset
-from hpcdl.data.feed import Feed
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, optimizers, precision, scaling
+from hpcdl.frameworks.keras import backend, optimizers, scaling
 from hpcdl.frameworks.keras.backend import Mode, Tensor, Variable, keras
+from hpcdl.frameworks.keras.flat import join, split
 from hpcdl.frameworks.keras.internals import meta_variables
-from hpcdl.frameworks.keras.model import build_model, check_trainable, data_folder, used_fields, wire
+from hpcdl.frameworks.keras.model import build_model, check_trainable, wire
 from hpcdl.frameworks.keras.pipeline.building import build_meta
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train.param_server.layout import join, split
+from hpcdl.train.inputs import samples_for_server
+from hpcdl.train.learner import OPTIMIZER, WEIGHTS
 from hpcdl.train.param_server.pushes import Span
 from hpcdl.train.param_server.rpc import Malformed
+from hpcdl.train.rates import momentum_groups
 
 log = logging.getLogger(__name__)
 ops = keras.ops
 
 
-class Optimizing:
-    def __init__(self, model: Any, xla: bool, momentum_groups: int = 1) -> None:
-        """The momentum is corrected for `momentum_groups` that push in turn."""
-        self._model, self._momentum_groups = model, momentum_groups
-        self._mode: Mode = "eager" if model.run_eagerly else "xla" if xla else "graph"
-        self._optimizer = model.optimizer
-        self._spans: list[list[Variable]] = []
-        self._slots: dict[int, tuple[Variable, int]] = {}
-        """By number: this server's piece of an optimizer's variable, and where in the whole one it starts."""
-
-    @classmethod
-    def of(cls, spec: TrainSpec, groups: int) -> "Optimizing":
-        dataset = open_dataset(data_folder(spec.data), "train")
-        samples = next(Feed(dataset, used_fields(spec), 0, [0], spec.augment).epoch(3, shuffle=False))
+class KerasShardOptimizer:
+    def __init__(self, spec: TrainSpec, groups: int) -> None:
+        dataset, samples = samples_for_server(spec)
         if spec.stages > 1:
             model = build_meta(spec, dataset.shapes, samples).model
         else:
@@ -46,19 +35,27 @@ class Optimizing:
             check_trainable(model, spec.model, 1)
             wire(model, spec, samples)
         scaling.tune(model.optimizer, spec, len(dataset), groups)
-        return cls(model, spec.xla is True, groups if spec.strategy == "hybrid" and spec.max_lead != 0 else 1)
+        self._model, self._momentum_groups = model, momentum_groups(spec, groups)
+        self._mode: Mode = "eager" if model.run_eagerly else "xla" if spec.xla is True else "graph"
+        self._optimizer = model.optimizer
+        self._spans: list[list[Variable]] = []
+        self._slots: dict[str, tuple[Variable, int, tuple[int, ...]]] = {}
+        """This server's piece of each of the optimizer's variables, where it starts, and the shape of the whole."""
 
     def take_on(self, spans: Sequence[Span]) -> None:
         weights = self._model.weights
-        pieces = {number: (start, stop) for span in spans for number, start, stop in span.pieces}
+        numbers = {f"{WEIGHTS}{number}": number for number in range(len(weights))}
+        if unknown := [piece.name for span in spans for piece in span.pieces if piece.name not in numbers]:
+            raise Malformed(f"the model has no {unknown[0]}")
+        pieces = {numbers[piece.name]: (piece.start, piece.stop) for span in spans for piece in span.pieces}
         trainable = {id(weight) for weight in self._model.trainable_variables}
         for number, (start, stop) in pieces.items():
-            if number >= len(weights) or id(weights[number]) not in trainable:
+            if id(weights[number]) not in trainable:
                 raise Malformed(f"the model has no trainable weight {number}")
             if not start < stop <= math.prod(weights[number].shape):
                 raise Malformed(f"weight {number} has no items {start} to {stop}")
         own = self._build(pieces)
-        self._spans = [[own[number] for number, _, _ in span.pieces] for span in spans]
+        self._spans = [[own[numbers[piece.name]] for piece in span.pieces] for span in spans]
         self._types = [span.dtype for span in spans]
         if self._momentum_groups > 1 and (
             change := optimizers.correct_momentum(self._optimizer, self._momentum_groups)
@@ -78,11 +75,12 @@ class Optimizing:
                 "would never change. Let the callback assign to optimizer.learning_rate, or use local_sgd"
             )
         alone = optimizers.divisibility(self._optimizer) == "model"
-        for number, slot in enumerate(self._optimizer.variables):
+        for number, slot in enumerate({id(v): v for v in self._optimizer.variables}.values()):
             if math.prod(slot.shape) and (alone or not len(slot.shape) or id(backend.storage(slot)) in used):
                 meta_variables.fill(backend.storage(slot))
                 cut = re.search(r"hpcdl_piece_(\d+)_", slot.path)
-                self._slots[number] = slot, pieces[int(cut[1])][0] if cut else 0
+                start, whole = (pieces[int(cut[1])][0], weights[int(cut[1])]) if cut else (0, slot)
+                self._slots[f"{OPTIMIZER}{number}"] = slot, start, tuple(whole.shape)
 
     def _build(self, pieces: dict[int, tuple[int, int]]) -> dict[int, Variable]:
         """Builds the optimizer so that its variables are in the order of the model's. Returns what it updates."""
@@ -106,30 +104,31 @@ class Optimizing:
         for variable, piece in self._split(values):
             variable.assign(piece)
 
-    def apply(self, gradients: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The new values of the spans."""
+    def apply(self, gradients: Sequence[np.ndarray], unused: Collection[str]) -> list[np.ndarray]:
         return [backend.view(tensor) for tensor in self._apply([*map(backend.handed_over, gradients)])]
 
-    def loss_scale(self) -> float | None:
-        return precision.scale_of(self._optimizer)
+    def scalars_for_groups(self) -> dict[str, float]:
+        scale = optimizers.dynamic_scale(self._optimizer) if self._slots else None
+        return {name: float(entry[0].numpy()) for name, entry in self._slots.items() if entry[0] is scale}
 
-    def holdings(self) -> list[list[int]]:
-        return [[number, start, start + math.prod(slot.shape)] for number, (slot, start) in self._slots.items()]
+    def state(self, *, only_settings: bool) -> dict[str, tuple[int, tuple[int, ...], np.ndarray]]:
+        return {
+            name: (start, shape, np.asarray(slot.numpy()))
+            for name, (slot, start, shape) in self._slots.items()
+            if not (only_settings and shape)
+        }
 
-    def read_slots(self, numbers: list[int]) -> list[np.ndarray]:
-        return [np.asarray(slot.numpy()) for slot in self._named(numbers)]
+    def wanted(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, int]]:
+        slots = self._slots.items()
+        return {name: (start, start + math.prod(slot.shape)) for name, (slot, start, _) in slots if name in shapes}
 
-    def write_slots(self, numbers: list[int], arrays: Sequence[np.ndarray]) -> None:
-        slots = self._named(numbers)
-        if [(a.size, a.dtype.name) for a in arrays] != [(math.prod(slot.shape), slot.dtype) for slot in slots]:
+    def load_state(self, pieces: Mapping[str, np.ndarray]) -> None:
+        forms = {name: (math.prod(slot.shape), slot.dtype) for name, (slot, *_) in self._slots.items()}
+        if any(forms.get(name) != (piece.size, piece.dtype.name) for name, piece in pieces.items()):
             raise Malformed("its arrays do not fit the optimizer's variables")
-        for slot, array in zip(slots, arrays, strict=True):
-            slot.assign(array.reshape(slot.shape).copy())
-
-    def _named(self, numbers: list[int]) -> list[Variable]:
-        if not self._slots.keys() >= set(numbers):
-            raise Malformed("it names a variable that this server does not hold")
-        return [self._slots[number][0] for number in numbers]
+        for name, piece in pieces.items():
+            slot = self._slots[name][0]
+            slot.assign(piece.reshape(slot.shape).copy())
 
     def _split(self, flats: Sequence[Tensor]) -> list[tuple[Variable, Tensor]]:
         spans = zip(self._spans, flats, strict=True)

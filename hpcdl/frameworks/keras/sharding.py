@@ -9,7 +9,7 @@ from hpcdl.frameworks.keras import backend, optimizers, scaling
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 from hpcdl.frameworks.keras.packing import Gradients
 from hpcdl.frameworks.keras.replica import Replica
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _MOST_RANKS = 16
 """Every rank talks to every other one, so beyond this MPI's own reduction is the better bet."""
 
 
-def shardable(replica: Replica, group: Group) -> list[int]:
+def shardable(replica: Replica, group: MpiGroup) -> list[int]:
     """The places in `Gradients.dense` of the weights whose update is known to be the same on a slice."""
     by_item = optimizers.divisibility(replica.model.optimizer, shares_norms=True) == "item"
     # Slices would cross the network once for each rank of a node, and a sum by node crosses it once.
@@ -38,7 +38,7 @@ def shardable(replica: Replica, group: Group) -> list[int]:
 class ShardedUpdate:
     """A twin of the model's optimizer does the work. The model's own is only up to date after `settle`."""
 
-    def __init__(self, replica: Replica, group: Group, places: list[int]) -> None:
+    def __init__(self, replica: Replica, group: MpiGroup, places: list[int]) -> None:
         self._replica, self._group, self.places = replica, group, places
         self._numbers = [replica.packing.large[place] for place in places]
         self._updated = list(replica.variables)

@@ -10,7 +10,7 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 _SEED_STRIDE = 1_000_003
 
@@ -37,7 +37,7 @@ def metric_logs(model: Any) -> dict[str, Any]:
 
 
 class State:
-    def __init__(self, model: Any, used: Iterable[Variable], group: Group) -> None:
+    def __init__(self, model: Any, used: Iterable[Variable], group: MpiGroup) -> None:
         """`used` are the variables that the step touches, among them any that the model does not know of."""
         self._model, self.group = model, group
         """The ranks that hold the same variables."""
@@ -47,12 +47,12 @@ class State:
         rest = [variable for variable in _unique([*model.variables, *used]) if id(variable) not in known]
         self._random = [variable for variable in rest if "seed_generator_state" in variable.name]
         other = [variable for variable in rest if "seed_generator_state" not in variable.name]
-        self._named = {
+        self.named = {
             f"{kind}/{number}": variable
             for kind, variables in (("weights", weights), ("optimizer", optimizer), ("other", other))
             for number, variable in enumerate(variables)
         }
-        self.shared = list(self._named.values())
+        self.shared = list(self.named.values())
         """Those that are equal on all ranks. Metrics and random states are each rank's own."""
 
     def whole(self) -> AbstractContextManager[None]:
@@ -92,18 +92,18 @@ class State:
         if not self.group.leads:
             return {}
         metrics, random = map(np.stack, zip(*rows, strict=True))
-        return {name: backend.snapshot(v) for name, v in self._named.items()} | {"metrics": metrics, "random": random}
+        return {name: backend.snapshot(v) for name, v in self.named.items()} | {"metrics": metrics, "random": random}
 
     def by_name(self, values: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:
         """From the ids of variables to their names in a checkpoint."""
-        return {name: values[id(variable)] for name, variable in self._named.items() if id(variable) in values}
+        return {name: values[id(variable)] for name, variable in self.named.items() if id(variable) in values}
 
     def restore(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
         """`arrays` are the leader's. They may come from any number of ranks."""
         group = self.group
         if group.leads:
             self._check_fit(arrays, source)
-            for name, variable in self._named.items():
+            for name, variable in self.named.items():
                 variable.assign(arrays[name])
         self.broadcast(self.shared)
         metrics, random = group.broadcast((arrays.get("metrics"), arrays.get("random")))
@@ -125,7 +125,7 @@ class State:
         unflatten(self._random, states.reshape(-1))
 
     def _check_fit(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
-        needed = {name: tuple(variable.shape) for name, variable in self._named.items()}
+        needed = {name: tuple(variable.shape) for name, variable in self.named.items()}
         needed |= {"metrics": flatten(self.metrics).shape, "random": flatten(self._random).shape}
         found = {name: array.shape[name in ("metrics", "random") :] for name, array in arrays.items()}
         for name in {**needed, **found}:

@@ -1,7 +1,6 @@
 """A range of the job's ranks that trains one trial at a time, and the processes that it keeps for that."""
 
 import itertools
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,7 +28,7 @@ class SlotContext:
     launches: Launches
     channel: Channel
     command: Command
-    """Lacks only its arguments."""
+    """A worker's, without the last two arguments."""
     numbers: Iterator[int]
     """For workers and runs. None is used twice in a job."""
 
@@ -160,7 +159,7 @@ class TrialSlot:
     def _start_worker(self, sizes: list[int]) -> Mailbox:
         context, first, warning = self._context, self._ranks.start, self._context.job.folders.attempt.warning
         mailbox, self._sizes = context.channel.open(next(context.numbers)), sizes
-        argv = [sys.executable, "-P", "-m", "hpcdl.train.search", str(mailbox.folder), str(warning)]
+        argv = [*context.command.argv, str(mailbox.folder), str(warning)]
         for number, size in enumerate(sizes):
             env = {**context.command.env, GROUP_VARIABLE: str(number)}
             command = replace(context.command, argv=argv, env=env, first_rank=first)

@@ -1,11 +1,13 @@
 """`search` steps: what identifies one, what it needs, and what it leaves."""
 
 import itertools
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.framework import framework_of
 from hpcdl.spec.space import describe_point
 from hpcdl.spec.steps import SearchStep
 from hpcdl.spec.train import TrainSpec
@@ -67,11 +69,13 @@ class SearchKind(OnRanks[SearchStep]):
             job.stage(data, whole=True)
         attempt.item_logs.mkdir(exist_ok=True)
         channel, numbers = Channel(attempt.scratch / "search"), itertools.count(1)
+        first = self.with_frozen_code().search.train
+        argv = [sys.executable, "-P", "-m", "hpcdl.train.search", framework_of(first), first.device]
         while study.waiting:
             job.check()
             job.place(None)  # so that a slot's nodes are close to each other
             env, defaults = self.environment(self.lookup(study.trial_store.out)), rank_environment(*job.crowding())
-            command = Command([], str(attempt.output), env, defaults, stop_code=EXIT_STOPPED)
+            command = Command(argv, str(attempt.output), env, defaults, stop_code=EXIT_STOPPED)
             with job.launches() as launches:
                 TrialExecutor(study, SlotContext(job, launches, channel, command, numbers), self._train_of).work()
         return study.trial_store.out, self._conclude(study)

@@ -14,6 +14,7 @@ from hpcdl.spec.space import describe_point
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.search.halving import cost, goes_on
 from hpcdl.steps.search.trial_store import State, Trial, TrialStore
+from hpcdl.store.atomic import read_record
 
 if TYPE_CHECKING:
     from hpcdl.steps.search.sampler import TrialSampler
@@ -60,7 +61,9 @@ class Study:
         trial.curve = max([line.get(metric) for line in history], trial.curve, key=len)
         trial.epochs, trial.seconds = len(trial.curve), round(sum(line["seconds"] for line in history), 3)
         if state in ("complete", "pruned"):
-            last = trial.curve[-1]
+            # Under early_stopping a trial's model is that of its best epoch, and so is its value.
+            results = read_record(out / "results.json") if out and state == "complete" else None
+            last = results.get(metric) if results else trial.curve[-1]
             if last is not None and math.isfinite(last):
                 trial.value = last
             else:

@@ -42,7 +42,7 @@ class TrialExecutor:
         self._job.enter("starting")
         if not self._is_closing and all(train.strategy == "sync" for train in self._study.spec.examples):
             for slot in self._slots[: len(self._study.waiting)]:
-                slot.warm_up()  # TensorFlow loads there while Optuna loads here
+                slot.warm_up()  # the framework loads there while Optuna loads here
         while True:
             for slot in self._slots:
                 self._supply(slot)

@@ -7,8 +7,10 @@ import threading
 from pathlib import Path
 
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.framework import framework_of
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
 from hpcdl.train import failure
+from hpcdl.train.framework import load_framework
 from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
 from hpcdl.train.param_server.coordinator import Coordinator
 from hpcdl.train.param_server.relay import Relay
@@ -29,12 +31,9 @@ def serve(task: Task, role: str, number: int) -> None:
     if number == 0:
         coordinator = threading.Thread(target=Coordinator(cluster, Listener(cluster, COORDINATOR)).serve, daemon=True)
         coordinator.start()
-    optimizing = None
-    if spec.strategy in GRADIENT_STRATEGIES:
-        from hpcdl.frameworks.keras.shard_optimizer import Optimizing  # the others' servers do without TensorFlow
-
-        optimizing = Optimizing.of(spec, cluster.groups)
-    Server(cluster, listener, optimizing).serve()
+    has_optimizer = spec.strategy in GRADIENT_STRATEGIES  # the others' servers do without a framework
+    optimizer = load_framework(framework_of(spec)).shard_optimizer(spec, cluster.groups) if has_optimizer else None
+    Server(cluster, listener, optimizer).serve()
     if coordinator:
         coordinator.join(30)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
-from hpcdl.train.param_server.coordinator_state import Account, ChiefState, Overwritten, Snapshot
+from hpcdl.train.param_server.coordinator_state import Account, ChiefState, Snapshot
 from hpcdl.train.param_server.membership import Membership
 from hpcdl.train.param_server.rpc import Connection, Fields, Listener, Malformed, Message
 
@@ -47,7 +47,7 @@ class Coordinator:
         self._next_look, self._status = 0.0, self._membership.status()
 
     def serve(self) -> None:
-        handlers = {"next": self._next, "meet": self._meet, "assemble": self._assemble, "glance": self._glance}
+        handlers = {"next": self._next, "meet": self._meet, "assemble": self._assemble, "choices": self._choices}
         self._listener.serve(
             handlers | {"snapshot": self._store_snapshot, "overwrite": self._overwrite}, tick=self._look
         )
@@ -62,9 +62,9 @@ class Coordinator:
         )
         if sync_interval != account.dispatcher.sync_interval:
             raise Malformed(f"group {group} is in another sync interval than the rest")
-        account.enter(group, request.tally, message.arrays)
+        account.enter(group, request.tally, message.named)
         self._accounts[sync_interval.number] = account
-        self._receive(group, message, ends_a_round=bool(message.arrays))
+        self._receive(group, message, ends_a_round=bool(request.tally))
         account.scalar_overrides |= request.scalar_overrides
         if self._regrouping:
             account.dispatcher.finish(group)
@@ -85,7 +85,7 @@ class Coordinator:
             if turn.batches:
                 self._membership.put_to_work(group, training=self._is_training(account))
             batches = [turn.batches.start, turn.batches.stop, turn.batches.step]
-            summary, arrays = account.summary() if group == self._membership.chief and not turn.batches else ({}, [])
+            summary, arrays = account.summary() if group == self._membership.chief and not turn.batches else ({}, {})
             self._answer(
                 group,
                 {"turn": vars(turn) | {"batches": batches}, "scalar_overrides": account.scalar_overrides} | summary,
@@ -114,8 +114,7 @@ class Coordinator:
             if way == "gather":
                 self._answer(group, {"value": [each.fields["value"] for each in met.values()] if one is chief else []})
             else:
-                is_for_it = group in membership.newcomers if way == "welcome" else one is not chief
-                self._answer(group, {"value": chief.fields["value"]}, chief.arrays if is_for_it else ())
+                self._answer(group, {"value": chief.fields["value"]}, None if one is chief else chief.named)
         if way == "welcome":
             membership.newcomers.clear()
         elif way == "adjourn":
@@ -125,22 +124,22 @@ class Coordinator:
     def _store_snapshot(self, message: Message) -> None:
         snapshot = message.parse(Snapshot)
         self._require_chief(message)
-        self._chief_state = ChiefState(snapshot, message.arrays, self._chief_state)
+        self._chief_state = ChiefState(snapshot, message.named, self._chief_state)
         self._close_accounts()
         if snapshot.admits and self._assembled:
             self._regroup()
         self._listener.reply(message.sender, {})
 
     def _overwrite(self, message: Message) -> None:
-        numbers = message.parse(Overwritten).numbers
+        message.parse(Fields)
         self._require_chief(message)
         if self._chief_state:
-            self._chief_state.note(numbers, message.arrays)
+            self._chief_state.note(message.named)
         self._listener.reply(message.sender, {})
 
-    def _glance(self, message: Message) -> None:
+    def _choices(self, message: Message) -> None:
         message.parse(Fields)
-        self._listener.reply(message.sender, {"xla": self._chief_state and self._chief_state.state.get("xla")})
+        self._listener.reply(message.sender, {"choices": self._chief_state and self._chief_state.state.get("choices")})
 
     def _close_accounts(self) -> None:
         """All but the one that a regrouping would go on with."""
@@ -155,9 +154,8 @@ class Coordinator:
     def _assemble(self, message: Message) -> None:
         message.parse(Fields)
         if message.speaker and message.speaker.incarnation > self._membership.incarnations[message.speaker.group]:
-            self._lose(
-                {message.speaker.group: message.speaker.incarnation}
-            )  # it was quicker than the supervisor's file
+            # It was quicker than the supervisor's file.
+            self._lose({message.speaker.group: message.speaker.incarnation})
         group = self._speaker(message)
         if group in self._membership.members and not self._regrouping:
             raise Malformed(f"group {group} was not told to regroup")
@@ -178,10 +176,10 @@ class Coordinator:
             account.scalar_overrides = {}
         self._send_membership()
         self._report()
-        handover, arrays = self._chief_state.handover() if self._chief_state else (None, [])
+        handover, arrays = self._chief_state.handover() if self._chief_state else (None, {})
         fields = {"chief": membership.chief, "newcomers": sorted(membership.newcomers), "handover": handover}
         for group in sorted(membership.members):
-            self._answer(group, fields, arrays if group == membership.chief else ())
+            self._answer(group, fields, arrays if group == membership.chief else None)
 
     def _look(self) -> None:
         if time.monotonic() < self._next_look or not self._listener.is_open:
@@ -256,6 +254,6 @@ class Coordinator:
         self._waiting[group] = message
         self._membership.hear(group, ends_a_round=ends_a_round)
 
-    def _answer(self, group: int, fields: dict[str, Any] | None = None, arrays: Any = (), kind: str = "ok") -> None:
-        self._listener.reply(self._waiting.pop(group).sender, fields or {}, arrays, kind)
+    def _answer(self, group: int, fields: dict[str, Any] | None = None, arrays: Any = None, kind: str = "ok") -> None:
+        self._listener.send(self._waiting.pop(group).sender, Message(kind, fields or {}, named=arrays or {}))
         self._membership.excuse([group])

@@ -1,7 +1,7 @@
-"""A group's line to the coordinator. All its ranks call each method, and only the leader talks."""
+"""A group's connection to the coordinator. All its ranks call each method, and only the leader talks."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +27,10 @@ class Handover:
     sync_interval: int
     state: dict[str, Any]
     history: list[dict[str, Any]]
-    overwritten: list[int]
-    """The shared variables that callbacks have changed since."""
-    arrays: Sequence[np.ndarray]
-    """Only on the chief: the earlier values of those, and then the snapshot's own."""
+    overwritten: list[str]
+    """The variables that callbacks have changed since."""
+    arrays: Mapping[str, np.ndarray]
+    """Only on the chief: the earlier values of those, and the snapshot's own arrays."""
     newcomers: list[int]
 
 
@@ -42,6 +42,7 @@ class CoordinatorClient:
         self._speaker = Speaker(number, incarnation)
         self._line = self.line(COORDINATOR) if group.leads else None
         self._count = 0
+        self._peers = group
         self.is_member = not incarnation
         """A group that comes back gets ready alone, and only then asks to be let in."""
         self._follow_chief(0 if self.is_member else None)
@@ -49,26 +50,32 @@ class CoordinatorClient:
     def line(self, name: str) -> Connection:
         return Connection(self.cluster, name, self._speaker)
 
-    def next_turn(self, request: Next, metrics: Sequence[np.ndarray]) -> tuple[Turn, Message]:
+    def mark_chief_of(self, peers: Group) -> None:
+        """Keeps `chief` true of the leader of these ranks, which hold one stage, while this is the chief's group."""
+        self._peers, peers.chief = peers, self.has_chief and peers.leads
+
+    def next_turn(self, request: Next, metrics: Mapping[str, np.ndarray]) -> tuple[Turn, Message]:
         """With the last turn, the chief's answer has the sync interval's sums."""
-        answer = self._ask(Message("next", request.model_dump(), metrics))
+        answer = self._ask(Message("next", request.model_dump(), named=metrics))
         turn = answer.fields["turn"]
         return Turn(**turn | {"batches": range(*turn["batches"])}), answer
 
-    def broadcast(self, value: Any = None, arrays: Sequence[np.ndarray] = ()) -> tuple[Any, Sequence[np.ndarray]]:
+    def broadcast(
+        self, value: Any = None, arrays: Mapping[str, np.ndarray] | None = None
+    ) -> tuple[Any, Mapping[str, np.ndarray]]:
         """When all groups have come: the chief's value on every rank, and its arrays on the other leaders."""
         if not self.is_member:
-            return self._group.broadcast(value), ()
-        answer = self._meet("broadcast", *((value, arrays) if self._group.chief else (None, ())))
-        return answer.fields["value"], answer.arrays
+            return self._group.broadcast(value), {}
+        answer = self._meet("broadcast", *((value, arrays) if self._group.chief else (None, None)))
+        return answer.fields["value"], answer.named
 
     def gather(self, value: Any) -> list[Any]:
         """All leaders' values in the chief's group, and nothing elsewhere."""
         return list(self._meet("gather", value).fields["value"])
 
-    def welcome(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """The chief's arrays, on the leaders of the groups that have come back."""
-        return self._meet("welcome", None, arrays).arrays
+    def end_welcome(self) -> None:
+        """The groups that have come back now know the state of the training."""
+        self._meet("welcome", None)
 
     def adjourn(self) -> None:
         """The last meeting, after which the servers and relays end."""
@@ -76,10 +83,10 @@ class CoordinatorClient:
         if self._line:
             self._line.close()
 
-    def chiefs_xla(self) -> bool | None:
-        """Whether the chief's steps run under XLA, if it has begun."""
-        xla: bool | None = self._ask(Message("glance", {})).fields["xla"]
-        return xla
+    def chiefs_choices(self) -> dict[str, Any] | None:
+        """What the chief's learner has chosen by timing, if it has begun."""
+        choices: dict[str, Any] | None = self._ask(Message("choices", {})).fields["choices"]
+        return choices
 
     def assemble(self) -> Handover | None:
         """After `Regroup`, or to be let in. None if the training had not begun."""
@@ -87,27 +94,28 @@ class CoordinatorClient:
         self.is_member = True
         self._follow_chief(answer.fields["chief"])
         fields = answer.fields["handover"]
-        return Handover(**fields, arrays=answer.arrays, newcomers=answer.fields["newcomers"]) if fields else None
+        return Handover(**fields, arrays=answer.named, newcomers=answer.fields["newcomers"]) if fields else None
 
     # These two are called by the chief alone.
 
-    def store_snapshot(self, snapshot: Snapshot, arrays: Sequence[np.ndarray]) -> None:
+    def store_snapshot(self, snapshot: Snapshot, arrays: Mapping[str, np.ndarray]) -> None:
         assert self._line
-        self._line.ask(Message("snapshot", vars(snapshot), arrays))
+        self._line.ask(Message("snapshot", vars(snapshot), named=arrays))
 
-    def note_overwritten(self, values: dict[int, np.ndarray]) -> None:
+    def note_overwritten(self, values: Mapping[str, np.ndarray]) -> None:
         assert self._line
-        self._line.ask(Message("overwrite", {"numbers": list(values)}, list(values.values())))
+        self._line.ask(Message("overwrite", {}, named=values))
 
     def _follow_chief(self, number: int | None) -> None:
         self.has_chief = number == self.number
-        self._group.chief = self.has_chief and self._group.leads
+        for group in (self._group, self._peers):
+            group.chief = self.has_chief and group.leads
         logging.getLogger("hpcdl").setLevel(logging.INFO if self._group.chief else logging.ERROR)
 
-    def _meet(self, way: str, value: Any, arrays: Sequence[np.ndarray] = ()) -> Message:
+    def _meet(self, way: str, value: Any, arrays: Mapping[str, np.ndarray] | None = None) -> Message:
         self._count += 1
         fault_point("group.meeting", rank=self._group.job_rank, way=way, number=self._count)
-        return self._ask(Message("meet", {"way": way, "value": value}, arrays))
+        return self._ask(Message("meet", {"way": way, "value": value}, named=arrays or {}))
 
     def _ask(self, request: Message) -> Message:
         """Only the leader's answer has arrays."""
@@ -115,4 +123,4 @@ class CoordinatorClient:
         kind, fields = self._group.broadcast((answer.kind, answer.fields))
         if kind == REGROUP:
             raise Regroup
-        return Message(kind, fields, answer.arrays)
+        return Message(kind, fields, named=answer.named)

@@ -1,7 +1,7 @@
 """What the coordinator keeps, so that nothing is lost with a group: the chief's state, and the rounds' sums."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,11 @@ def add_tally(total: dict[str, int], tally: dict[str, int]) -> None:
         total[key] = max(total[key], value) if key == "lead" else total[key] + value
 
 
+def add_sums(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A metric that one of them lacks counts as zero there."""
+    return {**first, **{name: first.get(name, 0.0) + value for name, value in second.items()}}
+
+
 class Account:
     """Of one sync interval. A round enters it in the message that ends the round, so each batch counts exactly once."""
 
@@ -24,23 +29,25 @@ class Account:
         self.dispatcher = Dispatcher(members, sync_interval)
         self.scalar_overrides: dict[str, float] = {}
         self._tallies = [dict(NO_TALLY) for _ in range(groups)]
-        self._metrics: dict[int, np.ndarray] = {}
+        self._metrics: dict[int, dict[str, np.ndarray]] = {}
         self._began = time.perf_counter()
         self._seconds = 0.0
 
-    def enter(self, group: int, tally: dict[str, int], metrics: Sequence[np.ndarray]) -> None:
-        """`metrics` holds what the round has added to the metrics' variables, if there was a round."""
-        known = next(iter(self._metrics.values()), None)
-        if tally.keys() - NO_TALLY.keys() or any(known is not None and a.size != known.size for a in metrics):
+    def enter(self, group: int, tally: dict[str, int], metrics: Mapping[str, np.ndarray]) -> None:
+        """`metrics` holds what the round has added to the metrics' sums, if there was a round."""
+        known = next(iter(self._metrics.values()), {})
+        if tally.keys() - NO_TALLY.keys() or any(known.get(n, a).shape != a.shape for n, a in metrics.items()):
             raise Malformed("its sums do not fit those of the other rounds")
         add_tally(self._tallies[group], tally)
-        for array in metrics:
-            self._metrics[group] = self._metrics.get(group, 0.0) + array
+        if tally:
+            self._metrics[group] = add_sums(self._metrics.get(group, {}), metrics)
             self._seconds = time.perf_counter() - self._began
 
-    def summary(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        sums = [self._metrics[group] for group in sorted(self._metrics)]
-        return {"tallies": self._tallies, "seconds": self._seconds}, [np.sum(sums, axis=0)] if sums else []
+    def summary(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        sums: dict[str, np.ndarray] = {}
+        for group in sorted(self._metrics):
+            sums = add_sums(sums, self._metrics[group])
+        return {"tallies": self._tallies, "seconds": self._seconds}, sums
 
 
 class Snapshot(Fields):
@@ -54,23 +61,17 @@ class Snapshot(Fields):
     """Those of the history that are new."""
 
 
-class Overwritten(Fields):
-    numbers: list[Index]
-
-
 class ChiefState:
     """The last state that the chief has sent, and the values that its callbacks have overwritten since."""
 
-    def __init__(self, snapshot: Snapshot, arrays: Sequence[np.ndarray], earlier: "ChiefState | None") -> None:
+    def __init__(self, snapshot: Snapshot, arrays: Mapping[str, np.ndarray], earlier: "ChiefState | None") -> None:
         self.sync_interval, self.state, self._arrays = snapshot.sync_interval, snapshot.state, arrays
         self._history: list[Any] = (earlier._history[: snapshot.first_line] if earlier else []) + snapshot.lines
-        self._overwritten: dict[int, np.ndarray] = {}
+        self._overwritten: dict[str, np.ndarray] = {}
 
-    def note(self, numbers: list[int], arrays: Sequence[np.ndarray]) -> None:
-        if len(numbers) != len(arrays):
-            raise Malformed("it does not have an array for each variable")
-        self._overwritten = dict(zip(numbers, arrays, strict=True)) | self._overwritten
+    def note(self, values: Mapping[str, np.ndarray]) -> None:
+        self._overwritten = {**values, **self._overwritten}
 
-    def handover(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def handover(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         fields = {"sync_interval": self.sync_interval, "state": self.state, "history": self._history}
-        return fields | {"overwritten": list(self._overwritten)}, [*self._overwritten.values(), *self._arrays]
+        return fields | {"overwritten": list(self._overwritten)}, {**self._overwritten, **self._arrays}

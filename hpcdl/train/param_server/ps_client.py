@@ -1,12 +1,11 @@
-"""A group's lines to the servers. All its ranks call each method, and only the leader talks."""
+"""A group's connections to the servers. All its ranks call each method, and only the leader talks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hpcdl.frameworks.keras import backend
-from hpcdl.frameworks.keras.backend import Variable
 from hpcdl.train.group import Group
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
 from hpcdl.train.param_server.layout import BufferLayout, Part
@@ -27,16 +26,23 @@ class ServerClient:
         self._lines = [self._connect(name) for name in nearest] if group.leads else []
         self._asked = list(self._shares) if group.leads else []
         self._direct: list[Connection] = []
-        self._holdings: list[list[list[int]]] = []
-        self.news: dict[str, Any] = {"updates": 0}
+        self.news: dict[str, Any] = {"updates": 0, "scalars": {}}
         """What the first server said with its last answer."""
 
     def pull(self) -> list[np.ndarray]:
         return self._collect([Message("pull", {"server": server}) for server in self._asked])
 
-    def push(self, buffers: Sequence[np.ndarray], *, together: int, weight: float, share: float) -> list[np.ndarray]:
+    def push(
+        self, buffers: Sequence[np.ndarray], together: int, *, weight: float, share: float, unused: Sequence[str] = ()
+    ) -> list[np.ndarray]:
         """The servers' answers, as buffers. Only the leader's `buffers` are read."""
-        fields = {"groups": [self._number], "together": together, "weight": float(weight), "share": share}
+        fields: dict[str, Any] = {
+            "groups": [self._number],
+            "together": together,
+            "weight": float(weight),
+            "share": share,
+        }
+        fields["unused"] = list(unused)
         return self._collect([Message("push", fields | {"server": n}, self._parts(buffers, n)) for n in self._asked])
 
     def close(self) -> None:
@@ -64,18 +70,17 @@ class ServerClient:
 
     # The rest does nothing except on the chief.
 
-    def set_up(self, decays: Mapping[int, np.ndarray]) -> None:
-        """`decays` are those of the buffers with that rule."""
+    def set_up(self) -> None:
         self._direct = [self._connect(f"server {n}") for n in self._shares] if self._group.chief else []
         setups = [
             Message(
                 "setup",
                 {"server": server, "spans": [part.span.model_dump() for part in parts]},
-                [decays[part.buffer][part.items] for part in parts if part.span.rule == "decay"],
+                [self._layout.decays[part.buffer][part.items] for part in parts if part.span.rule == "decay"],
             )
             for server, parts in self._shares.items()
         ]
-        self._holdings = [answer.fields["slots"] for answer in self._ask_each(setups)]
+        self._ask_each(setups)
         for relay in range(self._cluster.relays if self._group.chief else 0):
             line = self._connect(f"relay {relay}")
             for setup in setups:
@@ -85,28 +90,27 @@ class ServerClient:
     def put(self, buffers: Sequence[np.ndarray]) -> None:
         self._ask_each([Message("put", {"server": n}, self._parts(buffers, n)) for n in self._shares if self._direct])
 
-    def get_slots(self, slots: Mapping[int, Variable]) -> None:
-        """Fills these of the optimizer's variables. Where all servers have one, the first server's counts."""
-        held = self._held(slots)
-        answers = self._ask_each([Message("get slots", {"numbers": [entry[0] for entry in own]}) for own in held])
-        values = {number: np.array(slots[number].numpy()) for number in {entry[0] for own in held for entry in own}}
-        for own, answer in reversed(list(zip(held, answers, strict=True))):
-            for (number, start, stop), array in zip(own, answer.arrays, strict=True):
-                values[number].reshape(-1)[start:stop] = array
-        for number, value in values.items():
-            slots[number].assign(value)
+    def get_optimizer(self, *, only_settings: bool) -> dict[str, np.ndarray]:
+        """Its variables, put together from the servers' pieces. Where all have a whole one, the first's counts."""
+        values: dict[str, np.ndarray] = {}
+        request = Message("get optimizer", {"only_settings": only_settings})
+        for answer in reversed(self._ask_each([request] * len(self._direct))):
+            for name, piece in answer.named.items():
+                start, shape = answer.fields[name]
+                if name not in values or piece.size == math.prod(shape):
+                    values[name] = np.zeros(shape, piece.dtype)
+                values[name].reshape(-1)[start : start + piece.size] = piece.reshape(-1)
+        return values
 
-    def put_slots(self, slots: Mapping[int, Variable]) -> None:
-        def request(own: list[list[int]]) -> Message:
-            arrays = [
-                np.ravel(backend.view(backend.snapshot(slots[number])))[start:stop] for number, start, stop in own
-            ]
-            return Message("put slots", {"numbers": [entry[0] for entry in own]}, arrays)
+    def put_optimizer(self, values: Mapping[str, np.ndarray]) -> None:
+        def piece(name: str, start: int, stop: int) -> np.ndarray:
+            return values[name] if stop - start == values[name].size else np.ravel(values[name])[start:stop]
 
-        self._ask_each([request(own) for own in self._held(slots)])
-
-    def _held(self, slots: Mapping[int, Variable]) -> list[list[list[int]]]:
-        return [[entry for entry in holdings if entry[0] in slots] for holdings in self._holdings]
+        offer = Message("offer optimizer", {"shapes": {name: value.shape for name, value in values.items()}})
+        wanted = [answer.fields for answer in self._ask_each([offer] * len(self._direct))]
+        self._ask_each(
+            [Message("put optimizer", {}, named={n: piece(n, *at) for n, at in own.items()}) for own in wanted]
+        )
 
     def _ask_each(self, requests: list[Message]) -> list[Message]:
         for line, request in zip(self._direct, requests, strict=False):

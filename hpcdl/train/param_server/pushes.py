@@ -20,20 +20,27 @@ elastic    the same, but the answer is x as it was before
 """
 
 
+class Piece(Fields):
+    """Of a weight in its flat form."""
+
+    name: str
+    start: Index
+    stop: Index
+
+
 class Span(Fields):
     """One array of a server's: consecutive pieces of the model's weights."""
 
     rule: Rule
     dtype: Literal["float32", "float64"]
-    pieces: list[Annotated[list[Index], Field(min_length=3, max_length=3)]]
-    """The weight's number, and the start and stop in its flat form."""
+    pieces: list[Piece]
 
     @property
     def size(self) -> int:
-        return sum(stop - start for _, start, stop in self.pieces)
+        return sum(piece.stop - piece.start for piece in self.pieces)
 
 
-class Setup(Fields):
+class ServerSetup(Fields):
     server: Index
     spans: list[Span]
 
@@ -50,6 +57,8 @@ class Push(Pull):
     weight: Annotated[float, Field(gt=0)]
     """In a mean with other pushes."""
     share: Annotated[float, Field(gt=0, le=1.001)]
+    unused: list[str] = Field(default=[])
+    """Weights that had no gradient, and that the optimizer must therefore leave as they are."""
 
 
 class MembershipUpdate(Fields):
@@ -115,4 +124,6 @@ class Gathering:
                 mean += array.astype(mean.dtype, copy=False) * (push.weight / weight)
         groups = [group for push, _ in pushes for group in push.groups]
         share = sum(push.share for push, _ in pushes)
-        return pushes[0][0].model_copy(update={"groups": groups, "weight": weight, "share": share}), means, senders
+        unused = sorted(set.intersection(*(set(push.unused) for push, _ in pushes)))
+        merged = {"groups": groups, "weight": weight, "share": share, "unused": unused}
+        return pushes[0][0].model_copy(update=merged), means, senders

@@ -1,7 +1,7 @@
 """A sub-master: to its groups it is every server, and to the servers it is one worker."""
 
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
-from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, Push, Setup
+from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, Push, ServerSetup
 from hpcdl.train.param_server.rpc import Connection, Listener, Malformed, Message
 
 
@@ -44,7 +44,7 @@ class Relay:
             lane.line.close()
 
     def _setup(self, message: Message) -> None:
-        setup = message.parse(Setup)
+        setup = message.parse(ServerSetup)
         if setup.server >= len(self._lanes) or self._lanes[setup.server].gathering.spans not in ((), setup.spans):
             raise Malformed(f"server {setup.server} is unknown, or set up otherwise")
         self._lanes[setup.server].gathering.spans = setup.spans

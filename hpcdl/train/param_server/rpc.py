@@ -9,23 +9,22 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
 import zmq
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hpcdl.errors import HpcdlError
 from hpcdl.store.address import own_address
+from hpcdl.train import narrow
 from hpcdl.train.param_server.cluster_spec import PATIENCE, ClusterSpec
 
 log = logging.getLogger(__name__)
 
 _NUMBERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-_TYPES = {name: np.dtype(name) for name in (*_NUMBERS, "bool", "bfloat16", "float16", "float32", "float64")}
-_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_TYPES = {*_NUMBERS, "bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 _LINGER_MS = 5000
 _TICK_MS = 50
 _LOGGED_REFUSALS = 10
@@ -59,6 +58,8 @@ class Message:
     """They arrive flat. Large ones are sent from where they are, so they must not change afterwards."""
     sender: bytes = b""
     speaker: Speaker | None = None
+    named: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Like `arrays`, but they arrive with their names and shapes."""
 
     def parse(self, form: type[F]) -> F:
         try:
@@ -68,22 +69,31 @@ class Message:
             raise Malformed(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
     def frames(self, speaker: Speaker | None = None) -> list[Any]:
-        types = [_TYPE_NAMES[array.dtype] for array in self.arrays]
-        header = {"kind": self.kind, "fields": self.fields, "types": types, "speaker": speaker}
-        return [json.dumps(header).encode(), *(np.ravel(array).view(np.uint8) for array in self.arrays)]
+        arrays = [*self.arrays, *self.named.values()]
+        header: dict[str, Any] = {
+            "kind": self.kind,
+            "fields": self.fields,
+            "types": [a.dtype.name for a in arrays],
+            "speaker": speaker,
+        }
+        header["named"] = [[name, array.shape] for name, array in self.named.items()]
+        return [json.dumps(header).encode(), *(np.ravel(array).view(np.uint8) for array in arrays)]
 
     @classmethod
     def of(cls, frames: Sequence[zmq.Frame], sender: bytes = b"") -> "Message":
         try:
             header = json.loads(frames[0].bytes)
             kind, fields, pairs = header["kind"], header["fields"], zip(frames[1:], header["types"], strict=True)
-            arrays = [np.frombuffer(frame.buffer, _TYPES[name]) for frame, name in pairs]
+            if not _TYPES.issuperset(header["types"]):
+                raise ValueError
+            arrays = [np.frombuffer(frame.buffer, narrow.dtype_named(name)) for frame, name in pairs]
+            named = {str(name): arrays.pop().reshape(shape) for name, shape in reversed(header.get("named", []))}
             speaker = Speaker(*map(operator.index, header["speaker"])) if header.get("speaker") else None
         except (ValueError, LookupError, TypeError, RecursionError):
             raise Malformed("its header does not describe it") from None
         if not isinstance(kind, str) or not isinstance(fields, dict):
             raise Malformed("its header does not describe it")
-        return cls(kind, fields, arrays, sender, speaker)
+        return cls(kind, fields, arrays, sender, speaker, dict(reversed(named.items())))
 
 
 def password(cluster: ClusterSpec, name: str) -> bytes:
@@ -145,7 +155,10 @@ class Listener:
         cluster.announce(name, f"tcp://{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}")
 
     def reply(self, to: bytes, fields: dict[str, Any], arrays: Sequence[np.ndarray] = (), kind: str = "ok") -> None:
-        self._socket.send_multipart([to, *Message(kind, fields, arrays).frames()], copy=False)
+        self.send(to, Message(kind, fields, arrays))
+
+    def send(self, to: bytes, message: Message) -> None:
+        self._socket.send_multipart([to, *message.frames()], copy=False)
 
     def serve(
         self,

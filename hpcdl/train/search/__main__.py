@@ -1,4 +1,4 @@
-"""`python -m hpcdl.train.search MAILBOX WARNING`: one rank of a search's worker."""
+"""`python -m hpcdl.train.search FRAMEWORK DEVICE MAILBOX WARNING`: one rank of a search's worker."""
 
 import sys
 from pathlib import Path
@@ -10,13 +10,13 @@ from hpcdl.train.search.pruning_hook import PruningHook
 
 
 def main() -> int:
-    if len(sys.argv) != 3:
-        raise HpcdlError("usage: python -m hpcdl.train.search MAILBOX WARNING")
-    mailbox = Mailbox(Path(sys.argv[1]))
-    pruning_hook = PruningHook(Path(sys.argv[2]), mailbox)
-    from hpcdl.train.search.worker import work  # starts MPI, which takes long enough for a signal to come first
+    if len(sys.argv) != 5:
+        raise HpcdlError("usage: python -m hpcdl.train.search FRAMEWORK DEVICE MAILBOX WARNING")
+    mailbox = Mailbox(Path(sys.argv[3]))
+    pruning_hook = PruningHook(Path(sys.argv[4]), mailbox)
+    from hpcdl.train.search.worker import work  # takes long enough for a signal to come first
 
-    return work(mailbox, pruning_hook)
+    return work(mailbox, pruning_hook, *sys.argv[1:3])
 
 
 if __name__ == "__main__":

@@ -1,42 +1,45 @@
-"""One rank that trains trial after trial, and so loads TensorFlow only once."""
+"""One rank that trains trial after trial, and so loads its framework only once."""
 
 import gc
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from mpi4py import MPI
-
+from hpcdl.spec.framework import framework_of
+from hpcdl.spec.train import TrainSpec
 from hpcdl.train import failure
+from hpcdl.train.framework import load_framework
 from hpcdl.train.group import Group
 from hpcdl.train.launch import perform
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
-from hpcdl.train.search.channel import Assignment, Mailbox, TrialEvent
+from hpcdl.train.search.channel import Mailbox, TrialEvent
 from hpcdl.train.search.pruning_hook import PruningHook
+from hpcdl.train.search.worker_reset import WorkerReset
 from hpcdl.train.task import EXIT_STOPPED, Task
 
-_GATHERING_TIME = 3.0
 
-
-def work(mailbox: Mailbox, pruning_hook: PruningHook) -> int:
-    pruning_hook.listen()
-    group, aside = Group.world(), MPI.COMM_WORLD.Dup()
-    is_chief = group.leads and os.environ.get(GROUP_VARIABLE, "0") == "0"
+def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: str) -> int:
+    """`framework` is loaded for `device` before the first trial is known."""
     gc.disable()
-    from hpcdl.train.search.worker_reset import WorkerReset  # after MPI has been checked, as TensorFlow is slow to load
-
+    group = load_framework(framework).world()
+    pruning_hook.listen()
+    is_chief = group.leads and os.environ.get(GROUP_VARIABLE, "0") == "0"
     worker_reset = WorkerReset()
-    # Or else collections would walk through all of TensorFlow's objects, as it loads and after each trial.
+    worker_reset.preload(framework, device)
+    # Or else collections would walk through all of the framework's objects, as it loads and after each trial.
     gc.freeze()
     gc.enable()
     while order := group.broadcast(mailbox.next_order(pruning_hook.is_warned) if group.leads else None):
         with _printing_to(order.log if is_chief else None):
             try:
-                note = _train(order, mailbox, pruning_hook, aside)
+                task = Task.read(Path(order.task))
+                spec = TrainSpec.model_validate(task.spec)
+                worker_reset.preload(framework_of(spec), spec.device)
+                pruning_hook.begin(order)
+                note = _train(task, mailbox, pruning_hook, group)
             except BaseException as error:
                 failure.leave(error)
         worker_reset.reset()
@@ -46,29 +49,18 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook) -> int:
     return EXIT_STOPPED if group.broadcast(pruning_hook.is_warned()) else 0
 
 
-def _train(order: Assignment, mailbox: Mailbox, pruning_hook: PruningHook, aside: MPI.Intracomm) -> TrialEvent:
-    pruning_hook.begin(order)
-    task = Task.read(Path(order.task))
+def _train(task: Task, mailbox: Mailbox, pruning_hook: PruningHook, group: Group) -> TrialEvent:
     try:
         code = perform(task, pruning_hook)
     except failure.NotFinite as error:
         # Diverging is everyday work in a search, and not worth new processes if all ranks have seen it.
-        if task.cluster or not _all_arrive(aside):
+        if task.cluster or (isinstance(error, failure.WeightsNotFinite) and group.size > 1):
             raise
         print(failure.explain(error), file=sys.stderr)  # noqa: T201
         return TrialEvent(mailbox.worker, "nan", message=str(error))
     if pruning_hook.complaint:
         return TrialEvent(mailbox.worker, "no metric", message=pruning_hook.complaint)
     return TrialEvent(mailbox.worker, "stopped" if code == EXIT_STOPPED else "complete")
-
-
-def _all_arrive(communicator: MPI.Intracomm) -> bool:
-    barrier, deadline = communicator.Ibarrier(), time.monotonic() + _GATHERING_TIME
-    while not barrier.Test():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.001)
-    return True
 
 
 @contextmanager

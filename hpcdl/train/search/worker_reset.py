@@ -3,11 +3,12 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
-from hpcdl.frameworks.keras.backend import keras, tf
+from hpcdl.train.framework import load_framework
 from hpcdl.usercode import forget_modules
 
 _MOST_TRIALS = 100
@@ -18,20 +19,14 @@ _LEAST_GROWTH = 256 << 20
 class WorkerReset:
     def __init__(self) -> None:
         self._environ, self._folder, self._path = dict(os.environ), os.getcwd(), list(sys.path)
-        self._settings = [
-            (put, get())
-            for get, put in (
-                (keras.config.floatx, keras.config.set_floatx),
-                (keras.config.epsilon, keras.config.set_epsilon),
-                (keras.config.image_data_format, keras.config.set_image_data_format),
-                (tf.config.functions_run_eagerly, tf.config.run_functions_eagerly),
-                (
-                    tf.config.experimental.tensor_float_32_execution_enabled,
-                    tf.config.experimental.enable_tensor_float_32_execution,
-                ),
-            )
-        ]
+        self._restorers: dict[str, Callable[[], None]] = {}
         self._memory: list[int] = []
+
+    def preload(self, framework: str, device: str) -> None:
+        """Before a trial in this framework."""
+        if framework not in self._restorers:
+            self._restorers[framework] = load_framework(framework).preload(device)
+            self._environ, self._path = dict(os.environ), list(sys.path)
 
     def reset(self) -> None:
         os.chdir(self._folder)
@@ -41,9 +36,8 @@ class WorkerReset:
         sys.path[:] = self._path
         # What the user's files do as they are imported, such as setting a dtype policy, must happen again.
         forget_modules()
-        for put, value in self._settings:
-            put(value)
-        keras.backend.clear_session()
+        for restore in self._restorers.values():
+            restore()
         with suppress(AttributeError):  # only glibc has it, and ranks have told it to keep freed memory
             ctypes.CDLL(None).malloc_trim(0)
         self._memory.append(psutil.Process().memory_info().rss)

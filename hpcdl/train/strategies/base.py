@@ -1,62 +1,43 @@
-"""What the shared loop asks of a strategy."""
+"""What the loop asks of a strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from hpcdl.frameworks.keras.replica import Batch, Replica
-from hpcdl.spec.train import TrainSpec
-from hpcdl.train.group import Group
-
-
-@dataclass(frozen=True)
-class Setting:
-    spec: TrainSpec
-    group: Group
-    replica: Replica
-    gpu_aware_mpi: bool
-    watched: bool
-    """Callbacks look at the model after every batch, so `settle` and `adopt` had better be cheap."""
+from hpcdl.train.learner import LoadedBatch
 
 
 class Strategy(ABC):
-    """Turns batches into updates. Every rank of the group calls each method at the same point."""
+    """Turns batches into updates, and keeps the job's groups in agreement. All ranks call each method together."""
+
+    @property
+    @abstractmethod
+    def has_chief(self) -> bool:
+        """Whether the chief is a rank of this group."""
 
     @abstractmethod
-    def __init__(self, setting: Setting) -> None: ...
+    def step(self, batch: LoadedBatch) -> float:
+        """Trains on one batch, and returns this rank's part of its loss. Other groups need not call it."""
 
     @abstractmethod
-    def step(self, batch: Batch) -> float:
-        """Trains on one batch, and returns this rank's part of its loss."""
+    def from_chief(self, value: Any) -> Any:
+        """The chief's plain value, on every rank."""
 
     @abstractmethod
-    def settle(self) -> None:
-        """Makes the model and its optimizer hold what is to be validated, shown to callbacks and saved."""
-
-    def fetch_optimizer(self, *, only_scalars: bool = False) -> None:
-        """Brings the model's optimizer up to date, if another one does its work."""
-        self.settle()
-
-    def settle_with_optimizer(self) -> None:
-        """Validation needs only the weights. Callbacks and the saved model also need the optimizer."""
-        self.settle()
-        self.fetch_optimizer()
-
-    def gather(self) -> dict[int, np.ndarray]:
-        """Before a checkpoint. Brings the leader's variables up to date, or returns values for them by storage id."""
-        self.settle_with_optimizer()
-        return {}
+    def agree(self, save: bool, stop: bool) -> tuple[bool, bool]:
+        """Whether the chief's group wants a checkpoint, and whether any group was told to stop."""
 
     @abstractmethod
-    def adopt(self) -> None:
-        """Goes on from what the model and its optimizer hold: at the start, and after callbacks have run."""
+    def call(self, hook: str, *arguments: Any) -> None:
+        """Runs a hook of the callbacks, and has all groups follow what it changes."""
 
-    @abstractmethod
-    def snapshot(self) -> dict[str, np.ndarray]:
-        """What a checkpoint must hold beside the model and its optimizer."""
+    def settle(self, *, with_optimizer: bool = False) -> None:  # noqa: B027
+        """Makes the learner hold the weights that are to be validated and saved, and the chief's also the optimizer."""
 
-    @abstractmethod
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Takes the leader's `snapshot`."""
+    def fetch_optimizer(self, *, only_settings: bool = False) -> None:  # noqa: B027
+        """Brings the chief's optimizer up to date, if servers do its work."""
+
+    def after_restore(self) -> None:  # noqa: B027
+        """The chief's group has loaded a checkpoint."""
+
+    def end_epoch(self) -> None:  # noqa: B027
+        """The epoch is in the history."""

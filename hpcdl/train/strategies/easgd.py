@@ -12,17 +12,18 @@ class Easgd(ParameterServerStrategy):
     """The group's weights, while the model holds the centre."""
 
     def _exchange(self, turn: Turn) -> None:
-        own, alpha = self.layout.read(), self._setting.spec.elasticity / self._groups
-        centre = self.servers.push(own, together=turn.together, weight=1, share=alpha)
-        self.layout.assign([mine - alpha * (mine - theirs) for mine, theirs in zip(own, centre, strict=True)])
+        own, alpha = self._flat.read(), self._spec.elasticity / self._groups
+        centre = self.servers.push(own, turn.together, weight=1, share=alpha)
+        pulled = [mine - alpha * (mine - theirs) for mine, theirs in zip(own, centre, strict=True)]
+        self._flat.write(pulled, hand_over=False)
 
     def refresh(self) -> None:
         """Its own weights do not age."""
 
-    def settle(self) -> None:
+    def settle(self, *, with_optimizer: bool = False) -> None:
         if not self._settled:
-            self._own = self.layout.read()
-        super().settle()
+            self._own = self._flat.read()
+        super().settle(with_optimizer=with_optimizer)
 
     def restart(self) -> None:
         centre = self._received
@@ -35,5 +36,5 @@ class Easgd(ParameterServerStrategy):
     def go_on(self) -> None:
         super().go_on()
         if self._own:
-            self.layout.assign(self._own)
+            self._flat.write(self._own, hand_over=False)
         self._own = None

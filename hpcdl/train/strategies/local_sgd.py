@@ -10,8 +10,8 @@ class LocalSgd(ParameterServerStrategy):
 
     def _exchange(self, turn: Turn) -> None:
         outgoing = []
-        if self._setting.group.leads:
-            parts = zip(self.layout.buffers, self.layout.read(), self._received, strict=True)
+        if self._peers.leads:
+            parts = zip(self.layout.buffers, self._flat.read(), self._received, strict=True)
             outgoing = [now - before if buffer.rule == "add" else now for buffer, now, before in parts]
         share = 1 / (turn.peers or self._groups)
-        self._take(self.servers.push(outgoing, together=turn.together, weight=self._samples, share=share))
+        self._take(self.servers.push(outgoing, turn.together, weight=self._samples, share=share))

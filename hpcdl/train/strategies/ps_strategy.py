@@ -1,21 +1,26 @@
-"""What the strategies that work across groups share: weights whose true copy is on the servers."""
+"""What the strategies that work across groups share: weights whose true copy is on parameter servers.
+
+The groups train in sync intervals. Between those they meet, and all that needs one state happens there: validation,
+callbacks and checkpoints. The chief, at first the leader of group 0, does what the leader does in one group.
+"""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from hpcdl.frameworks.keras import backend
-from hpcdl.frameworks.keras.backend import Variable
-from hpcdl.frameworks.keras.optimizers import Divisibility
-from hpcdl.frameworks.keras.reduction import Reduction
-from hpcdl.frameworks.keras.replica import Batch
+from hpcdl.faults import fault_point
+from hpcdl.train.context import Context
+from hpcdl.train.learner import Divisibility, LoadedBatch
 from hpcdl.train.param_server.batch_dispatcher import Turn
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
+from hpcdl.train.param_server.failover import Failover
 from hpcdl.train.param_server.layout import BufferLayout
 from hpcdl.train.param_server.ps_client import ServerClient
 from hpcdl.train.param_server.pushes import Rule
-from hpcdl.train.strategies.base import Setting, Strategy
+from hpcdl.train.param_server.replication import Replication
+from hpcdl.train.strategies.base import Strategy
 
 
 class ParameterServerStrategy(Strategy):
@@ -24,25 +29,25 @@ class ParameterServerStrategy(Strategy):
     weight_rule: Rule
     statistics_rule: Rule
 
-    def __init__(self, setting: Setting, coordinator: CoordinatorClient) -> None:
-        self._setting, self._replica, self._model = setting, setting.replica, setting.replica.model
+    def __init__(self, context: Context, coordinator: CoordinatorClient) -> None:
+        self._context, self._coordinator = context, coordinator
+        self._spec, self._learner = spec, learner = context.spec, context.learner
         self._groups = coordinator.cluster.groups
-        self._reduction = Reduction(setting)
-        self.warnings: list[str] = []
-        if setting.spec.max_lead == 0 and self._groups > 1 and not self._replica.loss_is_mean_over_samples:
-            self.warnings.append(
+        self._peers = learner.variables.group
+        """The ranks of the group that hold this stage. Their leader talks to the stage's servers."""
+        coordinator.mark_chief_of(self._peers)
+        if spec.max_lead == 0 and self._groups > 1 and not learner.loss_is_mean_over_samples:
+            learner.warnings.append(
                 "the loss is a sum, or a mean over a mask or weights. Each group reduces its own batch, so the result "
                 f"is not that of one process with {self._groups} times the batch"
             )
-        packing, numbers = self._replica.packing, {id(weight): n for n, weight in enumerate(self._model.weights)}
-        rules = {numbers[id(weight)]: self.statistics_rule for weight in packing.statistics}
-        rules |= {numbers[id(weight)]: self.weight_rule for weight in packing.with_gradients}
-        self._served = {id(backend.storage(self._model.weights[number])) for number in rules}
-        self.layout = BufferLayout(self._model, rules)
-        each = coordinator.cluster.servers // setting.spec.stages
+        self._served = {weight.name for weight in learner.weights}
+        self.layout = BufferLayout(learner.weights, self.weight_rule, self.statistics_rule)
+        self._flat = learner.flat_weights([buffer.weights for buffer in self.layout.buffers])
+        each = coordinator.cluster.servers // spec.stages
         shares = self.layout.cut(each, self._divisibility())
-        self.servers = ServerClient(coordinator, setting.group, self.layout, shares, each * self._replica.stage)
-        self.servers.set_up(self._decays())
+        self.servers = ServerClient(coordinator, self._peers, self.layout, shares, each * learner.stage)
+        self.servers.set_up()
         self._received: list[np.ndarray] = []
         """The servers' copy, as it last came."""
         self._settled = True
@@ -50,6 +55,8 @@ class ParameterServerStrategy(Strategy):
         """Of this round."""
         self._seen = 0
         """How many updates the servers had made when this group last heard from them."""
+        self.replication = Replication(context, coordinator, self)
+        self.failover = Failover(context, coordinator, self)
 
     @abstractmethod
     def _exchange(self, turn: Turn) -> None: ...
@@ -57,64 +64,75 @@ class ParameterServerStrategy(Strategy):
     def _divisibility(self) -> Divisibility:
         return "item"
 
-    def _decays(self) -> dict[int, np.ndarray]:
-        return {}
+    @property
+    def has_chief(self) -> bool:
+        return self._coordinator.has_chief
 
-    def step(self, batch: Batch) -> float:
-        gradients, loss = self._replica.gradients(batch)
-        self._replica.apply(self._reduction.sum(gradients))
+    def step(self, batch: LoadedBatch) -> float:
+        loss = self._learner.backward(batch, self._context.position)
+        self._learner.step()
         self._samples += batch.total
         return loss
+
+    def from_chief(self, value: Any) -> Any:
+        return self._coordinator.broadcast(value)[0]
+
+    def agree(self, save: bool, stop: bool) -> tuple[bool, bool]:
+        save, stop = self.from_chief([save, any(self._coordinator.gather(stop))])
+        return save, stop
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        if hook != "on_epoch_begin" or not self.failover.epoch_has_begun:
+            self.replication.call(hook, *arguments)
+
+    def settle(self, *, with_optimizer: bool = False) -> None:
+        if not self._settled:
+            self._pull()
+            self._settled = True
+        if with_optimizer:
+            self.fetch_optimizer()
+
+    def after_restore(self) -> None:
+        seeds = self.from_chief(self._learner.seeds())
+        if not self.has_chief:
+            self._learner.seed_from(seeds)
+        self.replication.publish_all()
+
+    def end_epoch(self) -> None:
+        fault_point("group.epoch", rank=self._context.group.job_rank, epoch=self._context.position.epoch)
+        self.failover.store_snapshot(is_within_epoch=False)
 
     def exchange(self, turn: Turn) -> int:
         """Ends a round. Returns its staleness: the updates that the servers made between its start and its own."""
         self._exchange(turn)
         seen, self._seen, self._samples = self._seen, self.servers.news["updates"], 0
-        return self._replica.of_first_learning_stage(self._seen - 1 - seen)
+        return self._learner.of_first_learning_stage(self._seen - 1 - seen)
 
     def refresh(self) -> None:
         """Before a round for which the group had to wait."""
         self._pull()
-
-    def settle(self) -> None:
-        if not self._settled:
-            self._pull()
-            self._settled = True
 
     def restart(self) -> None:
         """The chief has replaced the servers' weights."""
         self._pull()
 
     def become_chief(self) -> None:
-        """The group's leader has become the chief."""
-        self.servers.set_up(self._decays())
+        self.servers.set_up()
 
     def go_on(self) -> None:
         """Before a sync interval of training."""
         self.settle()
         self._settled = False
 
-    def adopt(self) -> None:
-        """A group's steps use the model itself. The loop brings what callbacks change to the servers with `put`."""
-
-    def fetch_optimizer(self, *, only_scalars: bool = False) -> None:
-        """Brings the chief's optimizer up to date, if the servers have the true one."""
-
-    def serves(self, variable: Variable) -> bool:
+    def serves(self, name: str, shape: Sequence[int]) -> bool:
         """Whether the other groups get this variable from the servers, or have no use for it."""
-        return id(variable) in self._served
+        return name in self._served
 
-    def put(self, changed: Sequence[Variable]) -> bool:
+    def put(self, changed: Sequence[str]) -> bool:
         """On the chief: sends the servers what they hold of `changed`. Returns whether that includes weights."""
-        if weights := any(id(variable) in self._served for variable in changed):
-            self.servers.put(self.layout.read())
+        if weights := not self._served.isdisjoint(changed):
+            self.servers.put(self._flat.read())
         return weights
-
-    def snapshot(self) -> dict[str, np.ndarray]:
-        return self._reduction.snapshot()
-
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._reduction.restore(arrays)
 
     def _pull(self) -> None:
         self._take(self.servers.pull())
@@ -122,4 +140,4 @@ class ParameterServerStrategy(Strategy):
 
     def _take(self, buffers: list[np.ndarray]) -> None:
         self._received = buffers
-        self.layout.assign(buffers)
+        self._flat.write(buffers, hand_over=self.weight_rule == "optimizer")

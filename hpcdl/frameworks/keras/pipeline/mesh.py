@@ -8,14 +8,15 @@ from mpi4py import MPI
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor
-from hpcdl.train.group import Group
+from hpcdl.train.learner import aligned_empty
+from hpcdl.train.mpi_group import MpiGroup
 
 _MOST_BYTES = 2**30
 """In one message: MPI counts are 32-bit."""
 
 
 class Mesh:
-    def __init__(self, group: Group, stages: int) -> None:
+    def __init__(self, group: MpiGroup, stages: int) -> None:
         if group.size % stages:
             raise HpcdlError(f"{stages} partitions need a multiple of {stages} ranks, but there are {group.size}")
         self.group, self.stages = group, stages
@@ -45,7 +46,7 @@ class Mesh:
             note, listed = self._comm.recv(source=stage)
             tensors = {}
             for key, shape, dtype in listed:
-                flat = backend.aligned_empty(int(np.prod(shape)), dtype)
+                flat = aligned_empty(int(np.prod(shape)), dtype)
                 for piece in _pieces(flat):
                     self._comm.Recv(piece, stage)
                 tensors[key] = _tensor(flat, shape)

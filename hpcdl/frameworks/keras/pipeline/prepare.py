@@ -1,18 +1,17 @@
 """Gets a rank from a spec to its first step when the model is cut: it never holds more than its own stage."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from hpcdl.data.feed import Feed, Share
+from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, flop, optimizers, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 from hpcdl.frameworks.keras.internals import layers, meta_variables, updates
-from hpcdl.frameworks.keras.model import Wiring, load_init, used_fields
+from hpcdl.frameworks.keras.model import Wiring, load_init
 from hpcdl.frameworks.keras.pipeline import cuts
 from hpcdl.frameworks.keras.pipeline.building import Built, build_meta
 from hpcdl.frameworks.keras.pipeline.ends import Ends, Uncut
@@ -21,12 +20,14 @@ from hpcdl.frameworks.keras.pipeline.remote import Remote
 from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
 from hpcdl.frameworks.keras.pipeline.stage import Stage
 from hpcdl.frameworks.keras.pipeline.state import SpreadState
-from hpcdl.frameworks.keras.prepare import Prepared, example_share, open_split, open_validation
+from hpcdl.frameworks.keras.prepare import Prepared, example_share
 from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
 from hpcdl.store.atomic import create_record, read_record, write_record
 from hpcdl.train.epochs import Epochs
-from hpcdl.train.group import Group
+from hpcdl.train.inputs import TrainingData, first_samples
+from hpcdl.train.learner import Setup
+from hpcdl.train.mpi_group import MpiGroup
 from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)
@@ -51,19 +52,17 @@ class Microbatches:
         return batch.pieces(min(self.most, -(-batch.rows // self.rows)))
 
 
-def prepare(spec: TrainSpec, group: Group, task: Task, saved: Mapping[str, Any], groups: int = 1) -> Prepared:
-    """`saved` is the state of the checkpoint that the training goes on from, if there is one."""
-    mesh, dataset = Mesh(group, spec.stages), open_split(spec.data, "train")
+def prepare(setup: Setup, group: MpiGroup) -> Prepared:
+    spec, task, mesh = setup.spec, setup.task, Mesh(group, setup.spec.stages)
     peers = mesh.peers
-    fields, augment = (used_fields(spec), spec.augment) if mesh.first else ([], None)
-    feed = Feed(dataset, fields, peers.rank, peers.node_of_rank, augment)
-    validation = open_validation(spec, dataset, fields, peers)
-    samples: Share = mesh.chain.broadcast(probes.first_samples(feed, peers) if mesh.first else None)
+    data = TrainingData.open(spec, peers, reads=mesh.first)
+    dataset = data.dataset
+    samples: Share = mesh.chain.broadcast(first_samples(data.feed, peers) if mesh.first else None)
 
     built = build_meta(spec, dataset.shapes, samples)
     model, graph, wiring = built.model, built.graph, built.wiring
     _check(built, spec)
-    scaling.tune(model.optimizer, spec, len(dataset), groups)
+    scaling.tune(model.optimizer, spec, len(dataset), setup.groups)
     if not group.chief:
         backend.seed_native_ops(spec.seed + group.job_rank)
     example = example_share(wiring, samples, Epochs(spec, len(dataset)), peers)
@@ -73,7 +72,7 @@ def prepare(spec: TrainSpec, group: Group, task: Task, saved: Mapping[str, Any],
         pieces = microbatches.split(example)
         return cuts.balanced(graph, pieces[0].data[0], spec.stages, len(pieces), group.node_of_rank.count(0))
 
-    places = _choose_cuts(built, spec, group, task, saved.get("cuts"), balance)
+    places = _choose_cuts(built, spec, group, task, (setup.choices or {}).get("cuts"), balance)
     remote, ends = Remote(mesh), Ends(graph, wiring)
     owners = np.searchsorted(places, [graph.span(weight)[0] for weight in graph.weights], side="right")
     remote.distribute([*map(backend.storage, graph.weights)], owners.tolist())
@@ -88,7 +87,7 @@ def prepare(spec: TrainSpec, group: Group, task: Task, saved: Mapping[str, Any],
     stage = Stage(Segment(graph, start, stop), ends, mesh, "xla" if spec.xla is True else "graph", microbatches.split)
     global_seed = backend.storage(layers.global_seed())
     with backend.watching(reads=True) as used:
-        if validation:
+        if data.validation:
             stage.trace_evaluation(example)
         stage.trace_training(example)
     state = _spread_state(stage, mesh, remote, outside, [*used.values()], global_seed)
@@ -98,10 +97,8 @@ def prepare(spec: TrainSpec, group: Group, task: Task, saved: Mapping[str, Any],
         if group.chief:
             warnings = _warnings(uncut, trial, state, microbatches)
     state.start()
-    for warning in warnings:
-        log.warning(warning)
     own_wiring, per_sample = wiring if mesh.first else Wiring(None), count.per_trained_sample(samples.total)
-    return Prepared(dataset, feed, validation, own_wiring, stage, state, warnings, per_sample, places)
+    return Prepared(data, own_wiring, stage, state, warnings, per_sample, places)
 
 
 def _check(built: Built, spec: TrainSpec) -> None:
@@ -123,7 +120,12 @@ def _check(built: Built, spec: TrainSpec) -> None:
 
 
 def _choose_cuts(
-    built: Built, spec: TrainSpec, group: Group, task: Task, saved: list[int] | None, balance: Callable[[], list[int]]
+    built: Built,
+    spec: TrainSpec,
+    group: MpiGroup,
+    task: Task,
+    saved: list[int] | None,
+    balance: Callable[[], list[int]],
 ) -> list[int]:
     graph = built.graph
     places = cuts.named(graph, spec.partitions) if isinstance(spec.partitions, list) else None

@@ -65,14 +65,14 @@ class SpreadState(State):
         if not self._mesh.group.leads:
             return {}
         metrics, random = map(np.stack, zip(*rows, strict=True))
-        return {name: _Fetched(v) for name, v in self._named.items()} | {"metrics": metrics, "random": random}
+        return {name: _Fetched(v) for name, v in self.named.items()} | {"metrics": metrics, "random": random}
 
     def restore(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
         mesh, peers = self._mesh, self.group
         with self.whole():
             if mesh.group.leads:
                 self._check_fit(arrays, source)
-                for name, variable in self._named.items():
+                for name, variable in self.named.items():
                     variable.assign(np.asarray(arrays[name]))
         self.broadcast(self.shared)
         metrics, random = mesh.group.broadcast((arrays.get("metrics"), arrays.get("random")))

@@ -9,7 +9,7 @@ import numpy as np
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable, tf
 from hpcdl.frameworks.keras.script.batches import ScriptShare
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 _LARGE = 2**18
 """Gradients of fewer items are fused, since a message costs more than their copy."""
@@ -18,7 +18,7 @@ _LARGE = 2**18
 class Exchange:
     """There is only one, since a script's own tf.function keeps the one that it was traced with."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: MpiGroup) -> None:
         self._group = group
         self._weight, self._alone = 1.0, False
         self._counted: dict[int, np.ndarray] = {}

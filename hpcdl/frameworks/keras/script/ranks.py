@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import xxhash
 
 from hpcdl.frameworks.keras.script.task import EXIT_REFUSED
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 _LIBRARIES = (str(Path(__file__).parents[3]) + "/", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")), "<")
 _EXACT_IN_SUMS = 2**36
@@ -29,7 +29,7 @@ class Meeting(NamedTuple):
 
 
 class Ranks:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: MpiGroup) -> None:
         self.group = group
         self.leads, self.size = group.leads, group.size
         self.warnings: list[str] = []

@@ -15,7 +15,7 @@ from hpcdl.frameworks.keras.script.patching import Around, ImportWatch, wrap
 from hpcdl.frameworks.keras.script.ranks import Ranks
 from hpcdl.frameworks.keras.script.task import ScriptTask
 from hpcdl.train.control import StopRequest
-from hpcdl.train.group import Group
+from hpcdl.train.mpi_group import MpiGroup
 
 if TYPE_CHECKING:
     from hpcdl.frameworks.keras.script.hook import Hook
@@ -25,7 +25,7 @@ OWN_PARALLELISM = "A script that is parallel by itself runs as it is in a run st
 
 class Session:
     def __init__(self, task: ScriptTask | None, stop: StopRequest | None) -> None:
-        self.ranks = ranks = Ranks(Group.world())
+        self.ranks = ranks = Ranks(MpiGroup.world())
         self.files = Files(ranks)
         self.journal = Journal(task, stop, ranks, self.files) if task and stop else None
         self.seed: int = ranks.group.broadcast(self.journal.seed if self.journal else random.randrange(2**31))

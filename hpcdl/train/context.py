@@ -1,0 +1,90 @@
+"""What the loop, its source of batches and its strategy share on one rank."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hpcdl.train import checkpoint
+from hpcdl.train.checkpoint import Position
+from hpcdl.train.clock import Clock
+from hpcdl.train.control import Progress
+from hpcdl.train.epochs import Epochs
+from hpcdl.train.framework import Framework
+from hpcdl.train.learner import Arrays, Setup
+from hpcdl.train.saver import Saver
+
+_BEST = "best/"
+CHIEFS_ARRAYS = ("callbacks/", _BEST)
+"""How the names start of a checkpoint's arrays that are not the learner's."""
+
+
+@dataclass
+class LoopState:
+    """What a checkpoint holds of the loop itself."""
+
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """The lines of metrics.jsonl. Only the chief's are complete."""
+    seconds: float = 0.0
+    """Spent on the steps of the unfinished epoch."""
+    times: dict[str, float] = field(default_factory=dict)
+    """The same by what they went to, as far as the clock has been read."""
+    samples: int = 0
+    ended: bool = False
+    """A callback or `early_stopping` has stopped the training for good."""
+    groups: list[dict[str, int]] = field(default_factory=list)
+    """In a training across groups, what each has done in the unfinished epoch."""
+
+
+class Context:
+    def __init__(self, framework: Framework, setup: Setup, from_chief: Callable[[Any], Any]) -> None:
+        """Finds the latest checkpoint and makes the learner. `from_chief` gives every rank the chief's value."""
+        self.task, self.spec, self.group = task, spec, group = setup.task, setup.spec, setup.group
+        self.folders = [work / checkpoint.FOLDER for work in (task.work, *task.earlier)]
+        self.found = checkpoint.latest(self.folders, spec.epochs, lazily=spec.stages > 1) if group.chief else None
+        """On the chief, until it is restored: the checkpoint to go on from."""
+        position, saved = from_chief([self.found[1].position, self.found[1].state] if self.found else [Position(), {}])
+        self.resumes = bool(saved)
+        self.saved_at = self.position = Position(*position)
+        self.loop = LoopState(**saved.get("course", {}))
+        self.learner = framework.learner(replace(setup, choices=setup.choices or saved))
+        self.epochs, self.clock = Epochs(spec, len(self.learner.data.dataset)), Clock(group)
+        self.best_weights: Arrays = {}
+        """On the chief, under `early_stopping`."""
+        self.open_records()
+
+    def open_records(self) -> None:
+        """Again when this rank becomes the chief."""
+        task, spec = self.task, self.spec
+        self.progress = Progress(task.progress if self.group.chief else None, self.epochs.steps_before(spec.epochs))
+        finite = self.learner.variables.finite
+        self.saver = Saver(self.folders[0], spec.checkpoint_every, task.failure_interval, self.progress, finite)
+
+    @property
+    def batch_size(self) -> int:
+        return self.epochs.phase(self.position.epoch).size
+
+    @property
+    def steps(self) -> int:
+        """In the present epoch."""
+        return self.epochs.phase(self.position.epoch).steps
+
+    @property
+    def steps_done(self) -> int:
+        """Since the start of training."""
+        return self.epochs.steps_before(self.position.epoch) + self.position.step
+
+    def describe_position(self) -> str:
+        epoch, step = self.position
+        return f"step {step} of epoch {epoch + 1}" if step else f"epoch {epoch}"
+
+    def chiefs_state(self, *, with_start: bool = False) -> tuple[dict[str, Any], Arrays]:
+        """On the chief: what no other rank knows, as JSON and arrays."""
+        callbacks = self.learner.callbacks
+        saved, arrays = callbacks.snapshot(with_start=with_start)
+        state = {"callbacks": saved, "only_for_epochs": self.spec.epochs if callbacks.know_the_length else None}
+        return state, arrays | {_BEST + name: value for name, value in self.best_weights.items()}
+
+    def restore_chiefs_state(self, state: Mapping[str, Any], arrays: Mapping[str, Any], source: str) -> None:
+        self.learner.callbacks.know_the_length |= state["only_for_epochs"] is not None
+        self.learner.callbacks.restore(state["callbacks"], arrays, source)
+        self.best_weights = {name.removeprefix(_BEST): a for name, a in arrays.items() if name.startswith(_BEST)}

@@ -1,0 +1,76 @@
+"""Finds a framework's module by name, and says what it must offer beside a `Learner`."""
+
+import importlib
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from hpcdl.data.feed import Share
+    from hpcdl.spec.train import TrainSpec
+    from hpcdl.train.group import Group
+    from hpcdl.train.learner import Learner, Setup
+    from hpcdl.train.param_server.pushes import Span
+
+STAND_IN_VARIABLE = "HPCDL_TEST_FRAMEWORK"
+"""Names a module that stands in for every framework, so that tests of the trainer need none."""
+
+
+class Predictor(Protocol):
+    device: str
+    warnings: list[str]
+
+    def predict(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, np.ndarray]:
+        """The model's outputs for these fields, each by its path of keys and indices in what the model returns."""
+
+
+class ShardOptimizer(Protocol):
+    """The model's optimizer on one parameter server's pieces of the weights. Arrays are flat, one for each span."""
+
+    def take_on(self, spans: Sequence["Span"]) -> None: ...
+
+    def assign(self, values: Sequence[np.ndarray]) -> None: ...
+
+    def apply(self, gradients: Sequence[np.ndarray], unused: Collection[str]) -> list[np.ndarray]:
+        """Returns the new values, which later updates leave as they are."""
+
+    def scalars_for_groups(self) -> dict[str, float]:
+        """Variables that a group needs for its next backward pass, such as the loss scale."""
+
+    def state(self, *, only_settings: bool) -> dict[str, tuple[int, tuple[int, ...], np.ndarray]]:
+        """For each variable: where this server's piece starts in its flat form, its whole shape, and the piece.
+
+        Settings are the learning rate, counters and the like.
+        """
+
+    def wanted(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, int]]:
+        """Which of these variables it holds a piece of, and from where to where."""
+
+    def load_state(self, pieces: Mapping[str, np.ndarray]) -> None: ...
+
+
+class Framework(Protocol):
+    """A package under `hpcdl.frameworks`. Importing it is quick: the framework itself loads when it is needed."""
+
+    def world(self, first_rank: int = 0, job_size: int | None = None) -> "Group":
+        """The ranks of this launch."""
+
+    def learner(self, setup: "Setup") -> "Learner": ...
+
+    def shard_optimizer(self, spec: "TrainSpec", groups: int) -> ShardOptimizer: ...
+
+    def predictor(self, folder: Path, card: Mapping[str, Any], samples: "Share") -> Predictor:
+        """For the train step's output in `folder`, whose model.json is `card`."""
+
+    def preload(self, device: str) -> Callable[[], None]:
+        """Imports the framework for `train.device`. Returns a function that undoes what a training has set in it."""
+
+    def check_device(self, group: "Group") -> tuple[str, list[str]]:
+        """Multiplies on this rank's device and sums over the group. Returns the device's name, and warnings."""
+
+
+def load_framework(name: str) -> Framework:
+    return cast(Framework, importlib.import_module(os.environ.get(STAND_IN_VARIABLE) or f"hpcdl.frameworks.{name}"))

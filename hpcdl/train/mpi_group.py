@@ -1,0 +1,176 @@
+"""A group of ranks on MPI, with the sums of large arrays that the learners use."""
+
+import os
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from hpcdl.errors import HpcdlError
+from hpcdl.train import narrow
+from hpcdl.train.group import Group
+
+_MOST_ITEMS = 2**28
+"""In one call: MPI counts are 32-bit."""
+_CACHED_ITEMS = 2**17
+"""A piece that is still in the cache when it is added."""
+_FEW_ITEMS = 2**12
+"""Too few to be worth cutting between the ranks of a node."""
+
+
+class MpiGroup(Group):
+    def __init__(self, communicator: MPI.Intracomm, first_rank: int = 0, job_size: int | None = None) -> None:
+        self._comm = communicator
+        super().__init__(communicator.rank, communicator.size, first_rank, job_size)
+        self.has_two_levels = 1 < len(set(self.node_of_rank)) < self.size
+        if self.has_two_levels:
+            self._evenly_spread = len(set(np.bincount(self.node_of_rank))) == 1
+            self._node = communicator.Split(self.node_of_rank[self.rank], self.rank)
+            self._across = communicator.Split(self._node.rank, self.rank)
+
+    @classmethod
+    def world(cls, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
+        expected, found = int(os.environ.get("WORLD_SIZE", MPI.COMM_WORLD.size)), MPI.COMM_WORLD.size
+        if expected != found:
+            library = " ".join(MPI.Get_library_version().splitlines()[0].split())
+            raise HpcdlError(
+                f"{expected} ranks were launched, but MPI sees {found}: the launcher does not match the MPI library "
+                f"that mpi4py loaded ({library}). Check `launcher`, `launcher_args` and `mpi` in the site file"
+            )
+        return cls(MPI.COMM_WORLD, first_rank, job_size)
+
+    @property
+    def allows_threads(self) -> bool:
+        return MPI.Query_thread() >= MPI.THREAD_MULTIPLE
+
+    def for_another_thread(self, option: str) -> "MpiGroup":
+        if not self.allows_threads:
+            raise HpcdlError(f"{option} needs an MPI with MPI_THREAD_MULTIPLE, which this one does not give")
+        return MpiGroup(self._comm.Dup())
+
+    @property
+    def communicator(self) -> MPI.Intracomm:
+        return self._comm
+
+    def split(self, part: int, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
+        """The ranks that name the same part. Their time in `timed` blocks counts as this group's."""
+        group = MpiGroup(MPI.Intracomm(self._comm.Split(part, self.rank)), first_rank, job_size)
+        group._timekeeper = self._timekeeper
+        return group
+
+    def barrier(self) -> None:
+        self._comm.Barrier()
+
+    def broadcast(self, value: Any, root: int = 0) -> Any:
+        return self._comm.bcast(value, root)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return self._comm.allgather(value)
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._comm.gather(value) or []
+
+    def all_reduce_min(self, values: Any) -> np.ndarray:
+        least = np.array(values, np.float64)
+        self._comm.Allreduce(MPI.IN_PLACE, least, MPI.MIN)
+        return least
+
+    def sum_in_place(self, flat: np.ndarray) -> None:
+        for start in range(0, flat.size, _MOST_ITEMS):
+            self._comm.Allreduce(MPI.IN_PLACE, flat[start : start + _MOST_ITEMS])
+
+    def sum_by_node(self, flat: np.ndarray, *, compressed: bool = False) -> None:
+        """In place: within each node, then across the nodes, so that the array leaves a node only once."""
+        across = _sum_in_16_bits if compressed and not self.on_one_node else _sum
+        for start in range(0, flat.size, _MOST_ITEMS):
+            piece = flat[start : start + _MOST_ITEMS]
+            if not self.has_two_levels:
+                across(self._comm, piece)
+            elif self._evenly_spread and piece.size > _FEW_ITEMS:
+                counts = _counts(piece.size, self._node.size)
+                own = np.empty(counts[self._node.rank], piece.dtype)
+                self._node.Reduce_scatter(piece, own, counts)
+                across(self._across, own)
+                self._node.Allgatherv(own, [piece, counts])
+            elif self._node.rank == 0:
+                self._node.Reduce(MPI.IN_PLACE, piece)
+                across(self._across, piece)
+                self._node.Bcast(piece)
+            else:
+                self._node.Reduce(piece, None)
+                self._node.Bcast(piece)
+
+    def broadcast_in_place(self, array: np.ndarray) -> None:
+        flat = array.reshape(-1).view(np.uint8)
+        for start in range(0, flat.size, _MOST_ITEMS):
+            self._comm.Bcast(flat[start : start + _MOST_ITEMS])
+
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of all ranks, in the order of the ranks."""
+        counts = self.all_gather(len(rows))
+        joined = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
+        row = MPI.BYTE.Create_contiguous(int(np.prod(rows.shape[1:])) * rows.itemsize).Commit()
+        self._comm.Allgatherv([np.ascontiguousarray(rows), len(rows), row], [joined, counts, row])
+        row.Free()
+        return joined
+
+    def slices(self, length: int) -> list[slice]:
+        """Which part of a flat array each rank owns."""
+        return [slice(*ends) for ends in pairwise(length * rank // self.size for rank in range(self.size + 1))]
+
+    def sum_slices(self, flat: np.ndarray) -> None:
+        """Leaves the sum over ranks in this rank's slice. MPI's reduce-scatter would copy the whole array first."""
+        parts = [flat[part] for part in self.slices(flat.size)]
+        own, arrived = parts[self.rank], np.empty(_CACHED_ITEMS, flat.dtype)
+        for start in range(0, max(map(len, parts)), _CACHED_ITEMS):
+            piece = slice(start, start + _CACHED_ITEMS)
+            total = own[piece]
+            for target, source in self._partners():
+                self._comm.Sendrecv(parts[target][piece], target, recvbuf=arrived[: total.size], source=source)
+                total += arrived[: total.size]
+
+    def share_slices(self, own: np.ndarray, flat: np.ndarray) -> None:
+        """Fills `flat` with every rank's `own` slice."""
+        parts = [flat[part] for part in self.slices(flat.size)]
+        for start in range(0, max(map(len, parts)), _CACHED_ITEMS):
+            piece = slice(start, start + _CACHED_ITEMS)
+            parts[self.rank][piece] = own[piece]
+            for target, source in self._partners():
+                self._comm.Sendrecv(own[piece], target, recvbuf=parts[source][piece], source=source)
+
+    def gather_slices(self, own: np.ndarray, length: int) -> np.ndarray | None:
+        """On the leader, a new array of every rank's `own` slice."""
+        if not self.leads:
+            for start in range(0, own.size, _MOST_ITEMS):
+                self._comm.Send(own[start : start + _MOST_ITEMS], 0)
+            return None
+        flat = np.empty(length, own.dtype)
+        first, *others = (flat[part] for part in self.slices(length))
+        first[:] = own
+        for source, part in enumerate(others, 1):
+            for start in range(0, part.size, _MOST_ITEMS):
+                self._comm.Recv(part[start : start + _MOST_ITEMS], source)
+        return flat
+
+    def _partners(self) -> list[tuple[int, int]]:
+        return [((self.rank + shift) % self.size, (self.rank - shift) % self.size) for shift in range(1, self.size)]
+
+
+def _counts(length: int, parts: int) -> list[int]:
+    return [stop - start for start, stop in pairwise(length * part // parts for part in range(parts + 1))]
+
+
+def _sum(communicator: Any, flat: np.ndarray) -> None:
+    communicator.Allreduce(MPI.IN_PLACE, flat)
+
+
+def _sum_in_16_bits(communicator: Any, flat: np.ndarray) -> None:
+    """Each rank adds up one slice in full precision, so a value is rounded twice however many ranks there are."""
+    counts = _counts(flat.size, communicator.size)
+    own, rounded = counts[communicator.rank], flat.astype(narrow.bfloat16())
+    arrived = np.empty((communicator.size, own), narrow.bfloat16())
+    communicator.Alltoallv([rounded.view(np.uint16), counts], [arrived.view(np.uint16), [own] * communicator.size])
+    total = arrived.astype(flat.dtype).sum(axis=0).astype(narrow.bfloat16())
+    communicator.Allgatherv(total.view(np.uint16), [rounded.view(np.uint16), counts])
+    flat[:] = rounded

@@ -1,0 +1,56 @@
+"""The factors by which `lr_scaling` and `lr_decay` change a learning rate."""
+
+import math
+
+from hpcdl.spec.large_batches import RateScaling
+from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
+from hpcdl.train.epochs import Epochs
+
+DECAYS = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2, "linear": lambda done: 1 - done}
+"""The part of the rate that is left when a part of the epochs is done."""
+
+
+class UpdateCount:
+    """How far a training has come when one optimizer has made so many updates."""
+
+    def __init__(self, spec: TrainSpec, samples: int, groups: int) -> None:
+        """`samples` are those of an epoch."""
+        self.samples = samples
+        on_servers, lockstep = spec.strategy in GRADIENT_STRATEGIES, spec.max_lead == 0
+        # While one optimizer takes a step, the groups get through this many batches.
+        self.epochs = Epochs(spec, samples, 1 if on_servers and not lockstep else groups)
+        self._first_batch = Epochs(spec, samples, groups if on_servers and lockstep else 1).phase(0).size
+
+    def full_factor(self, scaling: RateScaling, accumulated: int = 1) -> float:
+        """It is fixed by the first batch: to follow a growing one would undo the decay that growing stands for."""
+        ratio = self._first_batch * accumulated / scaling.base_batch
+        return ratio if scaling.rule == "linear" else math.sqrt(ratio)
+
+    def factor(self, scaling: RateScaling, update: int) -> float:
+        """Of the update with this number, from 0."""
+        epoch, samples = self._progress(update)
+        warm = min((epoch + samples / self.samples) / scaling.warmup_epochs, 1) if scaling.warmup_epochs else 1
+        return 1 + (self.full_factor(scaling) - 1) * warm
+
+    def schedule_steps(self, scaling: RateScaling | None, update: int) -> int:
+        """The steps that the model's own schedule has taken before this update."""
+        if not scaling or scaling.schedule_in == "updates":
+            return update
+        epoch, samples = self._progress(update)
+        return epoch * -(-self.samples // scaling.base_batch) + samples // scaling.base_batch
+
+    def _progress(self, update: int) -> tuple[int, int]:
+        """The whole epochs before an update, and the samples of its own epoch."""
+        phase = next(phase for phase in reversed(self.epochs.phases) if phase.first_step <= update)
+        epochs, steps = divmod(update - phase.first_step, phase.steps)
+        return phase.first_epoch + epochs, steps * phase.size
+
+
+def momentum_groups(spec: TrainSpec, groups: int) -> int:
+    """The number of groups that push in turn, if the servers are to correct the momentum for them, or else 1."""
+    return groups if spec.strategy == "hybrid" and spec.max_lead != 0 else 1
+
+
+def corrected_momentum(momentum: float, groups: int) -> float:
+    """Asynchrony among G groups acts like a momentum of 1 - 1/G (Mitliagkas et al. 2016)."""
+    return max(0.0, momentum - (1 - 1 / groups))
