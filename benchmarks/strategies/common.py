@@ -7,7 +7,7 @@ import h5py
 
 from hpcdl.data.convert import Conversion, convert
 from hpcdl.spec.convert import ConvertSpec
-from tests.train.cluster_launches import run_teams, team_launch
+from tests.train.cluster_launches import cluster_launch, run_clusters
 from tests.train.launches import Launch, run_together
 
 MODELS = Path(__file__).resolve().with_name("models.py")
@@ -35,6 +35,6 @@ def train(folder, specs, sizes):
         launches = [Launch.of(folder / str(number), spec) for number, spec in enumerate(specs)]
         run_together(sizes[0], launches)
     else:
-        launches = [team_launch(folder / str(number), spec, sizes) for number, spec in enumerate(specs)]
-        run_teams(launches, folder / "log", seconds=3000)
+        launches = [cluster_launch(folder / str(number), spec, sizes) for number, spec in enumerate(specs)]
+        run_clusters(launches, folder / "log", seconds=3000)
     return [launch.history(timing=True) for launch in launches]

@@ -49,7 +49,7 @@ def misplaced_keys(train: TrainSpec, framework: FrameworkName) -> Iterator[tuple
         for key in (key for key in _TORCH_ONLY if key in given):
             yield (
                 key,
-                f"{key} is for PyTorch models, and this one is taken for Keras: set it in compile, or add framework: torch",
+                f"{key} is for PyTorch, and this is taken for Keras: use compile, or add framework: torch",
             )
         if train.inputs is None:
             yield "inputs", "this key is required"

@@ -46,7 +46,7 @@ class Context:
         self.resumes = bool(saved)
         self.saved_at = self.position = Position(*position)
         self.loop = LoopState(**saved.get("course", {}))
-        self.learner = framework.learner(replace(setup, choices=setup.choices or saved))
+        self.learner = framework.make_learner(replace(setup, choices=setup.choices or saved))
         self.epochs, self.clock = Epochs(spec, len(self.learner.data.dataset)), Clock(group)
         self.best_weights: Arrays = {}
         """On the chief, under `early_stopping`."""

@@ -26,10 +26,6 @@ class WeightsNotFinite(NotFinite):
     """A weight has turned NaN or infinite. Only the rank that writes checkpoints finds that out."""
 
 
-class LostPeer(HpcdlError):
-    """A collective has failed, as it does when another rank dies."""
-
-
 def guarded(main: Callable[[], int]) -> int:
     """Runs a rank's or a server's `main`, with its log set up."""
     log = logging.getLogger("hpcdl")
@@ -59,7 +55,8 @@ def exit_code(error: BaseException) -> int:
         if getattr(cause, "errno", None) in _FULL or any(f"errno = {number}," in str(cause) for number in _FULL):
             return EXIT_DISK_FULL
         cause = cause.__cause__ or cause.__context__
-    if type(error).__module__ == "mpi4py.MPI" or isinstance(error, LostPeer):
+    # Gloo's errors have no type of their own.
+    if type(error).__module__ in ("mpi4py.MPI", "torch.distributed") or "gloo/transport" in str(error):
         return EXIT_LOST_PEER
     return EXIT_NOT_FINITE if isinstance(error, NotFinite) else 1
 

@@ -31,5 +31,10 @@ class JoinedArrays(FlatWeights):
         return self._join(values | unused), list(unused)
 
     def _join(self, values: Arrays) -> list[np.ndarray]:
-        flats = ([np.ravel(values[w.name]).astype(w.dtype, copy=False) for w in buffer] for buffer in self._buffers)
-        return [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in flats]
+        return [joined([values[weight.name] for weight in buffer], buffer[0].dtype) for buffer in self._buffers]
+
+
+def joined(arrays: Sequence[np.ndarray], dtype: str) -> np.ndarray:
+    """End to end, and a lone one without a copy. A complex number becomes two real ones."""
+    flats = [np.ravel(array).view(array.real.dtype).astype(dtype, copy=False) for array in arrays]
+    return flats[0] if len(flats) == 1 else np.concatenate(flats)

@@ -22,6 +22,8 @@ STAND_IN_VARIABLE = "HPCDL_TEST_FRAMEWORK"
 class Predictor(Protocol):
     device: str
     warnings: list[str]
+    targets: list[dict[str, Any]]
+    """For each: its `field`, the path of its `output`, the rule for `classes` if it has any, and their `class_axis`."""
 
     def predict(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, np.ndarray]:
         """The model's outputs for these fields, each by its path of keys and indices in what the model returns."""
@@ -58,11 +60,11 @@ class Framework(Protocol):
     def world(self, first_rank: int = 0, job_size: int | None = None) -> "Group":
         """The ranks of this launch."""
 
-    def learner(self, setup: "Setup") -> "Learner": ...
+    def make_learner(self, setup: "Setup") -> "Learner": ...
 
-    def shard_optimizer(self, spec: "TrainSpec", groups: int) -> ShardOptimizer: ...
+    def make_shard_optimizer(self, spec: "TrainSpec", groups: int) -> ShardOptimizer: ...
 
-    def predictor(self, folder: Path, card: Mapping[str, Any], samples: "Share") -> Predictor:
+    def make_predictor(self, folder: Path, card: Mapping[str, Any], samples: "Share") -> Predictor:
         """For the train step's output in `folder`, whose model.json is `card`."""
 
     def preload(self, device: str) -> Callable[[], None]:

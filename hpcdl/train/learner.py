@@ -244,7 +244,7 @@ class Learner(ABC):
 
     @abstractmethod
     def export(self, out: Path) -> dict[str, Any]:
-        """On the chief: writes the model's file, and returns the `inputs` and `targets` of model.json."""
+        """On the chief: writes the model's file. Returns its `inputs`, and what else its predictor needs."""
 
     def finalize(self) -> None:  # noqa: B027
         """After the last step and its checkpoint."""

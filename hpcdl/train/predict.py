@@ -38,7 +38,7 @@ class Prediction:
         self._datasets = [open_split(spec.data, split) for split in splits]
         self._fields = self._check_fields(self._datasets[0])
         samples = first_samples(self._feed(self._datasets[0]), group)
-        self._model = framework.predictor(Path(spec.model), self._card, samples)
+        self._model = framework.make_predictor(Path(spec.model), self._card, samples)
         log.info("predicting on %s", self._model.device)
         self._comparison = Comparison()
         self._progress = Progress(task.progress if group.leads else None, sum(map(len, self._datasets)))
@@ -88,11 +88,11 @@ class Prediction:
 
     def _predict(self, dataset: Dataset, share: Share) -> tuple[Columns, dict[str, Counter]]:
         result = self._model.predict(share.arrays)
-        if not self._card["targets"]:
+        if not self._model.targets:
             return {"_".join(["output", *map(str, path)]): array for path, array in result.items()}, {}
         columns: Columns = {}
         tallies = {}
-        for target in self._card["targets"]:
+        for target in self._model.targets:
             field, rule = target["field"], target["classes"]
             name = field if field not in columns else "_".join([field, *map(str, target["output"])])
             values = result[tuple(target["output"])]

@@ -12,7 +12,7 @@ EXIT_STOPPED = 75
 """The ranks were asked to stop, and another launch goes on from what they saved."""
 EXIT_NOT_FINITE = 76
 EXIT_LOST_PEER = 128 + 13
-"""MPI failed under the rank, as it does when another one dies. It counts as a kill, like a broken pipe."""
+"""A collective failed under the rank, as it does when another one dies. It counts as a kill, like a broken pipe."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from hpcdl.data.dataset import open_dataset
 from hpcdl.data.feed import Feed
 from hpcdl.data.sources import folder_size
 from tests.data.test_staging import Staging
-from tests.train.cluster_launches import run_teams, team_launch
+from tests.train.cluster_launches import cluster_launch, run_clusters
 from tests.train.launches import Launch, largest_difference, mpi
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline_training")]
@@ -112,10 +112,12 @@ def across(even, tmp_path_factory):
     for name, (model, keys) in ACROSS_GROUPS.items():
         spec = spec_of(model, lockstep | keys, even)
         if name == "frozen":
-            launches["begun"] = team_launch(folder / "begun", spec | {"epochs": 1, "partitions": 2}, [2, 2])
-        launches[name] = team_launch(folder / name, spec, [2, 2], launches["begun"].work if name == "frozen" else None)
+            launches["begun"] = cluster_launch(folder / "begun", spec | {"epochs": 1, "partitions": 2}, [2, 2])
+        launches[name] = cluster_launch(
+            folder / name, spec, [2, 2], launches["begun"].work if name == "frozen" else None
+        )
     launches |= relayed_launches(folder, lockstep, even)
-    run_teams(list(launches.values()), folder / "log")
+    run_clusters(list(launches.values()), folder / "log")
     return launches
 
 
@@ -123,9 +125,9 @@ def relayed_launches(folder, lockstep, data):
     launches = {}
     for strategy, keys in RELAYED.items():
         cut = spec_of("chain", lockstep | keys | {"strategy": strategy}, data)
-        launches[f"{strategy}-relayed"] = team_launch(folder / f"{strategy}-relayed", cut | {"relays": 1}, [2, 2])
+        launches[f"{strategy}-relayed"] = cluster_launch(folder / f"{strategy}-relayed", cut | {"relays": 1}, [2, 2])
         uncut = cut | {"partitions": 1, "microbatches": None}
-        launches[f"{strategy}-uncut"] = team_launch(folder / f"{strategy}-uncut", uncut, [2, 2])
+        launches[f"{strategy}-uncut"] = cluster_launch(folder / f"{strategy}-uncut", uncut, [2, 2])
     return launches
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.train.batch_formulas import CODE, by_formula, flat_weights, spec_of
-from tests.train.cluster_launches import run_teams, team_launch
+from tests.train.cluster_launches import cluster_launch, run_clusters
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train_large_batches_across")]
 
@@ -28,8 +28,8 @@ def trained(dataset, unvalidated, tmp_path_factory):
     specs = {name: spec_of(dataset, **keys) for name, keys in (LOCKSTEP | OTHERS).items()}
     for name in [*LOCKSTEP, "local_sgd"]:
         specs[name]["data"] = unvalidated
-    launches = {name: team_launch(folder / name, spec, [1, 1]) for name, spec in specs.items()}
-    run_teams(list(launches.values()), folder / "log")
+    launches = {name: cluster_launch(folder / name, spec, [1, 1]) for name, spec in specs.items()}
+    run_clusters(list(launches.values()), folder / "log")
     return launches
 
 

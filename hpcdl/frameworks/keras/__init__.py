@@ -19,20 +19,20 @@ def world(first_rank: int = 0, job_size: int | None = None) -> "Group":
     return MpiGroup.world(first_rank, job_size)
 
 
-def learner(setup: "Setup") -> "Learner":
+def make_learner(setup: "Setup") -> "Learner":
     _before_import(setup.spec.device)
     from hpcdl.frameworks.keras.learner import KerasLearner
 
     return KerasLearner(setup)
 
 
-def shard_optimizer(spec: "TrainSpec", groups: int) -> "ShardOptimizer":
+def make_shard_optimizer(spec: "TrainSpec", groups: int) -> "ShardOptimizer":
     from hpcdl.frameworks.keras.shard_optimizer import KerasShardOptimizer
 
     return KerasShardOptimizer(spec, groups)
 
 
-def predictor(folder: Path, card: Mapping[str, Any], samples: "Share") -> "Predictor":
+def make_predictor(folder: Path, card: Mapping[str, Any], samples: "Share") -> "Predictor":
     _before_import(card["spec"].get("device", "auto"))
     from hpcdl.frameworks.keras.predictor import KerasPredictor
 

@@ -20,6 +20,7 @@ class KerasPredictor:
     def __init__(self, folder: Path, card: Mapping[str, Any], samples: Share) -> None:
         trained = TrainSpec.model_validate(card["spec"])
         self.device, self.warnings = device_in_use(trained.device)
+        self.targets = card["targets"]
         self._inputs, model = card["inputs"], _load(folder / MODEL_FILE, trained, card, samples)
         self._call = backend.compiled(lambda x: model.predict_step((x,)), "eager" if model.run_eagerly else "graph")
 

@@ -108,8 +108,9 @@ class KerasShardOptimizer:
         return [backend.view(tensor) for tensor in self._apply([*map(backend.handed_over, gradients)])]
 
     def scalars_for_groups(self) -> dict[str, float]:
-        scale = optimizers.dynamic_scale(self._optimizer) if self._slots else None
-        return {name: float(entry[0].numpy()) for name, entry in self._slots.items() if entry[0] is scale}
+        if not self._slots or (scale := optimizers.dynamic_scale(self._optimizer)) is None:
+            return {}
+        return {name: float(scale.numpy()) for name, (slot, *_) in self._slots.items() if slot is scale}
 
     def state(self, *, only_settings: bool) -> dict[str, tuple[int, tuple[int, ...], np.ndarray]]:
         return {

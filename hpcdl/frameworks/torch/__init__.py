@@ -1,1 +1,53 @@
-"""PyTorch."""
+"""PyTorch, as a `Framework`. It loads only when it is needed."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpcdl.data.feed import Share
+    from hpcdl.spec.train import TrainSpec
+    from hpcdl.train.framework import Predictor, ShardOptimizer
+    from hpcdl.train.group import Group
+    from hpcdl.train.learner import Learner, Setup
+
+
+def world(first_rank: int = 0, job_size: int | None = None) -> "Group":
+    """On MPI if mpi4py is there and finds its library, and on gloo otherwise."""
+    try:
+        from hpcdl.train.mpi_group import MpiGroup
+    except (ImportError, RuntimeError):
+        from hpcdl.frameworks.torch.distributed import GlooGroup
+
+        return GlooGroup(first_rank, job_size)
+    return MpiGroup.world(first_rank, job_size)
+
+
+def make_learner(setup: "Setup") -> "Learner":
+    from hpcdl.frameworks.torch.learner import TorchLearner
+
+    return TorchLearner(setup)
+
+
+def make_shard_optimizer(spec: "TrainSpec", groups: int) -> "ShardOptimizer":
+    from hpcdl.frameworks.torch.shard_optimizer import TorchShardOptimizer
+
+    return TorchShardOptimizer(spec, groups)
+
+
+def make_predictor(folder: Path, card: Mapping[str, Any], samples: "Share") -> "Predictor":
+    from hpcdl.frameworks.torch.predictor import TorchPredictor
+
+    return TorchPredictor(folder, card, samples)
+
+
+def preload(device: str) -> Callable[[], None]:
+    from hpcdl.frameworks.torch.backend import settings_restorer
+
+    return settings_restorer()
+
+
+def check_device(group: "Group") -> tuple[str, list[str]]:
+    from hpcdl.frameworks.torch.distributed import multiply_and_sum
+
+    return multiply_and_sum(group)

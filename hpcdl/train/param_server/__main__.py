@@ -32,7 +32,7 @@ def serve(task: Task, role: str, number: int) -> None:
         coordinator = threading.Thread(target=Coordinator(cluster, Listener(cluster, COORDINATOR)).serve, daemon=True)
         coordinator.start()
     has_optimizer = spec.strategy in GRADIENT_STRATEGIES  # the others' servers do without a framework
-    optimizer = load_framework(framework_of(spec)).shard_optimizer(spec, cluster.groups) if has_optimizer else None
+    optimizer = load_framework(framework_of(spec)).make_shard_optimizer(spec, cluster.groups) if has_optimizer else None
     Server(cluster, listener, optimizer).serve()
     if coordinator:
         coordinator.join(30)

@@ -109,7 +109,8 @@ class Replication:
             if name.startswith(WEIGHTS) or shapes[name]:
                 raise HpcdlError(
                     f"a callback assigned to {self._variables.describe(name)} in {hook}. While groups train apart, "
-                    "only single numbers that are not weights can be set, such as the learning rate. Use an epoch's hook"
+                    "only single numbers that are not weights can be set, such as the learning rate. "
+                    "Use a hook for epochs"
                 )
         self.scalar_overrides |= {name: float(value) for name, value in self._variables.read(written).items()}
         if written and self._variables.group.chief:

@@ -1,0 +1,279 @@
+"""A torch.nn.Module as a `Learner`."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcdl.data.feed import Share
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.torch import backend, probe, sums
+from hpcdl.frameworks.torch.backend import Tensor, torch
+from hpcdl.frameworks.torch.callbacks import EpochSchedules
+from hpcdl.frameworks.torch.device import own_device
+from hpcdl.frameworks.torch.lightning import Trainer, own_method
+from hpcdl.frameworks.torch.model import load_weights, save_module, set_training
+from hpcdl.frameworks.torch.objective import GivenLoss, Microbatch, Objective
+from hpcdl.frameworks.torch.optimizer import Optimization
+from hpcdl.frameworks.torch.own_steps import OwnSteps
+from hpcdl.frameworks.torch.prepare import prepare_module
+from hpcdl.frameworks.torch.reduction import LAG, AllReduce, GradientSum
+from hpcdl.frameworks.torch.statistics import Statistics, batch_norms, decay_of
+from hpcdl.frameworks.torch.variables import TorchVariables
+from hpcdl.spec.framework import misplaced_keys
+from hpcdl.spec.train import GRADIENT_STRATEGIES, field_names
+from hpcdl.train.checkpoint import Position
+from hpcdl.train.flat import JoinedArrays
+from hpcdl.train.inputs import TrainingData, first_samples
+from hpcdl.train.learner import OPTIMIZER, WEIGHTS, Arrays, FlatWeights, Learner, Setup, Weight
+from hpcdl.train.rates import UpdateCount
+
+_RANKS = "ranks"
+"""In a checkpoint: each rank's metric sums, and the leader's random state and loss scale."""
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    tensors: Callable[[], dict[str, Tensor]]
+    rows: int
+    total: int
+    labels: dict[str, int]
+    """The valid ones in this rank's share, by field."""
+
+
+class TorchLearner(Learner):
+    variables: TorchVariables
+
+    def __init__(self, setup: Setup) -> None:
+        spec, group = self._spec, self._group = setup.spec, setup.group
+        for key, problem in misplaced_keys(spec, "torch"):
+            raise HpcdlError(f"{key}: {problem}")
+        self._device = device = own_device(spec.device)
+        self.data, self.device, self.choices = TrainingData.open(spec, group), device.name, {}
+        dataset, samples = self.data.dataset, first_samples(self.data.feed, group)
+        count = UpdateCount(spec, len(dataset), setup.groups)
+        self._trainer = Trainer(spec.epochs, count.epochs.steps_before(spec.epochs), group.job_rank, group.job_size)
+        self.module = module = prepare_module(spec, dataset.shapes, samples, device, self._trainer)
+        if spec.init:
+            load_weights(module, spec.init)
+        self._objective: Objective = (
+            OwnSteps(spec, module, device, self._trainer, group)
+            if own_method(module, "training_step")
+            else GivenLoss(spec, module, device)
+        )
+        self.warnings = self._objective.warnings
+        self.warnings += device.warnings
+        self._optimization = Optimization(spec, module, count, self._trainer)
+        self.callbacks, self.divisibility = EpochSchedules(spec, self._optimization), self._optimization.divisibility
+        self._scaler = torch.amp.GradScaler(device.torch.type, enabled=spec.precision == "mixed_float16")
+        self._scale = self._scaler.get_scale() if self._scaler.is_enabled() else None
+        self._set_training, self._norms = set_training(module), list(batch_norms(module).values())
+        self._trainable = [parameter.requires_grad for parameter in module.parameters()]
+
+        all_reduce = AllReduce(spec, group, device)
+        for norm in self._norms:
+            if isinstance(norm, torch.nn.SyncBatchNorm) and norm.process_group is None:
+                norm.process_group = all_reduce.process_group
+        for name in ("on_fit_start", "on_train_start"):
+            self._objective.call_hook(name)
+        self._findings = findings = self._probe(samples)
+        self.flop, self.loss_is_mean_over_samples = findings.flop, not self._objective.count_labels(samples.arrays)
+        self.variables = TorchVariables(module, self._optimization, findings.written, group)
+        for name in self.variables.model_shapes():  # one at a time, as each is copied
+            self.variables.broadcast([name])
+        self.weights = self._changing_weights(findings.written)
+        is_shared = group.job_size * spec.accumulate > 1 or self._scale is not None
+        self._statistics = Statistics(module, findings.written if is_shared else [], all_reduce)
+        self._gradient_sum = GradientSum(self._objective, findings, all_reduce)
+        if spec.compile:
+            self._objective.compile()
+
+    @property
+    def loss_scale(self) -> float | None:
+        return self._scale
+
+    def load(self, share: Share) -> DeviceBatch:
+        tensors = self._device.put(self._objective.wiring.tensors(share.arrays))
+        return DeviceBatch(tensors, len(share.indices), share.total, self._objective.count_labels(share.arrays))
+
+    def begin(self, position: Position, *, training: bool) -> None:
+        objective = self._objective
+        if not position.step:
+            objective.sums.set({})
+        objective.sums.skips_overflows = training and self._scale is not None
+        self._set_training(training)
+        objective.begin(position.epoch, training=training)
+        self.callbacks.know_the_length |= self._trainer.length_was_read
+        now = (parameter.requires_grad for parameter in self.module.parameters())
+        if self._group.job_size > 1 and any(new > old for old, new in zip(self._trainable, now, strict=False)):
+            raise HpcdlError(
+                f"{self._spec.model} unfreezes weights as it trains, and the ranks would not sum their gradients. "
+                "Train in two steps, the second with init"
+            )
+
+    def backward(self, batch: DeviceBatch, position: Position) -> float:
+        pieces, statistics = self._pieces(batch, position), self._statistics
+        fractions = (piece.rows / piece.total for piece in pieces)
+        statistics.start()
+        loss = self._gradient_sum.backward(pieces, self._differentiate, lambda: statistics.add(next(fractions, 0.0)))
+        statistics.finish()
+        if self._spec.strategy in GRADIENT_STRATEGIES:
+            # The servers make the update. They get true gradients, and each group keeps a loss scale of its own.
+            self._scaler.unscale_(self._optimization.optimizer)
+            self._scaler.update()
+            self._objective.after_update()
+        numbers = loss[None] if self._scale is None else torch.stack([loss, self._scaler.scale(torch.ones_like(loss))])
+        own, *scale = self._device.read_late(numbers) or [0.0]
+        self._scale = scale[0] if scale else self._scale
+        return own
+
+    def step(self) -> None:
+        scaler, optimizer = self._scaler, self._optimization.optimizer
+        scaler.unscale_(optimizer)
+        self._objective.call_hook("on_before_optimizer_step", optimizer)
+        self._optimization.update(lambda: scaler.step(optimizer))
+        scaler.update()
+        self._objective.after_update()
+
+    def flat_weights(self, buffers: Sequence[Sequence[Weight]]) -> FlatWeights:
+        return JoinedArrays(self.variables, self._gradients, buffers)
+
+    def evaluate(self, batch: DeviceBatch, position: Position) -> None:
+        with torch.set_grad_enabled(self._findings.validates_with_gradients):
+            for piece in self._pieces(batch, position):
+                self._objective.loss(piece)
+
+    def metrics(self, *, final: bool) -> dict[str, Any]:
+        if final:
+            ends_epoch = not (self._objective.training and self.data.validation)
+            self._objective.end(sums.results(self.metric_sums()), ends_epoch=ends_epoch)
+            self.callbacks.know_the_length |= self._trainer.length_was_read
+        return sums.results(self.metric_sums())
+
+    def metric_sums(self) -> Arrays:
+        return sums.added(self._group.all_gather(self._objective.sums.read()))
+
+    def set_metric_sums(self, sums: Mapping[str, np.ndarray]) -> None:
+        self._objective.sums.set(sums)
+
+    def learning_rate(self) -> float | None:
+        return self._optimization.last_rate
+
+    def state_dict(self) -> dict[str, Any]:
+        metrics = self._group.gather(self._objective.sums.read())
+        if not self._group.leads:
+            return {}
+        own = {"metrics": metrics, "random": probe.random_state(self._device), "scaler": self._scaler.state_dict()}
+        return (
+            self.variables.read(self.variables.shapes()) | self._gradient_sum.snapshot() | {_RANKS: backend.pack(own)}
+        )
+
+    def load_state_dict(self, arrays: Mapping[str, Any], source: str) -> None:
+        group = self._group
+        values = {name: array for name, array in arrays.items() if name != _RANKS and not name.startswith(LAG)}
+        if group.leads:
+            self._check_fit({n: a.shape for n, a in values.items() if not n.startswith(OPTIMIZER)}, source)
+            self.variables.write(values)
+        self.variables.broadcast(group.broadcast(list(values)))
+        self._gradient_sum.restore(arrays, group)
+        own = backend.unpack(group.broadcast(arrays.get(_RANKS)))
+        ranks = own["metrics"]
+        self.set_metric_sums(
+            ranks[group.rank] if len(ranks) == group.size else sums.added(ranks if group.leads else [])
+        )
+        probe.set_random_state(self._device, own["random"])
+        if self._scale is not None:
+            self._scaler.load_state_dict(own["scaler"])
+            self._scale = self._scaler.get_scale()
+
+    def finalize(self) -> None:
+        for name in ("on_train_end", "on_fit_end"):
+            self._objective.call_hook(name)
+
+    def export(self, out: Path) -> dict[str, Any]:
+        return {"model": save_module(self.module, self._spec.model, out), "inputs": field_names(self._spec.inputs)}
+
+    def _pieces(self, batch: DeviceBatch, position: Position) -> list[Microbatch]:
+        """This rank's share in at most `accumulate` pieces, none of them empty."""
+        self._seed(position)
+        counts = self._group.sum(list(batch.labels.values())).tolist() if batch.labels else []
+        labels, tensors = dict(zip(batch.labels, counts, strict=True)), batch.tensors()
+        count, pieces = min(self._spec.accumulate, batch.rows), []
+        if not count and self._objective.training and any(isinstance(n, torch.nn.SyncBatchNorm) for n in self._norms):
+            raise HpcdlError(f"SyncBatchNorm needs a sample on every rank, but a batch has only {batch.total}")
+        for start, stop in pairwise(batch.rows * number // max(count, 1) for number in range(count + 1)):
+            own = tensors if count == 1 else {name: tensor[start:stop] for name, tensor in tensors.items()}
+            if stop - start == 1 and self._norms and self._objective.training:
+                own = {name: torch.cat([tensor, tensor]) for name, tensor in own.items()}
+            pieces.append(Microbatch(own, stop - start, batch.total, position.step, labels))
+        return pieces
+
+    def _seed(self, position: Position) -> None:
+        """The first rank draws as one process would. The others start anew in each step, so they save nothing."""
+        if self._group.job_rank:
+            key = f"{self._spec.seed} {self._group.job_rank} {position} {self._objective.training}"
+            seed = xxhash.xxh3_64_intdigest(key.encode()) >> 1
+            self._device.seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+
+    def _differentiate(self, loss: Tensor) -> None:
+        if self._scale is not None:
+            # An infinite loss can have finite gradients, and its step must be skipped all the same.
+            loss = self._scaler.scale(loss * torch.where(loss.isfinite(), 1.0, math.nan))
+        self._objective.call_hook("on_before_backward", loss)
+        loss.backward()
+        self._objective.call_hook("on_after_backward")
+
+    def _gradients(self) -> Arrays:
+        parameters = self._optimization.parameters.items()
+        return {f"{WEIGHTS}{name}": backend.as_array(p.grad) for name, p in parameters if p.grad is not None}
+
+    def _probe(self, samples: Share) -> probe.Findings:
+        def piece() -> Microbatch:
+            batch = self.load(
+                Share({n: array.copy() for n, array in samples.arrays.items()}, samples.indices, samples.total)
+            )
+            rows = [0, 0] if batch.rows == 1 else slice(None)
+            tensors = {name: tensor[rows] for name, tensor in batch.tensors().items()}
+            return Microbatch(tensors, batch.rows, batch.total, 0, batch.labels)
+
+        findings = probe.probe(
+            self._objective,
+            piece,
+            lambda training: self.begin(Position(), training=training),
+            bool(self.data.validation),
+        )
+        self._objective.forget_probe()
+        if findings.assigned and self._group.job_size > 1:
+            self.warnings.append(
+                f"the forward pass changes the parameter {findings.assigned[0]}. Each rank does that from its own "
+                "samples, so their models drift apart; keep such a value in a buffer"
+            )
+        return findings
+
+    def _changing_weights(self, written: Sequence[str]) -> list[Weight]:
+        learned = [name for name, parameter in self._optimization.parameters.items() if parameter.requires_grad]
+        decays = dict.fromkeys(learned) | {name: decay_of(self.module, name) for name in written}
+        weights = []
+        for name, decay in decays.items():
+            tensor = self.variables.tensor(f"{WEIGHTS}{name}")
+            is_narrow = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
+            size, dtype = tensor.numel() * (1 + tensor.is_complex()), "float32" if is_narrow else "float64"
+            weights.append(Weight(f"{WEIGHTS}{name}", size, dtype, decay, not tensor.is_complex()))  # type: ignore[arg-type]
+        return weights
+
+    def _check_fit(self, found: Mapping[str, tuple[int, ...]], source: str) -> None:
+        needed = self.variables.model_shapes()
+        for name in {**needed, **found}:
+            if needed.get(name) != found.get(name):
+                raise HpcdlError(
+                    f"{source} does not fit the model: {name} has shape {found.get(name)} there, but "
+                    f"{needed.get(name)} here. To train from the start, run the step with --force"
+                )

@@ -1,0 +1,155 @@
+"""Works out the loss and the metrics by the module's own `training_step` and `validation_step`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.torch.backend import Module, Tensor, torch, widened
+from hpcdl.frameworks.torch.device import Device
+from hpcdl.frameworks.torch.lightning import AROUND_UPDATES, Trainer, call_step, is_lightning, own_method
+from hpcdl.frameworks.torch.objective import Microbatch, Objective
+from hpcdl.frameworks.torch.wiring import described
+from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
+from hpcdl.train.group import Group
+from hpcdl.train.outputs import NOT_METRICS
+
+
+class OwnSteps(Objective):
+    def __init__(self, spec: TrainSpec, module: Module, device: Device, trainer: Trainer, group: Group) -> None:
+        super().__init__(spec, module, device)
+        kind = type(module).__name__
+        for key in ("loss", "loss_weights", "metrics"):
+            if getattr(spec, key):
+                raise HpcdlError(f"{key}: {kind} has a training_step, which takes the place of this key; leave it out")
+        for name in AROUND_UPDATES if spec.strategy in GRADIENT_STRATEGIES else ():
+            if own_method(module, name):
+                raise HpcdlError(
+                    f"{spec.model}: {kind} has {name}, but under {spec.strategy} the servers make the updates. "
+                    "Use sync, local_sgd or easgd"
+                )
+        self._trainer, self._group = trainer, group
+        self._training_step = call_step(module.training_step)
+        validation = own_method(module, "validation_step")
+        self._validation_step = validation and call_step(validation)
+        self._prefix: str | None = ""
+        """Of the names that are logged now. None drops them."""
+        self._rows, self._has_logged_loss = 1, False
+        self._logged: dict[str, str] = {}
+        """The torchmetrics objects that were logged in this pass: where each is in the module, by its name in logs."""
+        self._metric_paths = {id(part): path for path, part in module.named_modules() if _is_metric(part)}
+        self._last: tuple[Any, Any, int] | None = None
+        if is_lightning(module) or not hasattr(module, "log"):
+            module.log = torch.compiler.disable(self._log) if spec.compile else self._log
+        if self._metric_paths and group.job_size > group.size:
+            self.warnings.append("a torchmetrics object that is logged has seen only the samples of one of the groups")
+
+    def compile(self) -> None:
+        self._training_step = torch.compile(self._training_step)
+        self._validation_step = self._validation_step and torch.compile(self._validation_step)
+
+    def call_hook(self, name: str, *arguments: Any) -> None:
+        if hook := own_method(self.module, name):
+            hook(*arguments)
+
+    def begin(self, epoch: int, *, training: bool) -> None:
+        super().begin(epoch, training=training)
+        self._trainer.current_epoch, self._trainer.training, self._trainer.validating = epoch, training, not training
+        self._prefix, self._rows, self._logged = "" if training else "val_", 1, {}
+        for name in ("on_train_epoch_start",) if training else ("on_validation_start", "on_validation_epoch_start"):
+            self.call_hook(name)
+
+    def loss(self, piece: Microbatch) -> Tensor:
+        batch, phase = self.wiring.batch(piece.tensors), "train" if self.training else "validation"
+        for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+            batch = hook(batch, 0) if (hook := own_method(self.module, name)) else batch
+        step = self._training_step if self.training else self._validation_step or self._training_step
+        self._rows, self._has_logged_loss = piece.rows, False
+        self.call_hook(f"on_{phase}_batch_start", batch, piece.index)
+        # What a training_step logs has the names of training, so it is dropped when that step validates.
+        prefix, self._prefix = self._prefix, self._prefix if self.training or self._validation_step else None
+        with self.device.autocast(self.spec.precision):
+            result = step(batch, piece.index)
+        self._prefix = prefix
+        returned = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        loss: Any = returned.get("loss")
+        has_loss = torch.is_tensor(loss) and loss.numel() == 1
+        if self.training and not has_loss:
+            raise HpcdlError(
+                f"{self.spec.model}: training_step must return the loss as one number in a tensor, or a dict that has "
+                f"it as 'loss', but returned {described(result)}"
+            )
+        if self._has_logged_loss:
+            returned.pop("loss", None)
+        for name, value in returned.items():
+            if _is_number(value):
+                self._add(name, value)
+        if self.training:
+            self._last = result, batch, piece.index
+        else:
+            self.call_hook("on_validation_batch_end", result, batch, piece.index)
+        return widened(loss.reshape(())) * (piece.rows / piece.total) if self.training and loss is not None else None
+
+    def after_update(self) -> None:
+        self._trainer.global_step += 1
+        last, self._last = self._last, None
+        if own_method(self.module, "on_train_batch_end"):
+            self.call_hook("on_train_batch_end", *(last or (None, None, 0)))
+
+    def end(self, metrics: dict[str, float], *, ends_epoch: bool) -> None:
+        self._rows = 1
+        self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        for name in () if self.training else ("on_validation_epoch_end", "on_validation_end"):
+            self.call_hook(name)
+        if ends_epoch:
+            self._prefix = ""
+            self.call_hook("on_train_epoch_end")
+        # Each sums its state over the ranks as it computes, so all must ask it, also those that had no samples.
+        logged = {name: path for own in self._group.all_gather(self._logged) for name, path in own.items()}
+        for name, path in logged.items():
+            if _is_number(value := self.module.get_submodule(path).compute()):
+                self.sums.add(name, value, 1)
+        for path in logged.values():
+            self.module.get_submodule(path).reset()
+
+    def forget_probe(self) -> None:
+        self._last = None
+        for path in self._metric_paths.values():
+            self.module.get_submodule(path).reset()
+
+    def _log(self, name: str, value: Any, *_: Any, reduce_fx: Any = "mean", **__: Any) -> None:
+        """`self.log`. A value is always averaged over the epoch's samples on all ranks."""
+        how = getattr(reduce_fx, "__name__", reduce_fx)
+        if self._prefix is None or (self.training and name == "loss"):
+            return
+        if id(value) in self._metric_paths:
+            self._logged[self._name(name)] = self._metric_paths[id(value)]
+        elif how in ("mean", "avg", "sum") and _is_number(value):
+            self._has_logged_loss |= self._name(name) == "val_loss"
+            self._add(name, value, is_sum=how == "sum")
+        elif (warning := f"self.log('{name}') is left out, as it is not a mean or sum of numbers") not in self.warnings:
+            self.warnings.append(warning)
+
+    def _add(self, name: str, value: Any, *, is_sum: bool = False) -> None:
+        if is_sum:
+            self.sums.add(self._name(name), value, 0, reduce="sum")
+        else:
+            self.sums.add(self._name(name), value, self._rows, factor=self._rows)
+
+    def _name(self, name: str) -> str:
+        name = name if self._prefix and _names_validation(name) else f"{self._prefix}{name}"
+        return f"logged_{name}" if name in NOT_METRICS else name
+
+
+def _names_validation(name: str) -> bool:
+    return not {"val", "valid", "validation"}.isdisjoint(name.replace("/", "_").replace("-", "_").split("_"))
+
+
+def _is_number(value: Any) -> bool:
+    return math.prod(value.shape) == 1 if hasattr(value, "shape") else isinstance(value, int | float)
+
+
+def _is_metric(module: Module) -> bool:
+    return any(
+        kind.__name__ == "Metric" and kind.__module__.startswith("torchmetrics") for kind in type(module).__mro__
+    )

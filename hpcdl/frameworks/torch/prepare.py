@@ -1,0 +1,30 @@
+"""Gets the user's module ready for a rank, a server or a prediction, so that all three have the same weights."""
+
+from collections.abc import Mapping
+
+from hpcdl.data.feed import Share
+from hpcdl.frameworks.torch import lightning
+from hpcdl.frameworks.torch.backend import Module, torch
+from hpcdl.frameworks.torch.device import Device
+from hpcdl.frameworks.torch.model import build_module
+from hpcdl.frameworks.torch.wiring import Wiring
+from hpcdl.spec.train import TrainSpec
+
+
+def prepare_module(
+    spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share, device: Device, trainer: lightning.Trainer
+) -> Module:
+    """On the device, and with the weights of lazy layers made."""
+    module = build_module(spec, shapes)
+    lightning.attach(module, spec.model, trainer)
+    module.to(device.torch)
+    for part in module.modules():
+        if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            part.sparse = False  # the same gradients, in the form that every back end can sum
+    if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
+        wiring, modes = Wiring(spec, module), [(part, part.training) for part in module.modules()]
+        module.eval()
+        wiring.call(device.put(wiring.tensors(samples.arrays))())
+        for part, training in modes:
+            part.training = training
+    return module

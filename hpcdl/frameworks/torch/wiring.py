@@ -1,0 +1,131 @@
+"""Turns a dataset's fields into a module's arguments, and pairs what it returns with the targets."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcdl.errors import HpcdlError, suggest
+from hpcdl.frameworks.torch.backend import Module, Tensor, as_tensor, torch
+from hpcdl.spec.train import TrainSpec, field_names
+
+Tensors = Mapping[str, Tensor]
+
+
+class Wiring:
+    def __init__(self, spec: TrainSpec, module: Module) -> None:
+        self._spec, self._module = spec, module
+        floats = (p.dtype for p in module.parameters() if p.is_floating_point() or p.is_complex())
+        self._dtype = next(floats, torch.get_default_dtype()).to_real()
+        # A loss is worked out in 32 bits, so the fields that only it sees are not rounded to a model's 16.
+        self._for_loss = set(field_names(spec.targets) + field_names(spec.weights)) - set(field_names(spec.inputs))
+        names = field_names(spec.targets)
+        self.targets: dict[Any, str] = spec.targets if isinstance(spec.targets, dict) else dict(enumerate(names))
+        """Each target's field, by the key or index of its output."""
+
+    def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """Floats get the model's type, and whole numbers wider than a byte the type of PyTorch's labels and indices."""
+        tensors = {}
+        for name, array in arrays.items():
+            if array.dtype.kind in "iu" and array.dtype != np.uint8:
+                array = array.astype(np.int64, copy=False)
+            tensor, wide = as_tensor(array), torch.promote_types(self._dtype, torch.float32)
+            if array.dtype.kind == "f":
+                tensor = tensor.to(wide if self._spec.loss and name in self._for_loss else self._dtype)
+            tensors[name] = tensor.to(wide.to_complex()) if array.dtype.kind == "c" else tensor
+        return tensors
+
+    def batch(self, tensors: Tensors) -> Any:
+        """What a module's own steps are given. A target that prediction's data lacks is None."""
+        spec = self._spec
+        if spec.inputs is None:
+            return dict(tensors)
+        return tuple(
+            _arranged(key, tensors) for key in (spec.inputs, spec.targets, spec.weights)[: 2 + bool(spec.weights)]
+        )
+
+    def call(self, tensors: Tensors) -> Any:
+        """The module's outputs. A list of inputs is passed by position, and a mapping by keyword."""
+        if self._spec.inputs is None:
+            return self._module(dict(tensors))
+        arguments, keywords = self._arguments(tensors)
+        return self._module(*arguments, **keywords)
+
+    def check_call(self, tensors: Tensors) -> None:
+        """Says so if `forward` does not take the `inputs`."""
+        forward, name = self._module.forward, type(self._module).__name__
+        if getattr(forward, "__func__", None) is torch.nn.Module.forward:
+            raise HpcdlError(f"{self._spec.model}: {name} has no forward method")
+        if self._spec.inputs is not None and inspect.ismethod(forward):
+            arguments, keywords = self._arguments(tensors)
+            try:
+                (signature := inspect.signature(forward)).bind(*arguments, **keywords)
+            except TypeError as error:
+                parameters = ", ".join(signature.parameters)
+                raise HpcdlError(f"inputs: they do not fit {name}.forward({parameters}): {error}") from None
+
+    def paired(self, outputs: Any) -> dict[Any, Any]:
+        """Each target's output, by the keys of `targets`. A lone target gets all that the module returned."""
+        targets = self.targets
+        if isinstance(self._spec.targets, str) or (len(targets) == 1 and torch.is_tensor(outputs)):
+            return dict.fromkeys(targets, outputs)
+        outputs = outputs._asdict() if isinstance(self._spec.targets, dict) and hasattr(outputs, "_asdict") else outputs
+        if isinstance(outputs, Mapping):
+            names = {key: key if isinstance(key, str) else field for key, field in targets.items()}
+            if missing := [name for name in names.values() if name not in outputs]:
+                hint = suggest(missing[0], map(str, outputs))
+                raise HpcdlError(f"targets: '{missing[0]}' is not among the model's outputs{hint}")
+            return {key: outputs[name] for key, name in names.items()}
+        if isinstance(self._spec.targets, dict):
+            raise HpcdlError(f"targets: they have names, but the model returned {described(outputs)} and no dict")
+        if not isinstance(outputs, list | tuple) or len(outputs) != len(targets):
+            raise HpcdlError(f"targets: the step gives {len(targets)}, but the model returned {described(outputs)}")
+        return dict(enumerate(outputs))
+
+    def for_target(self, setting: Any, key: Any, default: Any = None) -> Any:
+        """Its entry in a key such as `loss`, which has one value for all targets, or a list or mapping of them."""
+        if isinstance(setting, dict):
+            return setting.get(key, setting.get(self.targets[key], default))
+        if isinstance(setting, list):
+            return setting[list(self.targets).index(key)]
+        return default if setting is None else setting
+
+    def _arguments(self, tensors: Tensors) -> tuple[tuple, dict[str, Tensor]]:
+        inputs = _arranged(self._spec.inputs, tensors)
+        return ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
+
+
+def _arranged(names: Any, tensors: Tensors) -> Any:
+    if isinstance(names, dict):
+        return {key: tensors.get(name) for key, name in names.items()}
+    return tuple(map(tensors.get, names)) if isinstance(names, list) else tensors.get(names)
+
+
+def leaves(outputs: Any, path: tuple = ()) -> Iterator[tuple[tuple, Tensor]]:
+    """The tensors in nested tuples, lists and mappings, each with its path of indices and keys."""
+    if torch.is_tensor(outputs):
+        yield path, outputs
+    elif isinstance(outputs, Mapping | list | tuple):
+        for key, value in outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs):
+            yield from leaves(value, (*path, key))
+
+
+def described(value: Any) -> str:
+    if torch.is_tensor(value):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, list | tuple | dict):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def needs_gradients(run: Callable[[], object]) -> bool:
+    """Whether it fails without autograd, as code does that differentiates with respect to its inputs."""
+    try:
+        with torch.no_grad():
+            run()
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+        return True
+    return False
