@@ -17,6 +17,7 @@ BENCHMARKS = {
     "convert_memory": Benchmark("benchmarks.convert memory", 30),
     "loader": Benchmark("benchmarks.loader", 15),
     "step_time": Benchmark("benchmarks.step_time", 45),
+    "torch_step": Benchmark("benchmarks.torch_step", 20),
     "script": Benchmark("benchmarks.script", 20),
     "convergence": Benchmark("benchmarks.strategies.convergence", 90),
     "momentum": Benchmark("benchmarks.strategies.momentum", 10),

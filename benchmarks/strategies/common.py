@@ -21,12 +21,13 @@ def converted(folder, **keys):
     return str(folder / "out")
 
 
-def synthetic(folder, **arrays):
+def synthetic(folder, *, validated=True, **arrays):
     folder.mkdir()
     with h5py.File(folder / "data.h5", "w") as file:
         file.update(arrays)
     fields = {name: {"source": name} for name in arrays}
-    return converted(folder, files=str(folder / "data.h5"), fields=fields, split={"train": 0.98, "val": 0.02})
+    split = {"split": {"train": 0.98, "val": 0.02}} if validated else {}
+    return converted(folder, files=str(folder / "data.h5"), fields=fields, **split)
 
 
 def train(folder, specs, sizes):

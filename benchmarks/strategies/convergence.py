@@ -26,7 +26,7 @@ def climate(folder):
         fields={"past": year | {"window": 4}, "next": year | {"shift": 4}},
         split={"train": 0.7, "val": 0.1, "test": 0.2},
     )
-    model = f"{ROOT}/workflows/climate_forecast/model.py:build"
+    model = f"{ROOT}/workflows/climate_forecast/model_keras.py:build"
     return {"data": data, "model": model, "inputs": "past", "targets": "next", "epochs": 20, "batch_size": 16}
 
 

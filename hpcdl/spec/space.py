@@ -92,6 +92,8 @@ def with_point(train: Mapping[str, Any], point: Point) -> dict[str, Any]:
         holder = merged
         for depth, part in enumerate(path, 1):
             inner = holder.get(part)
+            if part == "optimizer" and depth == 1 and isinstance(inner, str):
+                inner = {"name": inner}
             # `larc: true` stands for a mapping of defaults.
             if not isinstance(inner, dict | None) and inner is not True:
                 raise NoRoom(tuple(path[:depth]), key)

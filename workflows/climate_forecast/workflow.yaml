@@ -4,6 +4,7 @@ params:
   data: ""                  # a NetCDF file; by default the one in the iris-sample-data package
   variable: air_temperature
   years: 4                  # how many past years the model sees
+  framework: keras          # or torch
   epochs: 20
   seed: 0
   nodes: 2
@@ -23,7 +24,7 @@ steps:
   fit:
     train:
       data: $(steps.dataset.out)
-      model: model.py:build
+      model: model_$(params.framework).py:build
       inputs: past
       targets: next
       epochs: $(params.epochs)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.errors import HpcdlError
+from hpcdl.train.learner import ALIGNMENT
 
 try:
     import torch
@@ -32,6 +33,11 @@ def as_array(tensor: Tensor) -> np.ndarray:
 def as_tensor(array: np.ndarray) -> Tensor:
     """It shares the array's memory where PyTorch allows that."""
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """In memory as PyTorch would allocate it. How a product on the CPU rounds depends on where its factors begin."""
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def assign(tensor: Tensor, array: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from hpcdl.frameworks.torch.backend import Tensor, torch
+from hpcdl.frameworks.torch.backend import Tensor, aligned, torch
 from hpcdl.train.device import CPU, on_cpu
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}
@@ -30,7 +30,8 @@ class Device:
 
     def put(self, tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
         """Starts to copy tensors here, from any thread. The result gives them, to the thread that computes."""
-        return lambda: dict(tensors)
+        copies = {name: aligned(tensor) for name, tensor in tensors.items()}
+        return lambda: copies
 
     def read_late(self, value: Tensor) -> list[float] | None:
         """A few numbers. An accelerator gives those of the call before, so as not to wait, and None at first."""

@@ -104,7 +104,7 @@ class GivenLoss(Objective):
     def check(self, piece: Microbatch) -> None:
         """Also finds the targets that are labels, whose valid ones must be counted before each step."""
         self.wiring.check_call(piece.tensors)
-        with self.device.autocast(self.spec.precision):
+        with self.device.autocast(self.spec.precision), self.wiring.explaining(piece.tensors):
             outputs = self.wiring.paired(self.wiring.call(piece.tensors))
         for term in self._terms:
             if term.loss.is_named and torch.is_tensor(

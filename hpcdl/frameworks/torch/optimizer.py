@@ -101,7 +101,7 @@ class Optimization:
         for name, value in values.items():
             if name != SETTINGS:
                 _, key, parameter = name.split("/", 2)
-                entries.setdefault(parameter, {})[key] = backend.as_tensor(np.array(value))
+                entries.setdefault(parameter, {})[key] = backend.as_tensor(value).clone()
         if entries:
             # The optimizer knows on which device, and in which type, each of its tensors belongs.
             state = self.optimizer.state_dict()

@@ -1,7 +1,9 @@
 """Turns a dataset's fields into a module's arguments, and pairs what it returns with the targets."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,6 +66,20 @@ class Wiring:
             except TypeError as error:
                 parameters = ", ".join(signature.parameters)
                 raise HpcdlError(f"inputs: they do not fit {name}.forward({parameters}): {error}") from None
+
+    @contextmanager
+    def explaining(self, tensors: Tensors) -> Iterator[None]:
+        """Adds the inputs' shapes to PyTorch's complaint about a shape or a type."""
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if not any(word in str(error) for word in ("shape", "size", "dtype", "channels", "input type", "D input")):
+                raise
+            shapes = ", ".join(f"'{name}' {tuple(tensors[name].shape[1:])}" for name in field_names(self._spec.inputs))
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "forward"]
+            own = [frame for frame in frames if not frame.filename.startswith(torch.__path__[0])]
+            place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
+            raise HpcdlError(f"inputs: the model does not take samples of {shapes}: {error}{place}") from None
 
     def paired(self, outputs: Any) -> dict[Any, Any]:
         """Each target's output, by the keys of `targets`. A lone target gets all that the module returned."""

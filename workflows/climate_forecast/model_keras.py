@@ -1,4 +1,4 @@
-"""Next year's temperature map from those of the last few years."""
+"""Next year's temperature map from those of the last few years, in Keras."""
 
 import keras
 from keras import layers, ops

@@ -1,0 +1,1 @@
+from tests.train.conftest import dataset, make_dataset, source, unvalidated  # noqa: F401
