@@ -14,6 +14,8 @@ from tests.train.launches import Launch, run_together
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pytorch_equal")]
 
 RANKS = (1, 2, 3, 4)
+TWO_THREADS = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+"""With these the ranks sum in DistributedDataParallel, and with one thread after the backward pass."""
 
 
 def others(dataset):
@@ -42,7 +44,7 @@ def trained(dataset, tmp_path_factory):
         if ranks > 1:
             earlier = [made[ranks - 1, "schedule_step_stopped"].work]
             own["moved"] = Launch.of(folder / f"moved-{ranks}", specs["schedule_step"], earlier=earlier)
-        made[ranks, "log"] = run_together(ranks, own.values())
+        made[ranks, "log"] = run_together(ranks, own.values(), **TWO_THREADS if ranks == 3 else {})
         made |= {(ranks, name): launch for name, launch in own.items()}
     return made
 
@@ -114,4 +116,4 @@ def test_mixed_precision_rounds_the_steps_and_keeps_the_weights_in_32_bits(train
 
 
 def test_pytorch_has_nothing_to_warn_of(trained):
-    assert "find_unused_parameters" not in trained[2, "log"] and "lr_scheduler.step()" not in trained[2, "log"]
+    assert "find_unused_parameters" not in trained[3, "log"] and "lr_scheduler.step()" not in trained[3, "log"]

@@ -121,6 +121,7 @@ def predictions(launch):
 
 def test_a_lightning_module_ends_as_under_lightnings_own_trainer(done, dataset):
     import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 
     from tests.pytorch.lightning_models import Classifier
 
@@ -129,7 +130,7 @@ def test_a_lightning_module_ends_as_under_lightnings_own_trainer(done, dataset):
     torch.manual_seed(7)
     module = Classifier()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    environment = lightning.pytorch.plugins.environments.LightningEnvironment()  # or it would start MPI to look for one
+    environment = LightningEnvironment()  # or it would start MPI to look for one
     trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", plugins=[environment], **quiet)
     trainer.fit(module, *(torch.utils.data.DataLoader(batches, batch_size=None) for batches in loaders))
     assert plain.difference(plain.weights(done["lightning"].out), module.state_dict()) <= 1e-5

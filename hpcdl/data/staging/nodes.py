@@ -40,6 +40,9 @@ class Nodes:
             return
         try:
             from mpi4py import MPI
+        except ModuleNotFoundError:
+            self.size = 1  # without mpi4py, each node reads the whole source by itself
+            return
         except (ImportError, RuntimeError) as error:
             raise StagingStopped(f"staging cannot load MPI: {' '.join(str(error).split())}", FAILED) from None
         self._world, self._or, self.rank = MPI.COMM_WORLD, MPI.BOR, MPI.COMM_WORLD.rank

@@ -14,6 +14,7 @@ import xxhash
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch import backend, probe, sums
+from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.callbacks import EpochSchedules
 from hpcdl.frameworks.torch.device import own_device
@@ -23,7 +24,7 @@ from hpcdl.frameworks.torch.objective import GivenLoss, Microbatch, Objective
 from hpcdl.frameworks.torch.optimizer import Optimization
 from hpcdl.frameworks.torch.own_steps import OwnSteps
 from hpcdl.frameworks.torch.prepare import prepare_module
-from hpcdl.frameworks.torch.reduction import LAG, AllReduce, GradientSum
+from hpcdl.frameworks.torch.reduction import LAG, gradient_sum
 from hpcdl.frameworks.torch.statistics import Statistics, batch_norms, decay_of
 from hpcdl.frameworks.torch.variables import TorchVariables
 from hpcdl.spec.framework import misplaced_keys
@@ -90,7 +91,7 @@ class TorchLearner(Learner):
         self.weights = self._changing_weights(findings.written)
         is_shared = group.job_size * spec.accumulate > 1 or self._scale is not None
         self._statistics = Statistics(module, findings.written if is_shared else [], all_reduce)
-        self._gradient_sum = GradientSum(self._objective, findings, all_reduce)
+        self._gradient_sum = gradient_sum(self._objective, findings, all_reduce)
         if spec.compile:
             self._objective.compile()
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch
-from hpcdl.frameworks.torch.reduction import AllReduce
 
 
 def batch_norms(module: Module) -> dict[str, Module]:
