@@ -54,3 +54,36 @@ class Manual(Classifier):
 class OwnUpdate(Classifier):
     def optimizer_step(self, *arguments):
         super().optimizer_step(*arguments)
+
+
+class Hooked(Classifier):
+    """Its hooks change the batch, the rate and the weights, so each must run as often as under Lightning."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("largest_index", torch.tensor(-torch.inf))
+        self.drop = nn.Dropout()
+
+    def on_train_start(self):
+        self.drop.eval()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 3 * batch[0] - 1, batch[1]
+
+    def on_train_epoch_start(self):
+        self.optimizers(use_pl_optimizer=False).param_groups[0]["lr"] *= 0.5
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.optimizers(use_pl_optimizer=False).param_groups[0]["lr"] *= 1.1
+
+    def training_step(self, batch, batch_idx):
+        self.largest_index.clamp_(min=batch_idx)
+        return super().training_step((self.drop(batch[0]), batch[1]), batch_idx)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.rate)
+
+
+class Unfreezing(Classifier):
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch > 0)

@@ -47,6 +47,12 @@ def mistakes(dataset, folder):
         (mlp(loss=f"{CODE}:by_sample"), "by_sample must return one number"),
         (mlp(loss=f"{CODE}:largest_error", weights="w"), "weights: the loss largest_error would ignore them"),
         (mlp(loss=None), "loss: Sequential has no training_step"),
+        (mlp(targets="kind", loss="cross_entropy"), "'kind' has the class 2, but the model gives scores for 2 classes"),
+        (spec_for(dataset, "Odd", precision="mixed_float16"), "cannot scale the loss of complex weights"),
+        (
+            own_step(dataset, "", targets="kind") | {"model": f"{LIGHTNING}:Unfreezing"},
+            "unfreezes weights as it trains",
+        ),
         (mlp(xla=True), "xla is for Keras models"),
         (mlp(init=str(folder / "narrow.pt")), "0.weight has shape (3, 5) there, and shape (8, 5) here"),
         (mlp(init=str(folder / "text.pt")), "text.pt is not a file of tensors"),
@@ -87,6 +93,7 @@ def done(dataset, maps, tmp_path_factory):
 
     libraries = {
         "lightning": own_step(dataset, "", targets="kind") | {"model": f"{LIGHTNING}:Classifier"},
+        "hooked": own_step(dataset, "", targets="kind") | {"model": f"{LIGHTNING}:Hooked"},
         "fno": spec_for(maps, "", args=FNO) | {"model": "neuralop.models:FNO"},
     }
     for name, spec in libraries.items():
@@ -102,7 +109,7 @@ def done(dataset, maps, tmp_path_factory):
     train("whole_batch", own_step(dataset, "WholeBatch", inputs=None, targets=None))
     train("early", spec_for(dataset, "mlp", optimizer={"lr": 0.5}, epochs=50, early_stopping={"patience": 2}))
     train("init", spec_for(dataset, "mlp", init=str(made["kelvin"].out), optimizer={"name": "SGD", "lr": 0}))
-    for name in ("lightning", "fno", "kelvin", "tagger", "forces", "whole_batch", "early"):
+    for name in ("lightning", "hooked", "fno", "kelvin", "tagger", "forces", "whole_batch", "early"):
         keys = {"model": str(made[name].out), "data": maps if name == "fno" else dataset, "split": "val"}
         train(f"{name}_predicted", keys, kind="predict")
     made["mistakes"] = [
@@ -119,22 +126,23 @@ def predictions(launch):
         return {name: file[name][()] for name in file if name != "origin"}, launch.record("out/results.json")
 
 
-def test_a_lightning_module_ends_as_under_lightnings_own_trainer(done, dataset):
+@pytest.mark.parametrize(("case", "kind"), [("lightning", "Classifier"), ("hooked", "Hooked")])
+def test_a_lightning_module_ends_as_under_lightnings_own_trainer(done, dataset, case, kind):
     import lightning
     from lightning.pytorch.plugins.environments import LightningEnvironment
 
-    from tests.pytorch.lightning_models import Classifier
+    from tests.pytorch import lightning_models
 
     spec = {"data": dataset, "batch_size": 10}
     loaders = [[(b["x"], b["kind"]) for b in plain.batches(spec, split, torch.float32)] for split in ("train", "val")]
     torch.manual_seed(7)
-    module = Classifier()
+    module = getattr(lightning_models, kind)()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     environment = LightningEnvironment()  # or it would start MPI to look for one
     trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", plugins=[environment], **quiet)
     trainer.fit(module, *(torch.utils.data.DataLoader(batches, batch_size=None) for batches in loaders))
-    assert plain.difference(plain.weights(done["lightning"].out), module.state_dict()) <= 1e-5
-    line, theirs = done["lightning"].history()[-1], trainer.callback_metrics
+    assert plain.difference(plain.weights(done[case].out), module.state_dict()) <= 1e-5
+    line, theirs = done[case].history()[-1], trainer.callback_metrics
     for ours, name in (
         ("val/loss",) * 2,
         ("val/accuracy",) * 2,
@@ -144,7 +152,7 @@ def test_a_lightning_module_ends_as_under_lightnings_own_trainer(done, dataset):
         assert line[ours] == pytest.approx(theirs[name].item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["lightning", "fno"])
+@pytest.mark.parametrize("name", ["lightning", "hooked", "fno"])
 def test_they_resume_bit_for_bit(done, name):
     assert (done[f"{name}_stopped"].outcome, done[f"{name}_resumed"].outcome) == (EXIT_STOPPED, 0)
     assert f"from {done[f'{name}_stopped'].work}" in done["log"]
@@ -185,12 +193,18 @@ def test_predictions_are_in_the_sources_units_and_without_dropout(done, dataset)
     assert results["device"] == "cpu"
 
 
-def test_classes_are_taken_from_the_second_axis(done):
+def test_classes_are_taken_from_the_second_axis(done, dataset):
     found, results = predictions(done["tagger_predicted"])
     assert found["tags"].shape == (11, 3, 4) and (found["tags_class"] == found["tags"].argmax(1)).all()
     assert results["errors"]["tags"]["accuracy"] == pytest.approx(done["tagger"].history()[-1]["val_accuracy"])
-    accuracy = predictions(done["lightning_predicted"])[1]["errors"]["kind"]["accuracy"]
-    assert accuracy == pytest.approx(done["lightning"].history()[-1]["val/accuracy"])
+    for name in ("lightning", "hooked"):
+        found, results = predictions(done[f"{name}_predicted"])
+        line = done[name].history()[-1]
+        assert results["errors"]["kind"]["accuracy"] == pytest.approx(line["val/accuracy"])
+        labels = torch.tensor(open_dataset(dataset, "val")[:]["kind"])
+        assert plain.functional.cross_entropy(torch.tensor(found["kind"]), labels) == pytest.approx(
+            line["val/loss"], 1e-5
+        )
 
 
 def test_a_model_that_differentiates_its_inputs_predicts(done):

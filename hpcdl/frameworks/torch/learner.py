@@ -74,16 +74,19 @@ class TorchLearner(Learner):
         self.callbacks, self.divisibility = EpochSchedules(spec, self._optimization), self._optimization.divisibility
         self._scaler = torch.amp.GradScaler(device.torch.type, enabled=spec.precision == "mixed_float16")
         self._scale = self._scaler.get_scale() if self._scaler.is_enabled() else None
-        self._set_training, self._norms = set_training(module), list(batch_norms(module).values())
-        self._trainable = [parameter.requires_grad for parameter in module.parameters()]
+        if self._scale is not None and any(parameter.is_complex() for parameter in module.parameters()):
+            raise HpcdlError("precision: PyTorch cannot scale the loss of complex weights; use mixed_bfloat16")
+        self._norms = list(batch_norms(module).values())
+        self._synced_norms = [norm for norm in self._norms if isinstance(norm, torch.nn.SyncBatchNorm)]
 
         all_reduce = AllReduce(spec, group, device)
-        for norm in self._norms:
-            if isinstance(norm, torch.nn.SyncBatchNorm) and norm.process_group is None:
-                norm.process_group = all_reduce.process_group
+        for norm in self._synced_norms:
+            norm.process_group = norm.process_group or all_reduce.process_group
         for name in ("on_fit_start", "on_train_start"):
             self._objective.call_hook(name)
+        self._set_training = set_training(module)
         self._findings = findings = self._probe(samples)
+        self._trainable = [parameter.requires_grad for parameter in module.parameters()]
         self.flop, self.loss_is_mean_over_samples = findings.flop, not self._objective.count_labels(samples.arrays)
         self.variables = TorchVariables(module, self._optimization, findings.written, group)
         for name in self.variables.model_shapes():  # one at a time, as each is copied
@@ -104,13 +107,13 @@ class TorchLearner(Learner):
         return DeviceBatch(tensors, len(share.indices), share.total, self._objective.count_labels(share.arrays))
 
     def begin(self, position: Position, *, training: bool) -> None:
-        objective = self._objective
-        if not position.step:
-            objective.sums.set({})
-        objective.sums.skips_overflows = training and self._scale is not None
-        self._set_training(training)
-        objective.begin(position.epoch, training=training)
-        self.callbacks.know_the_length |= self._trainer.length_was_read
+        if position.step:
+            # The module's hooks ran when the epoch began, and what they changed then is in the checkpoint.
+            with probe.state_kept(self.module, self._optimization.optimizer, self._device):
+                self._begin(position.epoch, training)
+        else:
+            self._objective.sums.set({})
+            self._begin(position.epoch, training)
         now = (parameter.requires_grad for parameter in self.module.parameters())
         if self._group.job_size > 1 and any(new > old for old, new in zip(self._trainable, now, strict=False)):
             raise HpcdlError(
@@ -121,6 +124,7 @@ class TorchLearner(Learner):
     def backward(self, batch: DeviceBatch, position: Position) -> float:
         pieces, statistics = self._pieces(batch, position), self._statistics
         fractions = (piece.rows / piece.total for piece in pieces)
+        self._objective.before_step(batch.tensors() if batch.rows else None, position.step)
         statistics.start()
         loss = self._gradient_sum.backward(pieces, self._differentiate, lambda: statistics.add(next(fractions, 0.0)))
         statistics.finish()
@@ -200,14 +204,23 @@ class TorchLearner(Learner):
     def export(self, out: Path) -> dict[str, Any]:
         return {"model": save_module(self.module, self._spec.model, out), "inputs": field_names(self._spec.inputs)}
 
+    def _begin(self, epoch: int, training: bool) -> None:
+        self._objective.sums.skips_overflows = training and self._scale is not None
+        self._set_training(training)
+        self._objective.begin(epoch, training=training)
+        self.callbacks.know_the_length |= self._trainer.length_was_read
+
     def _pieces(self, batch: DeviceBatch, position: Position) -> list[Microbatch]:
         """This rank's share in at most `accumulate` pieces, none of them empty."""
         self._seed(position)
         counts = self._group.sum(list(batch.labels.values())).tolist() if batch.labels else []
         labels, tensors = dict(zip(batch.labels, counts, strict=True)), batch.tensors()
         count, pieces = min(self._spec.accumulate, batch.rows), []
-        if not count and self._objective.training and any(isinstance(n, torch.nn.SyncBatchNorm) for n in self._norms):
-            raise HpcdlError(f"SyncBatchNorm needs a sample on every rank, but a batch has only {batch.total}")
+        if self._synced_norms and self._objective.training:
+            # Each of their forward passes is a collective, so all ranks must make as many.
+            count = min(self._spec.accumulate, *self._group.all_gather(batch.rows))
+            if not count:
+                raise HpcdlError(f"SyncBatchNorm needs a sample on every rank, but a batch has only {batch.total}")
         for start, stop in pairwise(batch.rows * number // max(count, 1) for number in range(count + 1)):
             own = tensors if count == 1 else {name: tensor[start:stop] for name, tensor in tensors.items()}
             if stop - start == 1 and self._norms and self._objective.training:
@@ -247,8 +260,9 @@ class TorchLearner(Learner):
 
         findings = probe.probe(
             self._objective,
+            self._optimization.optimizer,
             piece,
-            lambda training: self.begin(Position(), training=training),
+            lambda training: self._begin(0, training),
             bool(self.data.validation),
         )
         self._objective.forget_probe()

@@ -16,7 +16,7 @@ _UNSUPPORTED = {
     "configure_callbacks": "use early_stopping; checkpoints are written without one",
     "backward": "hpcdl differentiates the loss that training_step returns",
 }
-AROUND_UPDATES = ("on_before_optimizer_step", "on_train_batch_end")
+AROUND_UPDATES = ("on_before_zero_grad", "on_before_optimizer_step", "on_train_batch_end")
 """These need the rank's own optimizer to make the update."""
 
 
@@ -34,6 +34,13 @@ def call_step(step: Callable[..., Any]) -> Callable[[Any, int], Any]:
     return lambda batch, index: step(batch)
 
 
+def transferred(module: Module, batch: Any) -> Any:
+    """As the module's hooks around the copy to the device change it. They both find it there already."""
+    for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        batch = hook(batch, 0) if (hook := own_method(module, name)) else batch
+    return batch
+
+
 class Trainer:
     """Stands in as `module.trainer`."""
 
@@ -45,7 +52,7 @@ class Trainer:
         self.global_rank, self.world_size, self.is_global_zero = rank, size, rank == 0
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.training, self.validating = True, False
-        self.sanity_checking = self.testing = self.predicting = self.should_stop = False
+        self.sanity_checking = self.testing = self.predicting = False
         self.logger = self.progress_bar_callback = None
         self.loggers: list[Any] = []
         self.callback_metrics: dict[str, Any] = {}
@@ -63,6 +70,15 @@ class Trainer:
     def estimated_stepping_batches(self) -> int:
         self.length_was_read = True
         return self._updates
+
+    @property
+    def should_stop(self) -> bool:
+        return False
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        if value:
+            raise HpcdlError("the module sets trainer.should_stop, which hpcdl does not follow; use early_stopping")
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(

@@ -5,6 +5,7 @@ from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Tensor, torch, widened
+from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.wiring import described
 from hpcdl.usercode import load_function
 
@@ -43,12 +44,14 @@ def has_labels(output: Tensor, target: Tensor) -> bool:
 class Criterion:
     """A loss or a metric of one target."""
 
-    def __init__(self, key: str, name: str, field: str, *, exclusive_classes: bool = True) -> None:
+    def __init__(self, key: str, name: str, field: str, device: Device, *, exclusive_classes: bool = True) -> None:
         """`key` is the step's. Without `exclusive_classes`, accuracy takes each output for a yes or no of its own."""
         self._key, self._reference, self._field, self._exclusive = key, name, field, exclusive_classes
         self._function: Any = load_function(name) if ":" in name else None
         if inspect.isclass(self._function):
             self._function = self._function()
+        if isinstance(self._function, torch.nn.Module):
+            self._function.to(device.torch)
         self.name, self.is_named = name.rpartition(":")[2], self._function is None
         call = getattr(self._function, "forward", self._function)
         self.takes_weights = call is None or (

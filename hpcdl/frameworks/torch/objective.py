@@ -10,9 +10,9 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.frameworks.torch.device import Device
-from hpcdl.frameworks.torch.losses import Criterion
+from hpcdl.frameworks.torch.losses import Criterion, has_labels
 from hpcdl.frameworks.torch.sums import MetricSums
-from hpcdl.frameworks.torch.wiring import Tensors, Wiring
+from hpcdl.frameworks.torch.wiring import Tensors, ModuleWiring
 from hpcdl.spec.base import as_list
 from hpcdl.spec.train import TrainSpec
 
@@ -35,7 +35,7 @@ class Microbatch:
 class Objective(ABC):
     def __init__(self, spec: TrainSpec, module: Module, device: Device) -> None:
         self.spec, self.module, self.device = spec, module, device
-        self.wiring, self.sums = Wiring(spec, module), MetricSums()
+        self.wiring, self.sums = ModuleWiring(spec, module), MetricSums()
         self.warnings: list[str] = []
         self.training = True
 
@@ -65,6 +65,9 @@ class Objective(ABC):
     def forget_probe(self) -> None:  # noqa: B027
         """Clears what the trial steps before training have left outside the sums."""
 
+    def before_step(self, tensors: Tensors | None, index: int) -> None:  # noqa: B027
+        """Once for each batch of training, with this rank's share unless that is empty."""
+
     def after_update(self) -> None:  # noqa: B027
         """The optimizer has used the batch's gradients."""
 
@@ -89,16 +92,19 @@ class GivenLoss(Objective):
         if not spec.loss:
             raise HpcdlError(f"loss: {type(module).__name__} has no training_step, so the step needs this key")
         self._terms = [self._term(key, field) for key, field in self.wiring.targets.items()]
-        self._labelled: list[str] = []
+        self._classes: dict[str, int] = {}
+        """For each field of labels."""
+        self._counted: list[str] = []
+        """Those of them whose loss divides by the number of valid ones."""
 
     def _term(self, key: Any, field: str) -> _Term:
         spec, own = self.spec, self.wiring.for_target
-        loss, weights = Criterion("loss", own(spec.loss, key), field), own(spec.weights, key)
+        loss, weights = Criterion("loss", own(spec.loss, key), field, self.device), own(spec.weights, key)
         if weights and not loss.takes_weights:
             raise HpcdlError(f"weights: the loss {loss.name} would ignore them. Give it a third parameter, weight")
         names = own(spec.metrics, key, []) if isinstance(spec.metrics, dict) else as_list(spec.metrics or [])
         exclusive = loss.name != "binary_cross_entropy"
-        metrics = [Criterion("metrics", name, field, exclusive_classes=exclusive) for name in names]
+        metrics = [Criterion("metrics", name, field, self.device, exclusive_classes=exclusive) for name in names]
         return _Term(key, field, loss, own(spec.loss_weights, key, 1.0), weights, metrics)
 
     def check(self, piece: Microbatch) -> None:
@@ -107,13 +113,26 @@ class GivenLoss(Objective):
         with self.device.autocast(self.spec.precision), self.wiring.explaining(piece.tensors):
             outputs = self.wiring.paired(self.wiring.call(piece.tensors))
         for term in self._terms:
-            if term.loss.is_named and torch.is_tensor(
-                term.loss.total(outputs[term.key], piece.tensors[term.field], None)[1]
+            output, names = (
+                outputs[term.key],
+                {criterion.name for criterion in (term.loss, *term.metrics) if criterion.is_named},
+            )
+            if (
+                names & {"cross_entropy", "accuracy"}
+                and torch.is_tensor(output)
+                and has_labels(output, piece.tensors[term.field])
             ):
-                self._labelled.append(term.field)
+                self._classes[term.field] = output.shape[1]
+                self._counted += [term.field] * (term.loss.is_named and term.loss.name == "cross_entropy")
 
     def count_labels(self, arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-        return {field: int(np.count_nonzero(arrays[field] >= 0)) for field in self._labelled}
+        for field, classes in self._classes.items():
+            if (largest := arrays[field].max(initial=0)) >= classes:
+                raise HpcdlError(
+                    f"targets: '{field}' has the class {largest:g}, but the model gives scores for {classes} classes, "
+                    "which count from 0"
+                )
+        return {field: int(np.count_nonzero(arrays[field] >= 0)) for field in self._counted}
 
     def compile(self) -> None:
         self.module.compile()

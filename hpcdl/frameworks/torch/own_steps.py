@@ -7,9 +7,9 @@ from typing import Any
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
-from hpcdl.frameworks.torch.lightning import AROUND_UPDATES, Trainer, call_step, is_lightning, own_method
+from hpcdl.frameworks.torch.lightning import AROUND_UPDATES, Trainer, call_step, is_lightning, own_method, transferred
 from hpcdl.frameworks.torch.objective import Microbatch, Objective
-from hpcdl.frameworks.torch.wiring import described
+from hpcdl.frameworks.torch.wiring import Tensors, described
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
 from hpcdl.train.group import Group
 from hpcdl.train.outputs import NOT_METRICS
@@ -38,7 +38,7 @@ class OwnSteps(Objective):
         self._logged: dict[str, str] = {}
         """The torchmetrics objects that were logged in this pass: where each is in the module, by its name in logs."""
         self._metric_paths = {id(part): path for path, part in module.named_modules() if _is_metric(part)}
-        self._last: tuple[Any, Any, int] | None = None
+        self._last: tuple[Any, Any, int] = None, None, 0
         if is_lightning(module) or not hasattr(module, "log"):
             module.log = torch.compiler.disable(self._log) if spec.compile else self._log
         if self._metric_paths and group.job_size > group.size:
@@ -59,13 +59,17 @@ class OwnSteps(Objective):
         for name in ("on_train_epoch_start",) if training else ("on_validation_start", "on_validation_epoch_start"):
             self.call_hook(name)
 
+    def before_step(self, tensors: Tensors | None, index: int) -> None:
+        self._last = None, None, index
+        self.call_hook("on_train_batch_start", tensors and self.wiring.batch(tensors), index)
+        self.call_hook("on_before_zero_grad", self._trainer.optimizers[0])
+
     def loss(self, piece: Microbatch) -> Tensor:
-        batch, phase = self.wiring.batch(piece.tensors), "train" if self.training else "validation"
-        for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
-            batch = hook(batch, 0) if (hook := own_method(self.module, name)) else batch
+        batch = transferred(self.module, self.wiring.batch(piece.tensors))
         step = self._training_step if self.training else self._validation_step or self._training_step
         self._rows, self._has_logged_loss = piece.rows, False
-        self.call_hook(f"on_{phase}_batch_start", batch, piece.index)
+        if not self.training:
+            self.call_hook("on_validation_batch_start", batch, piece.index)
         # What a training_step logs has the names of training, so it is dropped when that step validates.
         prefix, self._prefix = self._prefix, self._prefix if self.training or self._validation_step else None
         with self.device.autocast(self.spec.precision):
@@ -92,9 +96,7 @@ class OwnSteps(Objective):
 
     def after_update(self) -> None:
         self._trainer.global_step += 1
-        last, self._last = self._last, None
-        if own_method(self.module, "on_train_batch_end"):
-            self.call_hook("on_train_batch_end", *(last or (None, None, 0)))
+        self.call_hook("on_train_batch_end", *self._last)
 
     def end(self, metrics: dict[str, float], *, ends_epoch: bool) -> None:
         self._rows = 1
@@ -113,7 +115,6 @@ class OwnSteps(Objective):
             self.module.get_submodule(path).reset()
 
     def forget_probe(self) -> None:
-        self._last = None
         for path in self._metric_paths.values():
             self.module.get_submodule(path).reset()
 

@@ -11,11 +11,11 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch import backend
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.device import own_device
-from hpcdl.frameworks.torch.lightning import Trainer, call_step, own_method
+from hpcdl.frameworks.torch.lightning import Trainer, call_step, own_method, transferred
 from hpcdl.frameworks.torch.losses import has_labels
 from hpcdl.frameworks.torch.model import load_weights
 from hpcdl.frameworks.torch.prepare import prepare_module
-from hpcdl.frameworks.torch.wiring import Wiring, described, leaves, needs_gradients
+from hpcdl.frameworks.torch.wiring import ModuleWiring, described, leaves, needs_gradients
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.train import TrainSpec
 
@@ -27,10 +27,12 @@ class TorchPredictor:
         self._device = own_device(spec.device)
         self.device, self.warnings = self._device.name, self._device.warnings
         shapes = {name: tuple(shape) for name, shape in card["shapes"].items()}
-        self._module = module = prepare_module(spec, shapes, samples, self._device, Trainer(spec.epochs, 0))
+        trainer = Trainer(spec.epochs, 0)
+        trainer.training, trainer.predicting = False, True
+        self._module = module = prepare_module(spec, shapes, samples, self._device, trainer)
         load_weights(module, str(folder))
         module.eval()
-        self._wiring, step = Wiring(spec, module), own_method(module, "predict_step")
+        self._wiring, step = ModuleWiring(spec, module), own_method(module, "predict_step")
         self._step, self._batches = step and call_step(step), 0
         if not step:
             self._wiring.check_call(self._wiring.tensors(samples.arrays))
@@ -52,7 +54,8 @@ class TorchPredictor:
         wiring, rows = self._wiring, len(next(iter(arrays.values())))
         tensors = self._device.put(wiring.tensors({name: np.array(array) for name, array in arrays.items()}))()
         with self._device.autocast(self._spec.precision):
-            result = self._step(wiring.batch(tensors), self._batches) if self._step else wiring.call(tensors)
+            batch = transferred(self._module, wiring.batch(tensors))
+            result = self._step(batch, self._batches) if self._step else wiring.call_on(batch)
         parts = wiring.paired(result) if wiring.targets else {None: result}
         outputs: dict[tuple, Tensor] = {}
         for key, part in parts.items():

@@ -7,7 +7,7 @@ from hpcdl.frameworks.torch import lightning
 from hpcdl.frameworks.torch.backend import Module, torch
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.model import build_module
-from hpcdl.frameworks.torch.wiring import Wiring
+from hpcdl.frameworks.torch.wiring import ModuleWiring
 from hpcdl.spec.train import TrainSpec
 
 
@@ -22,7 +22,7 @@ def prepare_module(
         if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag):
             part.sparse = False  # the same gradients, in the form that every back end can sum
     if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
-        wiring, modes = Wiring(spec, module), [(part, part.training) for part in module.modules()]
+        wiring, modes = ModuleWiring(spec, module), [(part, part.training) for part in module.modules()]
         module.eval()
         wiring.call(device.put(wiring.tensors(samples.arrays))())
         for part, training in modes:

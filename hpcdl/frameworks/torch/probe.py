@@ -32,24 +32,28 @@ class Findings:
 
 
 def probe(
-    objective: Objective, piece: Callable[[], Microbatch], begin: Callable[[bool], None], validates: bool
+    objective: Objective,
+    optimizer: Any,
+    piece: Callable[[], Microbatch],
+    begin: Callable[[bool], None],
+    validates: bool,
 ) -> Findings:
     """`piece` makes the samples anew, and `begin` starts a pass of training or of validation."""
     module = objective.module
-    with undone(module, objective.device):
+    with attributes_kept(module), state_kept(module, optimizer, objective.device):
         begin(True)
         objective.check(piece())
-    with undone(module, objective.device) as before:
+    with attributes_kept(module), state_kept(module, optimizer, objective.device) as has_changed:
         begin(True)
-        versions = {name: parameter._version for name, parameter in module.named_parameters()}
+        objective.before_step(piece().tensors, 0)
         loss = objective.loss(piece())
         if not loss.requires_grad:
             raise HpcdlError(f"{objective.spec.model}: the loss does not depend on any trainable weight of the model")
         is_reentrant = _is_reentrant(loss)
         loss.backward()
         used = [parameter for parameter in module.parameters() if parameter.grad is not None]
-        written = [name for name, buffer in module.named_buffers() if _has_changed(before.get(name), buffer)]
-        assigned = [name for name, parameter in module.named_parameters() if parameter._version != versions[name]]
+        written = [name for name, buffer in module.named_buffers() if has_changed(name, buffer)]
+        assigned = [name for name, parameter in module.named_parameters() if has_changed(name, parameter)]
         module.zero_grad()
         flop = _forward_flop(lambda: objective.loss(piece()))
         begin(not validates)
@@ -69,21 +73,30 @@ def set_random_state(device: Device, state: dict[str, Any]) -> None:
 
 
 @contextmanager
-def undone(module: Module, device: Device) -> Iterator[dict[str, Tensor]]:
-    """Puts back the random state, the buffers and the modules' attributes. Gives the buffers' values before."""
-    drawn = random_state(device)
-    buffers = {name: (buffer, buffer.detach().clone()) for name, buffer in module.named_buffers()}
+def state_kept(module: Module, optimizer: Any, device: Device) -> Iterator[Callable[[str, Tensor], bool]]:
+    """Puts back what a checkpoint would hold. Gives a function that tells whether a named tensor has changed."""
+    drawn, groups = random_state(device), [dict(group) for group in optimizer.param_groups]
+    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+    before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    yield lambda name, tensor: _has_changed(before.get(name), tensor)
+    for name, tensor in tensors.items():
+        if _has_changed(before[name], tensor):
+            tensor.detach().copy_(before[name])
+    for group, settings in zip(optimizer.param_groups, groups, strict=False):
+        group.update(settings)
+    set_random_state(device, drawn)
+
+
+@contextmanager
+def attributes_kept(module: Module) -> Iterator[None]:
+    """Puts back the attributes of the module and its parts, and what the lists and dicts among them hold."""
     containers = [vars(part) for part in module.modules()]
     containers += [value for own in containers for value in own.values() if isinstance(value, list | dict)]
     contents = [(container, copy(container)) for container in containers]
-    yield {name: value for name, (_, value) in buffers.items()}
+    yield
     for container, content in contents:
         container.clear()
         container.extend(content) if isinstance(container, list) else container.update(content)
-    for buffer, value in buffers.values():
-        if _has_changed(value, buffer):
-            buffer.detach().copy_(value)
-    set_random_state(device, drawn)
 
 
 def _has_changed(before: Tensor | None, buffer: Tensor) -> bool:

@@ -45,13 +45,14 @@ class GradientSum:
         self._all_reduce = all_reduce
         # Were a rank without samples to touch all parameters, the optimizer would move those that no rank has used.
         self._loss: Any = _Loss(objective, findings.used[-1:])
-        self._parameters = [parameter for parameter in objective.module.parameters() if parameter.requires_grad]
+        self._all = list(objective.module.parameters())
+        self._parameters = [parameter for parameter in self._all if parameter.requires_grad]
 
     def backward(
         self, pieces: Sequence[Microbatch | None], differentiate: Callable[[Tensor], None], after: Callable[[], None]
     ) -> Tensor:
         """Returns this rank's part of the loss. `after` is called when each piece is through."""
-        for parameter in self._parameters:
+        for parameter in self._all:
             parameter.grad = None
         losses = []
         for piece in (pieces := pieces or [None]):

@@ -49,6 +49,8 @@ def make_optimizer(spec: TrainSpec, module: Module) -> tuple[Any, list[Schedule]
         for group in optimizer.param_groups:
             if _can_fuse(group, group["params"]):
                 group["fused"] = True
+        # As the constructor would: GradScaler then leaves the skipping of a step to the device.
+        optimizer._step_supports_amp_scaling = all(group["fused"] for group in optimizer.param_groups)
     return optimizer, schedules
 
 
@@ -76,8 +78,6 @@ def _named(wanted: OptimizerSpec, module: Module) -> Any:
             hint = "; did you mean 'lr'?" if key == "learning_rate" else suggest(key, names)
             raise HpcdlError(f"optimizer: {wanted.name} takes no '{key}'{hint}")
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if kind in _FUSED and _can_fuse(options, parameters):
-        options["fused"] = True  # given here, it also spares loss scaling a wait for the device
     try:
         return kind(parameters, **options)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -20,6 +20,11 @@ def decay_of(module: Module, name: str) -> float:
     return 1 - owner.momentum if is_running and getattr(owner, "momentum", None) is not None else 0.0
 
 
+def _or_zero(values: Tensor) -> Tensor:
+    """What a change is counted from. A running minimum begins as infinite."""
+    return values.nan_to_num(0, 0, 0)
+
+
 class Statistics:
     """Each piece of a batch starts from the same values, and their results are averaged by their samples."""
 
@@ -34,13 +39,15 @@ class Statistics:
 
     def add(self, fraction: float) -> None:
         """After a piece with this fraction of the batch. A value that has overflowed in float16 is left as it was."""
-        if self._names:
-            self._sum.add_((self._read() - self._before).nan_to_num_(0, 0, 0), alpha=fraction)
+        if self._names and fraction:
+            before, now = self._before, self._read()
+            now = torch.where(before.isfinite() & ~now.isfinite(), before, now)
+            self._sum.add_(now - _or_zero(before), alpha=fraction)
             self._write(self._before)
 
     def finish(self) -> None:
         if self._names:
-            self._write(self._before + self._all_reduce.start(self._sum, exact=True).wait())
+            self._write(_or_zero(self._before) + self._all_reduce.start(self._sum, exact=True).wait())
 
     def _buffers(self) -> list[Tensor]:
         """Looked up each time, as a module may put a new tensor in a buffer's place."""

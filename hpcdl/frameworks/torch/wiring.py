@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from hpcdl.spec.train import TrainSpec, field_names
 Tensors = Mapping[str, Tensor]
 
 
-class Wiring:
+class ModuleWiring:
     def __init__(self, spec: TrainSpec, module: Module) -> None:
         self._spec, self._module = spec, module
         floats = (p.dtype for p in module.parameters() if p.is_floating_point() or p.is_complex())
@@ -48,10 +48,13 @@ class Wiring:
         )
 
     def call(self, tensors: Tensors) -> Any:
+        return self.call_on(self.batch(tensors))
+
+    def call_on(self, batch: Any) -> Any:
         """The module's outputs. A list of inputs is passed by position, and a mapping by keyword."""
         if self._spec.inputs is None:
-            return self._module(dict(tensors))
-        arguments, keywords = self._arguments(tensors)
+            return self._module(batch)
+        arguments, keywords = _arguments(batch[0])
         return self._module(*arguments, **keywords)
 
     def check_call(self, tensors: Tensors) -> None:
@@ -60,7 +63,7 @@ class Wiring:
         if getattr(forward, "__func__", None) is torch.nn.Module.forward:
             raise HpcdlError(f"{self._spec.model}: {name} has no forward method")
         if self._spec.inputs is not None and inspect.ismethod(forward):
-            arguments, keywords = self._arguments(tensors)
+            arguments, keywords = _arguments(self.batch(tensors)[0])
             try:
                 (signature := inspect.signature(forward)).bind(*arguments, **keywords)
             except TypeError as error:
@@ -107,9 +110,9 @@ class Wiring:
             return setting[list(self.targets).index(key)]
         return default if setting is None else setting
 
-    def _arguments(self, tensors: Tensors) -> tuple[tuple, dict[str, Tensor]]:
-        inputs = _arranged(self._spec.inputs, tensors)
-        return ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
+
+def _arguments(inputs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    return ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple | list) else (inputs,), {})
 
 
 def _arranged(names: Any, tensors: Tensors) -> Any:
