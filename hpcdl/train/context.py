@@ -11,10 +11,9 @@ from hpcdl.train.control import Progress
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.framework import Framework
 from hpcdl.train.learner import Arrays, Setup
-from hpcdl.train.saver import Saver
+from hpcdl.train.saver import BEST, Saver
 
-_BEST = "best/"
-CHIEFS_ARRAYS = ("callbacks/", _BEST)
+CHIEFS_ARRAYS = ("callbacks/", BEST)
 """How the names start of a checkpoint's arrays that are not the learner's."""
 
 
@@ -82,9 +81,9 @@ class Context:
         callbacks = self.learner.callbacks
         saved, arrays = callbacks.snapshot(with_start=with_start)
         state = {"callbacks": saved, "only_for_epochs": self.spec.epochs if callbacks.know_the_length else None}
-        return state, arrays | {_BEST + name: value for name, value in self.best_weights.items()}
+        return state, arrays | {BEST + name: value for name, value in self.best_weights.items()}
 
     def restore_chiefs_state(self, state: Mapping[str, Any], arrays: Mapping[str, Any], source: str) -> None:
         self.learner.callbacks.know_the_length |= state["only_for_epochs"] is not None
         self.learner.callbacks.restore(state["callbacks"], arrays, source)
-        self.best_weights = {name.removeprefix(_BEST): a for name, a in arrays.items() if name.startswith(_BEST)}
+        self.best_weights = {name.removeprefix(BEST): a for name, a in arrays.items() if name.startswith(BEST)}

@@ -58,6 +58,8 @@ class Training:
         self.strategy.settle(with_optimizer=True)
         self._learner.finalize()
         self._notify("on_train_end", outputs.metrics_of(context.loop.history[-1]))
+        if "on_train_end" in self._callbacks.hooks:
+            self._check_weights("in on_train_end")
         if self._group.chief:
             context.progress.expect("saving")
             context.saver.publish(context.task.out / checkpoint.FOLDER)
@@ -192,6 +194,14 @@ class Training:
         elif len(history) - best >= spec.patience:
             log.info("%s has not improved for %d epochs, so the training ends", spec.metric, spec.patience)
         return bool(len(history) - best >= spec.patience)
+
+    def _check_weights(self, when: str) -> None:
+        """For those that no checkpoint has seen. One at a time, as a pipeline's leader has no room for all."""
+        variables = self._learner.variables
+        with variables.whole():
+            for name in variables.shapes() if self._group.chief else ():
+                if name.startswith(WEIGHTS):
+                    self.context.saver.refuse_flawed(name, variables.read([name])[name], when)
 
     def _notify(self, hook: str, *arguments: Any) -> None:
         if hook in self._callbacks.hooks:

@@ -16,6 +16,8 @@ from hpcdl.train.checkpoint import Checkpoint
 from hpcdl.train.control import Progress
 from hpcdl.train.failure import WeightsNotFinite
 
+BEST = "best/"
+"""In a checkpoint, this comes before the names of the best epoch's weights."""
 _SHORTEST, _LONGEST = 2.0, 1800.0
 _WRITE_DEADLINE = 3600.0
 
@@ -84,14 +86,17 @@ class Saver:
             for file in checkpoint.files(path):
                 link_or_copy(file, folder / file.name)
 
+    def refuse_flawed(self, name: str, value: Any, when: str) -> None:
+        flaw = _flaw(value) if name.startswith("weights/") else None
+        if flaw == "NaN" or (flaw and name in self._finite):
+            raise WeightsNotFinite(f"the weights have turned {flaw} {when}, so they were not saved")
+
     def _write(self, snapshot: Checkpoint, stalled: float) -> None:
         started, working = time.monotonic(), time.thread_time()
         epoch, step = snapshot.position
+        when = f"by step {step} of epoch {epoch + 1}" if step else f"in epoch {epoch}"
         for name, value in snapshot.arrays.items():
-            flaw = _flaw(value) if name.startswith("weights/") else None
-            if flaw == "NaN" or (flaw and name in self._finite):
-                when = f"by step {step} of epoch {epoch + 1}" if step else f"in epoch {epoch}"
-                raise WeightsNotFinite(f"the weights have turned {flaw} {when}, so they were not saved")
+            self.refuse_flawed(name.removeprefix(BEST), value, when)
         self.whole = [*self.whole[-1:], checkpoint.write(self._folder, snapshot)]
         checkpoint.rotate(self._folder, self.whole)
         if self._every == "auto":
