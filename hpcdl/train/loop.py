@@ -128,7 +128,8 @@ class Training:
             log.info("%s (%.1f s)", text, seconds)
             context.progress.show(text, context.steps_done, now=True)
             outputs.append_metrics(context.task.out, history)
-            self._stop.after_epoch(history)
+            if not context.loop.ended:  # or a search might prune a trial that is complete
+                self._stop.after_epoch(history)
         self.strategy.end_epoch()
 
     def _final_metrics(self) -> dict[str, Any]:
