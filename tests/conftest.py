@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.clusters", "tests.order", "tests.support"]
+pytest_plugins = ["tests.clusters", "tests.order", "tests.support", "tests.training"]
 
 # The same examples in every run, however slow the machine.
 settings.register_profile(

@@ -2,10 +2,20 @@
 
 import io
 import json
+import os
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
+
+from hpcdl.train.framework import STAND_IN_VARIABLE
+
+ON_NUMPY = {
+    STAND_IN_VARIABLE: "tests.numpy_framework",
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+}
 
 WORKFLOW = """
 params: {epochs: 3, width: 8}
@@ -42,6 +52,22 @@ def build(shapes, width):
     return model
 """
 
+NUMPY_MODEL = """
+from layers import hidden
+from tests.numpy_framework import Adam, Network
+
+def build(shapes, width):
+    size, activation = hidden(width)
+    return Network([*shapes["x"], size, 1], Adam(0.01), activation, decay=0.9)
+"""
+
+
+@pytest.fixture
+def numpy_learner(monkeypatch):
+    """All that the test starts trains and predicts with tests/numpy_framework.py."""
+    for name, value in ON_NUMPY.items():
+        monkeypatch.setenv(name, value)
+
 
 def write_training(project):
     x = np.random.default_rng(0).normal(size=(400, 6)).astype("float32")
@@ -52,8 +78,18 @@ def write_training(project):
     project.workflow(WORKFLOW)
 
 
+def write_numpy_training(project):
+    """The same workflow, for a test with the fixture `numpy_learner`."""
+    write_training(project)
+    project.write("model.py", NUMPY_MODEL)
+    project.write("layers.py", "def hidden(width):\n    return width, 'tanh'")
+
+
 def weights(out):
-    """The bytes of every array in model.keras, the optimizer's included."""
+    """The bytes of every array in the model's file, the optimizer's included."""
+    if (out / "model.npz").exists():
+        with np.load(out / "model.npz") as saved:
+            return {name: array.tobytes() for name, array in saved.items()}
     arrays = {}
     with zipfile.ZipFile(out / "model.keras") as model, h5py.File(io.BytesIO(model.read("model.weights.h5"))) as file:
         file.visititems(lambda name, item: arrays.update({name: item[()].tobytes()} if hasattr(item, "shape") else {}))

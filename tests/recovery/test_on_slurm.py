@@ -10,7 +10,7 @@ import pytest
 
 from tests.clusters import wait_until
 from tests.support import has_ended, outermost
-from tests.training import losses, write_training
+from tests.training import losses, write_numpy_training
 
 DAWDLE = """
 import os, time
@@ -30,8 +30,8 @@ def assert_all_gone(project, slurm):
     project.assert_nothing_left()
 
 
-def test_a_training_goes_on_in_its_job_on_a_spare_and_then_on_the_survivors(project, slurm):
-    write_training(project)
+def test_a_training_goes_on_in_its_job_on_a_spare_and_then_on_the_survivors(project, slurm, numpy_learner):
+    write_numpy_training(project)
     project.write("slow.py", DAWDLE)
     project.edit("      xla: false", "      xla: false\n      augment: slow.py:dawdle")
     project.run("fit", "--dir", "unbroken")

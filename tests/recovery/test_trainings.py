@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from hpcdl.train import checkpoint
-from tests.training import write_training
+from tests.training import write_numpy_training
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("numpy_learner")]
 
-CHAOS = Path(__file__).parents[2] / "benchmarks" / "recovery" / "chaos.py"
+CHAOS = Path(__file__).with_name("numpy_chaos.py")
 TROUBLE = """
 import itertools, os, pathlib, time
 calls = itertools.count()
@@ -30,7 +30,7 @@ def stall_and_then_spoil(sample, rng):
 
 
 def test_a_stall_is_got_over_and_a_nan_is_not(project):
-    write_training(project)
+    write_numpy_training(project)
     project.write("trouble.py", TROUBLE)
     project.edit("      xla: false", "      xla: false\n      augment: trouble.py:stall_and_then_spoil")
     project.edit("  fit:\n", "  fit:\n    hang_timeout: 8s\n")

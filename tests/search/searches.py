@@ -34,32 +34,27 @@ steps:
 # It notes every build, and leaves behind what would change the next trial in the same process.
 MODEL = """
 import ctypes, os
-import keras
 from parts import counter
-
-keras.config.set_epsilon(keras.config.epsilon() * 2)
+from tests.numpy_framework import Network, Sgd
 
 def build(shapes, width, rate=0.05, fate="ok"):
     with open("builds", "a") as file:
         print(os.getpid(), os.environ["HPCDL_DATA"], rate, file=file)
     counter.builds += 1
-    rate *= counter.builds * keras.config.epsilon() / 2e-7 * float(os.environ.get("LEFT_BEHIND", 1))
+    rate *= counter.builds * float(os.environ.get("LEFT_BEHIND", 1))
     os.environ["LEFT_BEHIND"] = "2"
     if fate == "greedy":
         bytearray(2**60)
     if fate == "segfault":
         ctypes.string_at(0)
     if fate == "leak":
-        keras.kept = b"x" * 400_000_000
-    model = keras.Sequential([keras.Input(shapes["x"]), keras.layers.Dense(width), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(1e20 if fate == "diverge" else rate), "mse")
-    keras.mixed_precision.set_global_policy("float64")
-    return model
+        os.kept = b"x" * 400_000_000
+    return Network([*shapes["x"], width, 1], Sgd(1e20 if fate == "diverge" else rate))
 """
 
 
 def write_search(project, space=None, *options):
-    """With a `space`, the search is its whole grid."""
+    """For the NumPy learner. With a `space`, the search is its whole grid."""
     x = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
     with h5py.File(project.folder / "data.h5", "w") as file:
         file["x"], file["y"], file["far"] = x, x[:, :1] - x[:, 1:2], x[:, :1] + 5

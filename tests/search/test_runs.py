@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from hpcdl.train.framework import STAND_IN_VARIABLE
 from tests.clusters import wait_until
 from tests.search.searches import trials_in, trials_so_far, workers, write_search
 from tests.support import send
@@ -17,9 +18,23 @@ FINAL = """
   final:
     train: $(steps.tune.results.best.train)
 """
+KERAS_MODEL = """
+import os
+import keras
+
+keras.config.set_epsilon(keras.config.epsilon() * 2)
+
+def build(shapes, width, turn):
+    with open("builds", "a") as file:
+        print(os.getpid(), keras.config.epsilon(), keras.config.dtype_policy().name, file=file)
+    model = keras.Sequential([keras.Input(shapes["x"]), keras.layers.Dense(width), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.05 * keras.config.epsilon() / 2e-7), "mse")
+    keras.mixed_precision.set_global_policy("float64")
+    return model
+"""
 
 
-def test_killed_twice_and_then_extended_no_trial_is_lost_or_repeated(project, faults):
+def test_killed_twice_and_then_extended_no_trial_is_lost_or_repeated(project, faults, numpy_learner):
     write_search(project)
     project.write("w.yaml", (project.folder / "w.yaml").read_text() + FINAL)
 
@@ -78,7 +93,17 @@ def test_killed_twice_and_then_extended_no_trial_is_lost_or_repeated(project, fa
     project.assert_nothing_left()
 
 
-def test_failed_trials_are_recorded_and_a_worker_is_replaced_only_if_need_be(project):
+def test_a_trial_finds_keras_as_a_new_process_would(project):
+    write_search(project, "args.turn: {choice: [1, 2]}", "halving: false")
+    project.write("model.py", KERAS_MODEL)
+    project.run("--set", "epochs=2")
+    assert workers(project) == [0, 0]
+    assert [line.split()[1:] for line in project.lines("builds")] == [["2e-07", "float32"]] * 2
+    first, second = (project.out("tune") / "trials" / name for name in ("0000", "0001"))
+    assert (losses(second), weights(second)) == (losses(first), weights(first))
+
+
+def test_failed_trials_are_recorded_and_a_worker_is_replaced_only_if_need_be(project, numpy_learner):
     write_search(project, "args.fate: {choice: [diverge, ok, leak, greedy, segfault]}", "halving: false")
     assert "2 complete, 1 crashed, 1 nan, 1 oom" in project.run("--set", "epochs=2")
     trials = trials_in(project.out("tune"))
@@ -91,9 +116,9 @@ def test_failed_trials_are_recorded_and_a_worker_is_replaced_only_if_need_be(pro
     project.assert_nothing_left()
 
 
-def test_five_crashes_at_the_start_stop_the_search_and_so_does_a_misspelt_metric(project):
+def test_five_crashes_at_the_start_stop_the_search_and_so_does_a_misspelt_metric(project, numpy_learner):
     write_search(project, "args.width: {int: [1, 8]}", "metric: val_los")
-    output = project.run(code=1, env={"KERAS_BACKEND": "jax"})
+    output = project.run(code=1, env={"KERAS_BACKEND": "jax", STAND_IN_VARIABLE: ""})
     assert "the first 5 trials all crashed" in output and "KERAS_BACKEND is jax" in output
     (record,) = project.dir.glob("steps/tune/versions/*/work/crashed-1.jsonl")
     assert len(record.read_text().splitlines()) == 5
@@ -104,7 +129,7 @@ def test_five_crashes_at_the_start_stop_the_search_and_so_does_a_misspelt_metric
     project.assert_nothing_left()
 
 
-def test_trials_on_two_ranks_are_pruned_in_step_and_across_groups(project):
+def test_trials_on_two_ranks_are_pruned_in_step_and_across_groups(project, numpy_learner):
     write_search(project, "{strategy: {choice: [local_sgd, sync]}, targets: {choice: [y, far]}}", "ranks: 2")
     project.run("--set", "nodes=2", "--set", "epochs=3")
     trials = trials_in(project.out("tune"))
@@ -117,7 +142,7 @@ def test_trials_on_two_ranks_are_pruned_in_step_and_across_groups(project):
     project.assert_nothing_left()
 
 
-def test_a_lost_node_costs_no_trial_and_leaves_the_other_slots_alone(project, slurm):
+def test_a_lost_node_costs_no_trial_and_leaves_the_other_slots_alone(project, slurm, numpy_learner):
     write_search(project, "args.width: {int: [1, 4]}", "halving: false")
     project.edit("    counter.builds += 1", "    while os.path.exists('hold'):\n        time.sleep(0.1)", "model.py")
     project.edit("import ctypes, os", "import ctypes, os, time", "model.py")

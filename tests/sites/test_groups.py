@@ -6,25 +6,24 @@ import pytest
 
 from tests.clusters import wait_until
 from tests.sites.test_training import CROWDED
-from tests.training import write_training
+from tests.training import write_numpy_training
 
 
 @pytest.mark.slow
-def test_hybrid_takes_one_group_per_switch_and_stops_with_a_checkpoint(project, slurm):
-    write_training(project)
-    project.edit("xla: false", "xla: false\n      strategy: hybrid\n      callbacks: watch.py:callbacks")
+def test_hybrid_takes_one_group_per_switch_and_stops_with_a_checkpoint(project, slurm, numpy_learner):
+    write_numpy_training(project)
+    project.edit("xla: false", "xla: false\n      strategy: hybrid\n      callbacks: watch.py:Note")
     project.edit("nodes: 2", "nodes: 4")
     project.write(
         "watch.py",
         """
-        import glob, os, pathlib, shutil, signal, keras
-        def note(epoch, logs):
-            for file in glob.glob("runs/w/steps/fit/attempts/**/team-*/server-*.json", recursive=True):
-                shutil.copy(file, ".")
-            if epoch == 0:
-                os.kill(os.getpid(), signal.SIGUSR1)
-        def callbacks():
-            return [keras.callbacks.LambdaCallback(on_epoch_end=note)]
+        import glob, os, shutil, signal
+        class Note:
+            def on_epoch_end(self, model, epoch, logs):
+                for file in glob.glob("runs/w/steps/fit/attempts/**/cluster-*/server-*.json", recursive=True):
+                    shutil.copy(file, ".")
+                if epoch == 0:
+                    os.kill(os.getpid(), signal.SIGUSR1)
         """,
     )
     project.run("--site", slurm.site, "fit", env=CROWDED)

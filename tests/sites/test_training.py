@@ -6,13 +6,39 @@ import re
 import pytest
 
 from tests.clusters import wait_until
-from tests.training import weights, write_training
+from tests.training import weights, write_numpy_training
 
 pytestmark = pytest.mark.slow
 
 # The nodes of the test clusters share two cores.
 CROWDED = {"OMP_NUM_THREADS": "1"}
 PARSL = {"parsl": {"provider": "SlurmProvider"}}
+NUMPY_DEMO = """
+import numpy as np
+from tests.numpy_framework import Adam, Network
+
+class Forecast(Network):
+    '''As the demo's: the mean of the past years, corrected from the departures from it around each place.'''
+
+    def patches(self, past):
+        departures = np.pad(10 * (past - past.mean(axis=1, keepdims=True)), [(0, 0), (0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(departures, (3, 3), (2, 3))
+        return np.moveaxis(windows, 1, 3).reshape(-1, 9 * past.shape[1])
+
+    def predict(self, past):
+        return past.mean(axis=1) + 0.1 * super().predict(self.patches(past)).reshape(len(past), *past.shape[2:])
+
+    def loss_and_gradients(self, past, next):
+        wanted = 10 * (next - past.mean(axis=1))
+        loss, gradients = super().loss_and_gradients(self.patches(past), wanted.reshape(-1, 1))
+        factor = 0.01 / (past.shape[2] * past.shape[3])
+        return factor * loss, {name: 100 * factor * value for name, value in gradients.items()}
+
+def build(shapes):
+    model = Forecast([9 * shapes["past"][0], 1], Adam(0.003))
+    model.write({name: 0 * model.values[name] for name in model.learned})
+    return model
+"""
 
 
 @pytest.mark.parametrize(
@@ -20,10 +46,14 @@ PARSL = {"parsl": {"provider": "SlurmProvider"}}
     [("slurm", {}), ("slurm", PARSL), ("slurm_with_accounting", {}), ("pbs", {}), ("lsf", {})],
     ids=["slurm", "parsl", "accounting", "pbs", "lsf"],
 )
-def test_the_demo_runs_unchanged_on_four_nodes(project, request, scheduler, keys):
+def test_the_demo_runs_on_four_nodes(project, request, scheduler, keys):
+    """Unchanged on plain Slurm. To the other schedulers the framework makes no difference."""
     cluster = request.getfixturevalue(scheduler)
     site = project.write("site.yaml", json.dumps({"extends": str(cluster.site), **keys}))
     project.cli("init", "climate_forecast", ".")
+    if keys or scheduler != "slurm":
+        request.getfixturevalue("numpy_learner")
+        project.write("model.py", NUMPY_DEMO)
     project.cli("run", "workflow.yaml", "--site", site, "--dir", project.dir, "--set", "nodes=4", env=CROWDED)
     assert json.loads((project.out("score") / "results.json").read_text())["rmse"] <= 0.72
     (group,) = json.loads((project.out("fit") / "layout.json").read_text())["groups"]
@@ -32,14 +62,16 @@ def test_the_demo_runs_unchanged_on_four_nodes(project, request, scheduler, keys
     wait_until(lambda: not cluster.live_jobs(), "the jobs to end", 30)
 
 
-def test_groups_follow_the_switches_and_training_reads_only_the_staged_copy(project, slurm):
-    write_training(project)
+def test_groups_follow_the_switches_and_training_reads_only_the_staged_copy(project, slurm, numpy_learner):
+    write_numpy_training(project)
     project.edit("xla: false", "xla: false\n      groups: 2\n      augment: watch.py:note")
     project.edit("nodes: 2", "nodes: 4")
     project.write(
         "watch.py",
         """
-        import os, pathlib, socket, psutil
+        import os, pathlib, socket, time, psutil
+        while not os.path.exists("away"):
+            time.sleep(0.1)
         def note(sample, rng):
             if os.path.exists(f"rank{os.environ['RANK']}"):
                 return sample
@@ -67,7 +99,7 @@ def test_groups_follow_the_switches_and_training_reads_only_the_staged_copy(proj
 
 
 def test_a_copy_that_is_cut_short_or_damaged_is_repaired_on_the_cluster(project, slurm):
-    write_training(project)
+    write_numpy_training(project)
     project.edit("resources: {nodes: 1}", "resources: {nodes: 2}")  # converts on Parsl's workers
     project.run("--site", slurm.site, "dataset")
     project.write(
@@ -86,23 +118,25 @@ def test_a_copy_that_is_cut_short_or_damaged_is_repaired_on_the_cluster(project,
     assert "wrote 2 files" in output
 
 
-def test_a_training_of_three_walltimes_finishes_alone_with_the_weights_of_an_unbroken_run(project, slurm):
-    write_training(project)
+def test_a_training_of_three_walltimes_finishes_alone_with_the_weights_of_an_unbroken_run(
+    project, slurm, numpy_learner
+):
+    write_numpy_training(project)
     project.run("fit", "--dir", "unbroken", "--set", "epochs=6", env=CROWDED)
     # Each job trains two epochs at full speed, then crawls until its time is up.
     project.write(
         "slow.py",
         """
-        import time, keras
+        import time
         epochs_in_this_job = []
-        def callbacks():
-            return [keras.callbacks.LambdaCallback(
-                on_epoch_end=lambda epoch, logs: epochs_in_this_job.append(epoch),
-                on_train_batch_end=lambda batch, logs: time.sleep(4 if len(epochs_in_this_job) >= 2 else 0),
-            )]
+        class Crawl:
+            def on_epoch_end(self, model, epoch, logs):
+                epochs_in_this_job.append(epoch)
+            def on_train_batch_end(self, model, batch, logs):
+                time.sleep(4 if len(epochs_in_this_job) >= 2 else 0)
         """,
     )
-    project.edit("xla: false", "xla: false\n      callbacks: slow.py:callbacks")
+    project.edit("xla: false", "xla: false\n      callbacks: slow.py:Crawl")
     project.edit("nodes: 2", "nodes: 2, walltime: 1m")
     project.run("fit", "--site", slurm.site, "--detach", "--set", "epochs=6", env=CROWDED)
     assert not project.processes(slurm.is_on_login_node)

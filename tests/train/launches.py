@@ -65,6 +65,9 @@ class Launch:
         return lines if timing else [{k: v for k, v in line.items() if "second" not in k} for line in lines]
 
     def weights(self):
+        if (self.out / "model.npz").exists():
+            with np.load(self.out / "model.npz") as saved:
+                return dict(saved)
         with zipfile.ZipFile(self.out / "model.keras") as archive:
             return read_weights(io.BytesIO(archive.read("model.weights.h5")))
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.training import write_training
+from tests.training import write_numpy_training, write_training
 
 
-def across(project, options, resources):
-    write_training(project)
+def across(project, options, resources, write=write_training):
+    write(project)
     project.edit("xla: false", "\n      ".join(["xla: false", *options]))
     project.edit("{nodes: 2}", resources)
 
@@ -33,9 +33,11 @@ def test_a_dry_run_names_the_groups(project, options, words):
 
 
 @pytest.mark.slow
-def test_a_groups_error_that_is_no_accident_ends_the_step_and_fewer_groups_can_go_on(project, faults):
-    across(project, ["strategy: local_sgd", "period: 1", "servers: 2", "relays: 1"], "{nodes: 1, ranks_per_node: 2}")
-    faults.arm("train.step", "disk_full", step=28, rank=1)
+def test_a_groups_error_that_is_no_accident_ends_the_step_and_fewer_groups_can_go_on(project, faults, numpy_learner):
+    options = ["strategy: local_sgd", "period: 1", "servers: 2", "relays: 1"]
+    across(project, options, "{nodes: 1, ranks_per_node: 2}", write_numpy_training)
+    # The checkpoint of step 30 has waited for that of step 26 to be written.
+    faults.arm("train.step", "disk_full", step=32, rank=1)
     output = project.run(code=1)
     assert "rank 1 of the training (group 1), on n1," in output and "the disk or the quota is full" in output
     assert faults.fired("train.step") and project.attempts("fit")[0]["restarts"] == 0

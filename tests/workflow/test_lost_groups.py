@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 
 import h5py
 import numpy as np
@@ -20,25 +21,16 @@ steps:
       fields: {x: {source: x}, y: {source: y}}
       split: {train: 0.8, val: 0.2}
   fit:
-    train: {data: $(steps.dataset.out), model: user.py:build, callbacks: user.py:callbacks, augment: user.py:pace,
+    train: {data: $(steps.dataset.out), model: user.py:build, callbacks: user.py:Decay, augment: pace.py:pace,
             inputs: x, targets: y, epochs: 100000, batch_size: 16, xla: false, OPTIONS}
 """
-CODE = """
+PACE = """
 import os
 import time
-from pathlib import Path
 
-import keras
-from keras import ops
-
-class Seen(keras.metrics.Sum):
-    def update_state(self, y_true, y_pred, sample_weight=None):
-        super().update_state(ops.ones_like(y_true))
-
-def build(shapes):
-    model = keras.Sequential([keras.Input(shapes["x"]), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse", metrics=[Seen(name="seen")])
-    return model
+# A group that comes back waits here, so that the others train some epochs without it.
+while int(os.environ.get("HPCDL_GROUP_INCARNATION", 0)) and os.path.exists("hold"):
+    time.sleep(0.05)
 
 def pace(sample, rng):
     time.sleep(0.008)
@@ -49,10 +41,42 @@ def pace(sample, rng):
 
 def wait_for_ever():
     time.sleep(1000)
+"""
+# Either Decay would be wrong if its state, or what it has assigned, were lost or applied twice.
+NUMPY = """
+from pathlib import Path
+
+from tests.numpy_framework import RATE, Network, Sgd
+
+def build(shapes):
+    return Network([*shapes["x"], 1], Sgd(0.05, momentum=0.5))
+
+class Decay:
+    def on_train_begin(self, model, logs):
+        self.first, self.calls = float(model.values[RATE]), 0
+
+    def on_epoch_end(self, model, epoch, logs):
+        self.calls += 1
+        model.write({RATE: model.values[RATE] * 0.999})
+        logs |= {"calls": self.calls, "decay": float(model.values[RATE]) / self.first}
+        model.stop_training = Path("enough").exists()
+"""
+KERAS = """
+from pathlib import Path
+
+import keras
+from keras import ops
+
+class Seen(keras.metrics.Sum):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(ops.ones_like(y_true))
+
+def build(shapes):
+    model = keras.Sequential([keras.Input(shapes["x"]), keras.layers.Dense(4), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse", metrics=[Seen(name="seen")])
+    return model
 
 class Decay(keras.callbacks.Callback):
-    '''Would be wrong if its state, or what it has assigned, were lost or applied twice.'''
-
     def on_train_begin(self, logs=None):
         self.first, self.calls = float(self.model.optimizer.learning_rate), 0
 
@@ -61,19 +85,18 @@ class Decay(keras.callbacks.Callback):
         self.model.optimizer.learning_rate = float(self.model.optimizer.learning_rate) * 0.999
         logs |= {"calls": self.calls, "decay": float(self.model.optimizer.learning_rate) / self.first}
         self.model.stop_training = Path("enough").exists()
-
-def callbacks():
-    return [Decay()]
 """
 
 
 class Training:
-    def __init__(self, project, options, **step):
+    def __init__(self, project, options, code=NUMPY, **step):
         self.project = project
         x = np.random.default_rng(0).normal(size=(TRAIN + VAL, 4)).astype("float32")
         with h5py.File(project.folder / "data.h5", "w") as file:
             file["x"], file["y"] = x, x @ np.array([[1], [-2], [0.5], [0]], "float32")
-        project.write("user.py", CODE)
+        project.write("user.py", code)
+        project.write("pace.py", PACE)
+        project.write("hold", "")
         lines = [WORKFLOW.replace("OPTIONS", options), *(f"    {key}: {value}\n" for key, value in step.items())]
         project.workflow("".join(lines))
         self.process = project.start("run", "w.yaml")
@@ -87,6 +110,15 @@ class Training:
 
     def wait_for_epochs(self, more):
         self.wait_for("/100000 loss", self.log().count("/100000 loss") + more)
+
+    def let_back(self, has_struck, words, times=1):
+        """Lets the lost group return once the rest have trained a whole epoch without it."""
+        wait_until(lambda: has_struck() or self.process.poll() is not None, "the fault", 240)
+        assert has_struck(), self.project.all_logs()
+        self.wait_for_epochs(3)
+        (self.project.folder / "hold").unlink()
+        self.wait_for(words, times)
+        self.project.write("hold", "")
 
     def finish(self, restarts):
         """Checks all that no failure may change, and returns each epoch's samples by group."""
@@ -111,17 +143,17 @@ def spells(samples):
     return [groups for groups, _ in itertools.groupby(working)]
 
 
-def test_the_chief_is_lost_at_the_start_in_between_and_at_the_end_and_the_other_group_trains_on(project, faults):
+def test_the_chief_is_lost_at_the_start_in_between_and_at_the_end_and_the_other_group_trains_on(
+    project, faults, numpy_learner
+):
     faults.arm("group.meeting", rank=0, number=3)  # the servers have just been given the first weights
     training = Training(project, "strategy: hybrid, groups: 2", resources="{nodes: 3}")  # ranks 0 and 1, and rank 2
-    training.wait_for("has rejoined")
+    training.let_back(partial(faults.fired, "group.meeting"), "has rejoined")
     # First the new chief, whose callback has just changed the rate. Then the same group, which is no longer the chief's.
     for count, point in enumerate(("group.epoch", "group.validation"), 2):
         training.wait_for_epochs(1)
         faults.arm(point, rank=2)
-        training.wait_for("has rejoined", count)
-        assert faults.fired(point)
-    assert faults.fired("group.meeting")
+        training.let_back(partial(faults.fired, point), "has rejoined", count)
     faults.arm("group.meeting", rank=0, way="adjourn")  # the outputs are written
     samples = training.finish(restarts=4)
     assert faults.fired("group.meeting")
@@ -129,15 +161,15 @@ def test_the_chief_is_lost_at_the_start_in_between_and_at_the_end_and_the_other_
     assert [groups for groups in spells(samples) if len(groups) == 1] == [(1,), (0,), (0,)]
 
 
-def test_lockstep_with_relays_outlives_a_frozen_group_a_blocked_one_and_a_server(project, faults):
+def test_lockstep_with_relays_outlives_a_frozen_group_a_blocked_one_and_a_server(project, faults, numpy_learner):
     options = "strategy: local_sgd, period: 1, groups: 2, servers: 2, relays: 1, checkpoint_every: 6"
     training = Training(project, options, resources="{nodes: 2}", hang_timeout="10s")
     training.wait_for_epochs(2)
     faults.arm("checkpoint.arrays", "freeze")
-    training.wait_for("group 0 has rejoined")
+    training.let_back(partial(faults.fired, "checkpoint.arrays"), "group 0 has rejoined")
     training.wait_for_epochs(2)
     project.write("block-0", "")
-    training.wait_for("group 0 has rejoined", 2)
+    training.let_back((project.folder / "blocked").exists, "group 0 has rejoined", 2)
     assert "in wait_for_ever" in training.log() and "resuming" not in training.log()
     training.wait_for_epochs(3)
     (metrics,) = project.dir.glob("steps/fit/versions/*/out-1/metrics.jsonl")
@@ -149,3 +181,15 @@ def test_lockstep_with_relays_outlives_a_frozen_group_a_blocked_one_and_a_server
     samples = training.finish(restarts=3)
     assert faults.fired("checkpoint.arrays") and faults.fired("server.update")
     assert samples[-1] == [TRAIN / 2] * 2
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_keras_callbacks_and_metrics_outlive_the_chief(project, faults, stages):
+    faults.arm("group.epoch", rank=0, epoch=2)
+    options = f"strategy: hybrid, groups: 2, partitions: {stages}"
+    training = Training(project, options, KERAS, resources=f"{{nodes: 2, ranks_per_node: {stages}}}")
+    training.let_back(partial(faults.fired, "group.epoch"), "group 0 has rejoined")
+    training.wait_for_epochs(2)
+    samples = training.finish(restarts=1)
+    assert "resuming" not in training.log() and training.log().count("takes over") == 1
+    assert spells(samples)[-2:] == [(1,), (0, 1)]

@@ -1,17 +1,18 @@
 """Convert, train and predict through the command line."""
 
 import json
+import re
 import signal
+import time
 
 import pytest
 
 from tests.clusters import wait_until
 from tests.support import send
-from tests.training import losses, weights, write_training
-
-pytestmark = pytest.mark.slow
+from tests.training import losses, weights, write_numpy_training
 
 
+@pytest.mark.slow
 def test_the_demo_beats_last_years_map_and_then_has_nothing_to_do(project):
     project.cli("init", "climate_forecast", ".")
     output = project.cli("run", "workflow.yaml", "--dir", project.dir)
@@ -22,8 +23,10 @@ def test_the_demo_beats_last_years_map_and_then_has_nothing_to_do(project):
     assert "Nothing to do" in project.cli("run", "workflow.yaml", "--dir", project.dir)
 
 
-def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(project, faults):
-    write_training(project)
+@pytest.mark.slow
+def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(project, faults, numpy_learner):
+    write_numpy_training(project)
+    project.edit("decay=0.9", "decay=0.9, noise=0.1", "model.py")
     project.run("fit", "--dir", "unbroken", "--set", "epochs=5")
     unbroken = project.folder / "unbroken/steps/fit/out"
 
@@ -38,6 +41,7 @@ def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(pr
     frozen = project.wait_until_frozen()
     driver.send_signal(signal.SIGINT)
     wait_until(lambda: list(project.dir.glob("steps/fit/attempts/2-*/launches/warning")), "the warning")
+    time.sleep(0.3)  # ranks look for the warning only so often
     send(frozen, signal.SIGCONT)
     project.finish(driver, code=130)
     project.assert_nothing_left()
@@ -59,11 +63,11 @@ def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(pr
     assert all(part in plan for part in ("dataset  up to date", "the file layers.py changed", "score    would run"))
 
 
-def test_a_job_uses_the_code_as_it_was_at_the_start_and_a_bug_in_it_is_shown(project):
-    write_training(project)
+def test_a_job_uses_the_code_as_it_was_at_the_start_and_a_bug_in_it_is_shown(project, numpy_learner):
+    write_numpy_training(project)
     project.edit("steps:\n", "steps:\n  gate: {run: 'until test -e open; do sleep 0.05; done'}\n")
     project.edit("  fit:\n", "  fit:\n    after: gate\n")
-    project.edit("keras.layers.Dense(width, 'tanh')", "frozen_name", "layers.py")
+    project.edit("'tanh'", "frozen_name", "layers.py")
     driver = project.start("run", "w.yaml")
     wait_until((project.dir / "plan.json").exists, "the plan")
     project.edit("frozen_name", "edited_name", "layers.py")
@@ -72,3 +76,13 @@ def test_a_job_uses_the_code_as_it_was_at_the_start_and_a_bug_in_it_is_shown(pro
     assert "NameError: name 'frozen_name' is not defined" in output
     assert project.outcomes("fit") == ["error"]
     project.assert_nothing_left()
+
+
+def test_the_trainer_its_servers_and_a_prediction_import_no_framework(project, numpy_learner):
+    write_numpy_training(project)
+    project.edit("xla: false", "strategy: hybrid\n      groups: 2\n      relays: 1")
+    project.run(env={"PYTHONPROFILEIMPORTTIME": "1"})
+    logs = "".join(log.read_text() for log in project.dir.glob("steps/*/attempts/**/*.log"))
+    imported = set(re.findall(r"import time:.*\| +([\w.]+)$", logs, re.M))
+    assert {"hpcdl.train.param_server.member", "hpcdl.train.param_server.server", "hpcdl.train.predict"} <= imported
+    assert not {name.partition(".")[0] for name in imported} & {"tensorflow", "keras", "torch"}
