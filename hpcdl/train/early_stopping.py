@@ -6,13 +6,15 @@ from typing import Any
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.train import EarlyStoppingSpec, more_is_better
 
+_NO_SPLIT = "; it has no val split, so add one or name another metric"
+
 
 def best_epoch(spec: EarlyStoppingSpec, history: list[dict[str, Any]]) -> int:
     """Counted from 1, or 0 if no epoch has a finite value."""
     numbers = [name for name, value in history[-1].items() if isinstance(value, int | float | None)]
     if spec.metric not in numbers:
-        hint = suggest(spec.metric, numbers) if any(name.startswith("val") for name in numbers) else ""
-        hint = hint or "; it has no val split, so add one or name another metric"
+        lacks_split = spec.metric.startswith("val") and not any(name.startswith("val") for name in numbers)
+        hint = _NO_SPLIT if lacks_split else suggest(spec.metric, numbers)
         raise HpcdlError(f"early_stopping: the training has no number '{spec.metric}'{hint}")
     sign = -1 if (spec.goal or ("max" if more_is_better(spec.metric) else "min")) == "max" else 1
     best, least = 0, math.inf
