@@ -15,7 +15,7 @@ CROWDED = {"OMP_NUM_THREADS": "1"}
 PARSL = {"parsl": {"provider": "SlurmProvider"}}
 NUMPY_DEMO = """
 import numpy as np
-from tests.numpy_framework import Adam, Network
+from tests.numpy_framework import Network, Sgd
 
 class Forecast(Network):
     '''As the demo's: the mean of the past years, corrected from the departures from it around each place.'''
@@ -32,10 +32,10 @@ class Forecast(Network):
         wanted = 10 * (next - past.mean(axis=1))
         loss, gradients = super().loss_and_gradients(self.patches(past), wanted.reshape(-1, 1))
         factor = 0.01 / (past.shape[2] * past.shape[3])
-        return factor * loss, {name: 100 * factor * value for name, value in gradients.items()}
+        return factor * loss, {name: factor * value for name, value in gradients.items()}
 
 def build(shapes):
-    model = Forecast([9 * shapes["past"][0], 1], Adam(0.003))
+    model = Forecast([9 * shapes["past"][0], 1], Sgd(3.0))
     model.write({name: 0 * model.values[name] for name in model.learned})
     return model
 """
@@ -54,6 +54,7 @@ def test_the_demo_runs_on_four_nodes(project, request, scheduler, keys):
     if keys or scheduler != "slurm":
         request.getfixturevalue("numpy_learner")
         project.write("model.py", NUMPY_DEMO)
+        project.edit("model_$(params.framework).py", "model.py", "workflow.yaml")
     project.cli("run", "workflow.yaml", "--site", site, "--dir", project.dir, "--set", "nodes=4", env=CROWDED)
     assert json.loads((project.out("score") / "results.json").read_text())["rmse"] <= 0.72
     (group,) = json.loads((project.out("fit") / "layout.json").read_text())["groups"]

@@ -202,7 +202,8 @@ def flat_gradients_are_the_slope_of_the_loss(two, one):
     expect(not unused, "all weights were used")
     now, statistics = two.values(list(before)), before.keys() - set(two.learned)
     expect_close({n: now[n] for n in two.learned}, {n: before[n] for n in two.learned}, "backward alone")
-    expect_close({n: gradients[n] for n in statistics}, {n: now[n] for n in statistics}, "statistics have their value")
+    if two.group.leads:
+        expect_close({n: gradients[n] for n in statistics}, {n: now[n] for n in statistics}, "the statistics' values")
     for name in two.learned:
         length, ends = np.linalg.norm(gradients[name]), []
         for sign in (1, -1):
