@@ -16,15 +16,14 @@ def wide():
 
 
 class Quadratic(Network):
-    """Its output is its bias, so its loss is a quadratic around the mean of the batch's targets, times `pull`."""
+    """Its output is its bias, so its loss is a quadratic around the mean of the batch's targets."""
 
-    def __init__(self, rate=0.5, pull=1.0):
+    def __init__(self, rate=0.5):
         super().__init__([5, 2], Sgd(rate))
         self.write({"weights/bias0": np.ones(2)})
-        self._pull = pull
 
     def loss_and_gradients(self, x, y):
-        return super().loss_and_gradients(0 * x, self._pull * y)
+        return super().loss_and_gradients(0 * x, y)
 
 
 def mean_of_inputs():

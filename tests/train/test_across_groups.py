@@ -37,6 +37,7 @@ LIKE_FIT = {
 QUADRATIC = {"model": f"{CODE}:quadratic"}
 OTHERS = {
     "halted": QUADRATIC | {"strategy": "local_sgd", "period": 1, "callbacks": f"{CODE}:halting"},
+    "lag": QUADRATIC | LOCKSTEP | {"gradient_lag": True, "args": {"pull": 0.0}, "epochs": 1},
     "summed": LOCKSTEP | {"model": f"{CASES}:build", "args": {"case": "sum_regularized"}, "epochs": 1},
     "momentum": QUADRATIC | {"strategy": "hybrid", "args": {"rate": 0.01, "momentum": 0.9}},
 }
@@ -112,6 +113,10 @@ def test_a_loss_for_which_lockstep_is_not_exact_says_so(trained):
 def test_a_rate_set_between_batches_reaches_the_other_groups_a_round_later(trained, dataset):
     steps = [0.5 * (batch.mean(axis=0) - 1) for batch in batches(dataset, "y")[1:3]]
     assert weights_of(trained["halted"])[0] == pytest.approx(1 + sum(steps) / 3, abs=1e-6)
+
+
+def test_a_lagging_gradient_is_pushed_a_round_late(trained):
+    assert weights_of(trained["lag"])[0] == pytest.approx([-0.25, -0.25], abs=1e-6)
 
 
 def test_only_hybrid_out_of_lockstep_corrects_the_momentum(trained, folder):

@@ -43,7 +43,6 @@ TRAININGS = {
     "statistics": {"model": f"{CODE}:mean_of_inputs", "strategy": "local_sgd", "period": 1, "epochs": 1},
     "replaced": QUADRATIC | {"strategy": "hybrid", "callbacks": f"{CODE}:Replace"},
     "replaced_easgd": QUADRATIC | {"strategy": "easgd", "callbacks": f"{CODE}:Replace"},
-    "lag": QUADRATIC | LOCKSTEP | {"gradient_lag": True, "args": {"pull": 0.0}, "epochs": 1},
     "compressed": LOCKSTEP | WIDE | {"gradient_compression": "bfloat16"},
 }
 
@@ -148,10 +147,6 @@ def test_weights_and_rate_that_a_callback_sets_reach_servers_and_groups(trained,
     assert trained[name].weights()[POINT].tolist() == [7, -7]
     targets = np.concatenate(batches(dataset, "y"))
     assert trained[name].history()[1]["loss"] == pytest.approx(np.square([7, -7] - targets).sum(1).mean() / 2, 1e-5)
-
-
-def test_a_lagging_gradient_is_pushed_a_round_late(trained):
-    assert trained["lag"].weights()[POINT] == pytest.approx([-0.25, -0.25], abs=1e-6)
 
 
 def test_compressed_pushes_differ_by_their_rounding(trained):
