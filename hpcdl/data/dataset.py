@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data import buffers
+from hpcdl.data.coordinates import read_arrays, sample_coordinates, sample_times
 from hpcdl.data.feed import Augment, Feed
 from hpcdl.data.manifest import STAGED, read_manifest
 from hpcdl.data.normalize import Normalizer, is_padding
@@ -50,6 +51,12 @@ class Dataset:
         self.files = manifest["files"]
         self.shapes = {name: tuple(field["shape"]) for name, field in self._fields.items()}
         self.normalization = {name: field["encoding"] for name, field in self._fields.items()}
+        self.dims = {
+            name: tuple(field.get("dims") or [""] * len(field["shape"])) for name, field in self._fields.items()
+        }
+        self.units = {name: field.get("units", "") for name, field in self._fields.items()}
+        self._manifest, time = manifest, manifest.get("time")
+        self.time_units, self.calendar = (time["units"], time["calendar"]) if time else (None, None)
         self._normalizers = {
             name: Normalizer(encoding, self.shapes[name])
             for name, encoding in self.normalization.items()
@@ -71,7 +78,7 @@ class Dataset:
         return f"<Dataset {self.path}, {self.split}: {len(self):,} samples of {fields}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_open"}
+        return {key: value for key, value in vars(self).items() if key not in ("_open", "_arrays")}
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Batch:
         if isinstance(index, slice):
@@ -131,6 +138,18 @@ class Dataset:
                 places[slots] = first[run] + rows - (np.cumsum(count) - count)[run]
         return files, places
 
+    def coordinates(self, field: str, index: int = 0) -> dict[str, np.ndarray]:
+        """The coordinates of a field in one sample, by name. Empty if its source had none."""
+        files, places = self.origins([index])
+        return sample_coordinates(self._fields[self._known(field)], self._arrays, int(files[0]), int(places[0]))
+
+    def times(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """For each sample, the time of its unshifted row, in `time_units` and `calendar`."""
+        if "time" not in self._manifest:
+            raise HpcdlError(f"{self.path} keeps no times: its files had none, or an older hpcdl converted them")
+        files, places = self.origins(indices)
+        return sample_times(self._arrays, files, places // self._manifest["time"]["tiles"])
+
     def batches(
         self,
         batch_size: int,
@@ -173,6 +192,10 @@ class Dataset:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         most = 4096 if limit == resource.RLIM_INFINITY else min(4096, limit // 12)
         return lru_cache(most)(lambda number: OpenShard(folder, shards[number], compression, staged_at))
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return read_arrays(self.path, self._manifest)
 
     def _known(self, field: str) -> str:
         if field not in self._fields:

@@ -52,11 +52,36 @@ class Split(TypedDict):
     shards: list[Shard]
 
 
+class StoredCoordinate(TypedDict):
+    axes: list[int]
+    """Of a sample."""
+    units: str
+    array: str
+    """Its name in the dataset's file of coordinates."""
+
+
+class StoredTime(TypedDict):
+    name: str
+    units: str
+    calendar: str
+    tiles: int
+    """The samples that one row of a file gives."""
+
+
 class StoredField(TypedDict):
     shape: list[int]
     dtype: str
     encoding: dict[str, Any] | None
     pad_axis: NotRequired[int]
+    dims: NotRequired[list[str]]
+    units: NotRequired[str | list[str]]
+    """A list has those of each index of the last axis."""
+    coordinates: NotRequired[dict[str, StoredCoordinate]]
+    """Before the field is cut into tiles."""
+    own_coordinates: NotRequired[dict[str, dict[str, StoredCoordinate]]]
+    """By the number of a file whose points are not those of the first."""
+    tiles: NotRequired[list[int]]
+    """How many there are along each leading axis."""
 
 
 class Manifest(TypedDict):
@@ -68,6 +93,8 @@ class Manifest(TypedDict):
     splits: dict[str, Split]
     recipe: dict[str, Any]
     code: list[StoredFile]
+    coordinates: NotRequired[StoredFile]
+    time: NotRequired[StoredTime]
 
 
 def find_manifest(folder: Path) -> Manifest | None:
@@ -96,7 +123,8 @@ def all_shards(manifest: Manifest) -> list[Shard]:
 def stored_files(manifest: Manifest) -> list[StoredFile]:
     """Every file of the dataset but the manifest."""
     shards = all_shards(manifest)
-    return [*shards, *(shard["index"] for shard in shards if "index" in shard), *manifest["code"]]
+    shared = [*manifest["code"], *([manifest["coordinates"]] if "coordinates" in manifest else [])]
+    return [*shards, *(shard["index"] for shard in shards if "index" in shard), *shared]
 
 
 def checksum(path: Path) -> str:

@@ -6,6 +6,7 @@ No HDF5 library is involved, so there are no locks, and nothing breaks across th
 import math
 import mmap
 import os
+import weakref
 import zlib
 from functools import cached_property
 from pathlib import Path
@@ -26,10 +27,6 @@ class OpenShard:
         self._folder, self._shard, self._compression = folder, shard, compression
         self._path = folder / shard["path"]
         self._descriptor = -1
-
-    def __del__(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
 
     def read(self, field: str, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
         """Sets `out[slots]` to the field's samples at the ascending `rows`."""
@@ -97,7 +94,10 @@ class OpenShard:
 
     def _opened(self) -> int:
         if self._descriptor < 0:
-            self._descriptor = self._open(self._shard)
+            descriptor = self._open(self._shard)
+            # Unlike __del__, this needs no module that the interpreter may have cleared as it exits.
+            weakref.finalize(self, os.close, descriptor).atexit = False
+            self._descriptor = descriptor
         return self._descriptor
 
     def _check_unchanged(self, path: Path, status: os.stat_result) -> None:

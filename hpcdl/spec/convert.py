@@ -134,6 +134,7 @@ class FieldSpec(Model):
     tile: list[Count] = Field(default=[])
     grid: Grid | None = None
     pad: Count | None = None
+    units: str | None = Field(default=None, min_length=1, examples=["K", "m s-1", "ignore"])
     missing: Literal["error", "drop", "nan"] | int | float = "error"
     dtype: str | None = Field(default=None, examples=list(DTYPES))
     normalize: Texts = Field(default=[], examples=list(_TRANSFORMS))
@@ -166,6 +167,12 @@ class FieldSpec(Model):
             raise ValueError("missing is error, drop, nan or a finite number")
         return _one_of(value, "way to treat missing values", _POLICIES) if isinstance(value, str) else value
 
+    @field_validator("units", mode="before")
+    @classmethod
+    def _check_units(cls, value: Any) -> Any:
+        """The unit of a fraction is written 1."""
+        return str(value) if type(value) in (int, float) else value
+
     @field_validator("dtype")
     @classmethod
     def _check_dtype(cls, value: str | None) -> str | None:
@@ -185,8 +192,8 @@ class FieldSpec(Model):
         if bool(self.source) == bool(self.from_):
             raise ValueError("a field needs either 'source' or 'from'" + (", not both" if self.source else ""))
         given = {key for key, value in self.dump().items() if value is not None}
-        clashes = [("from", "files"), ("from", "axis"), ("from", "per"), ("from", "grid"), ("per", "axis")]
-        for first, second in [*clashes, ("grid", "axis"), ("grid", "pad"), ("pad", "tile")]:
+        clashes = [("from", "files"), ("from", "axis"), ("from", "per"), ("from", "grid"), ("from", "units")]
+        for first, second in [*clashes, ("per", "axis"), ("grid", "axis"), ("grid", "pad"), ("pad", "tile")]:
             if {first, second} <= given:
                 raise ValueError(f"'{second}' does not go with '{first}'")
         if self.args and not self.map:
@@ -232,6 +239,8 @@ class ConvertSpec(Model):
     fields: dict[Name, FieldSpec] = Field(default={})
     key: str | None = None
     join: bool = False
+    overlap: Literal["first", "last"] | None = None
+    times: Literal["check", "ignore"] = "check"
     reader: FunctionRef | None = None
     where: FunctionRef | None = None
     table: Table | None = None
@@ -267,6 +276,8 @@ class ConvertSpec(Model):
             raise ValueError("TFRecords cannot be compressed with zstd; use gzip, or format: hdf5")
         if len(self.split) > 1 and all(entry.split for entry in self.files):
             raise ValueError("'split' has nothing to share out: every entry of 'files' names its own split")
+        if self.overlap and (not self.join or self.times == "ignore"):
+            raise ValueError("'overlap' has no effect " + ("with 'times: ignore'" if self.join else "without 'join'"))
         if not self.like:
             check_fields(self.fields)
         for name, field in self.fields.items():

@@ -25,6 +25,7 @@ class ConvertKind(Kind[ConvertStep]):
 
     def perform(self, job: Job) -> tuple[Path, str]:
         from hpcdl.data.convert import Conversion, convert
+        from hpcdl.data.convert.findings import describe_results
 
         out, work = job.folders.new_out(), job.folders.version.work
         work.mkdir(exist_ok=True)
@@ -48,7 +49,7 @@ class ConvertKind(Kind[ConvertStep]):
             job.saved += _count_files(work) > kept_before
         self.linked = results.pop("linked_files", [])
         write_record(out / "results.json", results)
-        return out, ", ".join(f"{count:,} {split}" for split, count in results["samples"].items())
+        return out, describe_results(results)
 
     def _stamps(self, job: Job) -> Callable[[Path], str]:
         """A file's content, and the surroundings that the user's functions would read it in."""

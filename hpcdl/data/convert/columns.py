@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.convert.alignment import Aligner, Subject, joined_coordinates
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.views import concatenated, full_index, sliced
+from hpcdl.data.convert.views import Adjustment, adjusted, concatenated, full_index, sliced
 from hpcdl.data.readers import blame, open_file
 from hpcdl.data.readers.base import Options, Ragged, Reader, Region, Variable, in_memory
+from hpcdl.data.readers.coordinates import role_of, with_coordinates
+from hpcdl.data.readers.gadget import no_particles
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.convert import FieldSpec, Source
 
@@ -38,12 +41,6 @@ class Column:
             return (-1, *self.variable.jagged)
         return tuple(size for axis, size in enumerate(self.variable.shape) if axis != self.axis)
 
-    @property
-    def dims(self) -> list[str]:
-        """The names of its axes, with the one that counts samples first."""
-        dims = self.variable.dims
-        return [dims[axis] for axis in sorted(range(len(dims)), key=lambda axis: axis != self.axis)]
-
     def read(self, rows: range, within: Region = ()) -> np.ndarray | Ragged:
         """`within` narrows the leading axes of each sample."""
         region = [*within, *(slice(0, size) for size in self.shape[len(within) :])]
@@ -58,12 +55,20 @@ class Column:
 
 
 class OpenInput(ExitStack):
-    """Opens the files of an input as they are needed. `notes` holds each file's, in the order of `Input.paths`."""
+    """Opens the files of an input as they are needed. `notes` holds each file's, in the order of `Input.paths`.
 
-    def __init__(self, given: Input, recipe: Recipe, notes: list[dict[str, Any]]) -> None:
+    A survey gives an `Aligner`, which works the adjustments out as sources are found. Workers get the adjustments.
+    """
+
+    def __init__(
+        self, given: Input, recipe: Recipe, notes: list[dict[str, Any]], alignment: Aligner | dict[str, Adjustment]
+    ) -> None:
         super().__init__()
+        self._aligner = alignment if isinstance(alignment, Aligner) else None
+        self._adjustments = alignment.adjustments if isinstance(alignment, Aligner) else alignment
         self.input, self._recipe = given, recipe
         self._notes = dict(zip(given.paths, notes, strict=True))
+        self.absent: set[str] = set()
         self.readers: dict[Path, Reader] = {}
         self._columns: dict[str, list[Column] | None] = {}
 
@@ -80,15 +85,26 @@ class OpenInput(ExitStack):
 
     def column(self, name: str, source: Source) -> Column:
         spec = self._recipe.fields[name]
+        texts = [each.text for each in spec.sources]
+        is_weights = spec.grid and spec.grid.weights == source.text
+        position = texts.index(source.text) if source.text in texts else "weights" if is_weights else "box"
         paths = self.input.companions.get(name) or self.input.parts
         place = f"{paths[0]}{' and its other parts' * (len(paths) > 1)}: '{source.text}'"
         found = [self._value(source)] if source.is_value else self._in_parts([*map(self._reader, paths)], source)
         with blame(place):
             source = replace(source, attribute=None, index=()) if found[0][1] else source
             parts = [variable for variable, _ in found]
-            kept = [axis for axis, part in enumerate(full_index(source.index, parts[0])) if isinstance(part, slice)]
-            axis = _sample_axis(spec, source, parts[0], kept)
-            if source.attribute or not parts[0].shape:
+            if parts[0].is_absent:
+                self.absent.add(source.path.strip("/"))
+                is_known = len(source.index) <= len(parts[0].shape)
+                return Column(sliced(parts[0], source.index if is_known else ()), None if spec.per or spec.grid else 0)
+            subject = Subject(f"{name}/{position}", name, spec, source)
+            if aligner := self._aligner if all(parts[0].shape) or len(parts) > 1 else None:
+                aligner.orient(subject, parts[0])
+            whole = adjusted(parts[0], self._adjustments.get(f"{subject.key}/0", {}))
+            kept = [axis for axis, part in enumerate(full_index(source.index, whole)) if isinstance(part, slice)]
+            axis = _sample_axis(spec, source, whole, kept)
+            if source.attribute or not whole.shape:
                 _check_equal(parts)
             elif len(parts) > 1:
                 if axis is None and sum(self._reader(path).parts_expected == 1 for path in paths) > 1:
@@ -96,8 +112,19 @@ class OpenInput(ExitStack):
                         "each of these files is a whole snapshot, so they cannot be parts of one; "
                         "make 'key' tell them apart, or leave it out"
                     )
-                parts = [concatenated(parts, 0 if axis is None else kept[axis])]
-            return Column(sliced(parts[0], source.index), axis)
+                whole = self._joined(subject, [whole, *parts[1:]], 0 if axis is None else kept[axis])
+            if aligner and all(whole.shape):
+                sliced(whole, source.index)  # refuses an index that is out of range
+                aligner.align(subject, whole, None if axis is None else kept[axis])
+            return Column(adjusted(whole, self._adjustments.get(subject.key, {}), source.index), axis)
+
+    def _joined(self, subject: Subject, parts: list[Variable], axis: int) -> Variable:
+        for number, part in enumerate(parts[1:], 1):
+            if self._aligner:
+                self._aligner.align_part(subject, number, part, parts[0], axis)
+            parts[number] = adjusted(part, self._adjustments.get(f"{subject.key}/{number}", {}))
+        whole = concatenated(parts, axis)
+        return replace(whole, coordinates=joined_coordinates(parts, axis))
 
     def _reader(self, path: Path) -> Reader:
         if path not in self.readers:
@@ -117,8 +144,10 @@ class OpenInput(ExitStack):
 
     def _in_parts(self, readers: list[Reader], source: Source) -> list[tuple[Variable, bool]]:
         """Either one part holds a variable, or every part holds a piece of it."""
-        found = [(reader, _look_up(reader, source)) for reader in readers]
+        found = [(reader, _look_up(reader, source, bool(self._aligner))) for reader in readers]
         holders = [(reader, each) for reader, each in found if each]
+        if not holders and not source.attribute and all(each.has_none_of(source.path.strip("/")) for each in readers):
+            holders = [(readers[0], (no_particles(source.path.strip("/")), False))]
         if not holders:
             raise Lacking(f"{readers[0].path} has no {_describe_lack(readers, source)}")
         first, (_, literal) = holders[0]
@@ -135,7 +164,7 @@ class OpenInput(ExitStack):
         return [each for _, each in holders]
 
 
-def _look_up(reader: Reader, source: Source) -> tuple[Variable, bool] | None:
+def _look_up(reader: Reader, source: Source, described: bool) -> tuple[Variable, bool] | None:
     """The variable, and whether the whole text was its name, as for a column called 'x[0]' or 'T@2m'."""
     place = f"{reader.path}: '{source.text}'"
     path = source.path.strip("/")
@@ -148,6 +177,8 @@ def _look_up(reader: Reader, source: Source) -> tuple[Variable, bool] | None:
             variable = in_memory(attributes[source.attribute]) if source.attribute in attributes else None
         else:
             variable = reader.variable(path) or (reader.variable(source.path) if path != source.path else None)
+        if variable and described and (literal or not source.attribute):
+            variable = with_coordinates(reader, source.text if literal else path, variable)
     if not variable:
         return None
     read = variable.read
@@ -179,6 +210,8 @@ def _sample_axis(spec: FieldSpec, source: Source, variable: Variable, kept: list
         return None
     if isinstance(spec.axis, str):
         dims = [variable.dims[axis] for axis in kept if axis < len(variable.dims)]
+        if spec.axis not in dims and role_of(spec.axis) in (roles := [*map(role_of, dims)]):
+            return roles.index(role_of(spec.axis))
         if spec.axis not in dims:
             raise HpcdlError(f"it has no dimension '{spec.axis}'{suggest(spec.axis, filter(None, dims))}")
         return dims.index(spec.axis)

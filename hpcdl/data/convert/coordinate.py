@@ -1,13 +1,18 @@
-"""Leads a conversion. It opens no source file itself, and what it holds grows with the shards, not the samples."""
+"""Leads a conversion. It opens no source file itself, and what it holds grows with the shards and the times."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import Any
 
 from hpcdl.data.convert import Conversion
+from hpcdl.data.convert.collation import Collation, collate
+from hpcdl.data.convert.description import Description
+from hpcdl.data.convert.findings import gather_findings
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
+from hpcdl.data.convert.metadata import Metadata, reference_of
 from hpcdl.data.convert.plan import Piece, gather, plan, samples_per_shard
 from hpcdl.data.convert.publish import Done, check_like, name_classes, publish
 from hpcdl.data.convert.recipe import Recipe, digest, make_recipe
@@ -22,6 +27,8 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
 
 _ITEMS_PER_TASK = 256
+# Raise this when a survey holds something new, so that none of the old ones is reused.
+_SURVEY_VERSION = 2
 
 
 class ConversionDriver:
@@ -34,35 +41,47 @@ class ConversionDriver:
         folder = like_folder(spec.like, self._base) if spec.like else None
         like = read_manifest(folder) if folder else None
         recipe = make_recipe(spec, self._base, (folder, like) if folder and like else None)
-        inputs, surveys = self._survey(find_inputs(spec, self._base, self._job.item_values), recipe)
+        reference = reference_of(folder, like) if folder and like else {}
+        found = self._survey(find_inputs(spec, self._base, self._job.item_values), recipe, reference)
+        inputs, surveys, files = found.timeline.inputs, found.surveys, [each.input for each in found.files]
         recipe = recipe.without({name for name in recipe.optional if _nowhere(name, recipe, surveys)})
-        named = [(each.input.name, found) for each, found in zip(inputs, surveys, strict=True)]
+        named = [(each.name, survey) for each, survey in zip(files, surveys, strict=True)]
         layout = lay_out(recipe, named, lambda name, known: self._probe(recipe, known, name, inputs, surveys))
         check_like(like, recipe, layout)
-        pieces = plan(spec, layout, inputs)
+        if like and not reference and any(each.chosen or any(each.units) for each in found.reference.values()):
+            found.timeline.warnings.append(
+                "the dataset of 'like' keeps no coordinates or units, so these files were not held against it"
+            )
+        pieces, at_gaps = plan(spec, layout, inputs)
         classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
         design = Design(recipe, layout, classes, spec.format, spec.compression)
         shards, reused = self._write(design, pieces)
-        results = publish(self._job.out, design, shards, [each.input.name for each in inputs], like)
-        linked = sorted({path for found in surveys for path in found["linked"]})
-        return {**results, "reused_shards": reused, **({"linked_files": linked} if linked else {})}
+        metadata = Metadata(found.reference, surveys)
+        results = publish(self._job.out, design, shards, [each.name for each in files], like, metadata)
+        results |= {"reused_shards": reused, **gather_findings(files, surveys, found.timeline, at_gaps)}
+        linked = sorted({path for survey in surveys for path in survey["linked"]})
+        return results | ({"linked_files": linked} if linked else {})
 
-    def _survey(self, inputs: list[Input], recipe: Recipe) -> tuple[list[Surveyed], list[Survey]]:
+    def _survey(self, inputs: list[Input], recipe: Recipe, like: dict[str, Description]) -> Collation:
         identities = self._for_each("checking files", identify, inputs, recipe, recipe.identity)
         stamps = ([self._job.stamp(path) for path in each.paths] for each in inputs)
         identities = list(map(digest, identities, stamps))
-        surveys = self._cached(
-            "surveys", identities, lambda some: self._for_each("reading headers", survey, some, recipe), inputs
-        )
-        return [
-            Surveyed(each, digest(identity, list(found["linked"].values())), found["rows"], found["notes"])
-            for each, identity, found in zip(inputs, identities, surveys, strict=True)
-        ], surveys
+
+        def survey_some(numbers: list[int], reference: dict[str, Description]) -> list[Survey]:
+            against = digest({key: replace(each, file="").dump() for key, each in reference.items()})
+            return self._cached(
+                "surveys",
+                [digest(_SURVEY_VERSION, identities[at], against) for at in numbers],
+                lambda some: self._for_each("reading headers", survey, some, recipe, reference),
+                [inputs[at] for at in numbers],
+            )
+
+        return collate(self._spec, recipe, list(zip(inputs, identities, strict=True)), like, survey_some)
 
     def _probe(self, recipe: Recipe, known: Layout, name: str, inputs: list[Surveyed], surveys: list[Survey]) -> Form:
         spec, (low, high) = recipe.fields[name], known.reach
         for at in range(len(inputs)):
-            if spec.source and name not in surveys[at]["forms"]:
+            if spec.source and name not in surveys[inputs[at].number]["forms"]:
                 continue
             series = inputs[at : at + 1 + (high - low if self._spec.join and spec.from_ else 0)]
             key = digest(name, [each.identity for each in series], repr(known))

@@ -25,6 +25,10 @@ class Input:
     def paths(self) -> list[Path]:
         return list(dict.fromkeys([*self.parts, *(path for paths in self.companions.values() for path in paths)]))
 
+    def file_of(self, field: str) -> str:
+        """For a message: the file that holds the field's source."""
+        return self.companions[field][0].name if self.companions.get(field) else self.name
+
 
 def find_inputs(spec: ConvertSpec, base: Path, item_values: Callable[[Path], Mapping[str, Any] | None]) -> list[Input]:
     inputs: dict[object, Input] = {}

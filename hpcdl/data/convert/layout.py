@@ -8,9 +8,9 @@ import numpy as np
 
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.survey import Form, Survey
-from hpcdl.data.convert.views import disagreement
 from hpcdl.data.readers import blame
 from hpcdl.data.readers.base import TEXT
+from hpcdl.data.readers.gadget import is_standard_block
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import FieldSpec
 
@@ -65,6 +65,9 @@ def sample_bytes(shape: Sequence[int], dtype: np.dtype) -> int:
 
 def lay_out(recipe: Recipe, surveys: Sequence[tuple[str, Survey]], probe: Probe) -> Layout:
     layout, inputs_of_maps = Layout(), 0
+    for source in sorted(set.intersection(*(set(found["absent"]) for _, found in surveys))):
+        if not is_standard_block(source):  # with no file to check it against, it may be misspelt
+            raise HpcdlError(f"no file has the variable '{source}', or any particle of its type")
     for name, spec in recipe.fields.items():
         parents = [layout.fields[other] for other in spec.from_]
         shape, dtype = _common_form(name, spec, surveys) if spec.source else ((), TEXT)
@@ -93,19 +96,13 @@ def lay_out(recipe: Recipe, surveys: Sequence[tuple[str, Survey]], probe: Probe)
 
 def _common_form(name: str, spec: FieldSpec, surveys: Sequence[tuple[str, Survey]]) -> tuple[tuple[int, ...], np.dtype]:
     forms: dict[tuple[tuple[int, ...], str], str] = {}
-    earliest: tuple[str, Form] | None = None
     # A file without rows has no say, if any other has.
-    for file, survey in [each for each in surveys if each[1]["rows"]] or surveys:
+    filled = [each for each in surveys if each[1]["rows"] and not each[1]["forms"].get(name, {}).get("absent")]  # type: ignore[call-overload]
+    for file, survey in filled or surveys:
         if name in survey["lacking"]:
             raise HpcdlError(f"field '{name}': other files have it, but {survey['lacking'][name]}")
         if form := survey["forms"].get(name):
             forms.setdefault((tuple(form["shape"]), form["dtype"]), file)
-            earliest = earliest or (file, form)
-            for one, other in zip(earliest[1].get("meanings", []), form.get("meanings", []), strict=True):
-                if problem := disagreement(*one, *other):
-                    raise HpcdlError(
-                        f"field '{name}': {earliest[0]} and {file} do not fit together: {spec.source!r} has {problem}"
-                    )
     if not forms:
         raise HpcdlError(f"field '{name}': no file has the value {spec.source}")
     ((shape, dtype), first), *others = forms.items()

@@ -28,12 +28,14 @@ BLOCK_BYTES = 32 << 20
 class Piece:
     file: int
     samples: range
-    """Numbered within the file, by row and then by tile."""
+    """Numbered within the rows of the file that are used, by row and then by tile."""
     inputs: list[Surveyed]
     """The file, and the neighbours that windows and shifts reach into."""
     first_row: int
     """Where the file begins among those."""
     lottery: Lottery | None = None
+    skipped: int = 0
+    """The file's samples before those that are used."""
 
     @property
     def name(self) -> str:
@@ -46,15 +48,18 @@ class Piece:
         return digest([each.identity for each in self.inputs], self.first_row, self.samples, self.lottery)
 
 
-def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> dict[str, list[Piece]]:
+def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> tuple[dict[str, list[Piece]], int]:
+    """The pieces of each split, and how many samples are left out because they would span a gap in time."""
     shares, tiles = in_order(spec.split), layout.tiles
     free = [each for each in inputs if not each.input.split]
     method = spec.split_by or ("file" if len(inputs) > 1 and not spec.join else "order")
     method = "file" if len(shares) == 1 else method
     if method == "random" and layout.reach != (0, 0):
         raise HpcdlError("with a shift or window, a random split would put the same rows on both sides")
-    dealer = deal(shares)
-    fixed = [each.input.split or (next(dealer) if method == "file" else None) for each in inputs]
+    dealt = (
+        dict(zip(dict.fromkeys(each.number for each in free), deal(shares), strict=False)) if method == "file" else {}
+    )
+    fixed = [each.input.split or dealt.get(each.number) for each in inputs]
     pieces: dict[str, list[Piece]] = {
         name: [] for name in in_order(dict.fromkeys(filter(None, fixed), 0.0) | (shares if free else {}))
     }
@@ -83,30 +88,42 @@ def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> dict[
             reason if name in shares and len(shares) > 1 else f"its files have {sum(e.rows for e in inputs):,} rows"
         )
         span = f", and a sample spans {high - low + 1} rows{'' if spec.join else ' of one file'}" if high > low else ""
-        raise HpcdlError(f"split '{name}' would be empty: {reason}{span}")
-    return pieces
+        gaps = f", and {cutter.at_gaps:,} would span a gap in time ('times: ignore' allows that)" * bool(cutter.at_gaps)
+        raise HpcdlError(f"split '{name}' would be empty: {reason}{span}{gaps}")
+    return pieces, cutter.at_gaps
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Cutter:
     inputs: Sequence[Surveyed]
     layout: Layout
     shard_size: int | None
+    at_gaps: int = 0
 
     def cut(self, series: list[int], within: range, lottery: Lottery | None = None) -> Iterator[Piece]:
         """The pieces whose samples, with all the rows they reach, lie `within` these samples of the series."""
         tiles, (low, high) = self.layout.tiles, self.layout.reach
         starts = [0, *itertools.accumulate(self.inputs[at].rows for at in series)]
-        begin, end = within.start - low * tiles, within.stop - high * tiles
-        for at, (start, stop) in zip(series, itertools.pairwise(starts), strict=True):
-            first, last = max(begin, start * tiles) - start * tiles, min(end, stop * tiles) - start * tiles
-            step = self._step((stop - start) * tiles)
-            for edge in range(first - first % step, last, step) if first < last else ():
-                samples = range(max(first, edge), min(last, edge + step))
-                left = bisect.bisect_right(starts, start + samples[0] // tiles + low) - 1
-                right = bisect.bisect_right(starts, start + samples[-1] // tiles + high)
-                draw = lottery and lottery.for_file(start * tiles, samples.stop)
-                yield Piece(at, samples, [self.inputs[each] for each in series[left:right]], start - starts[left], draw)
+        breaks = [
+            (start + row) * tiles for at, start in zip(series, starts, strict=False) for row in self.inputs[at].breaks
+        ]
+        edges = [within.start, *(each for each in breaks if within.start < each < within.stop), within.stop]
+        spans = [range(begin - low * tiles, end - high * tiles) for begin, end in itertools.pairwise(edges)]
+        self.at_gaps += len(range(spans[0].start, spans[-1].stop)) - sum(map(len, spans))
+        for span in filter(None, spans):
+            for place in range(
+                bisect.bisect_right(starts, span[0] // tiles) - 1, bisect.bisect_right(starts, span[-1] // tiles)
+            ):
+                file, start = self.inputs[series[place]], starts[place]
+                first, last = max(span.start - start * tiles, 0), min(span.stop - start * tiles, file.rows * tiles)
+                step = self._step(file.rows * tiles)
+                for edge in range(first - first % step, last, step) if first < last else ():
+                    samples = range(max(first, edge), min(last, edge + step))
+                    left = bisect.bisect_right(starts, start + samples[0] // tiles + low) - 1
+                    right = bisect.bisect_right(starts, start + samples[-1] // tiles + high)
+                    draw = lottery and lottery.for_file(start * tiles, samples.stop)
+                    inputs = [self.inputs[each] for each in series[left:right]]
+                    yield Piece(file.number, samples, inputs, start - starts[left], draw, file.skipped * tiles)
 
     def _step(self, samples: int) -> int:
         layout = self.layout

@@ -10,6 +10,7 @@ import numpy as np
 from hpcdl.data import functions
 from hpcdl.data.convert.containers import CONTAINERS
 from hpcdl.data.convert.layout import Layout
+from hpcdl.data.convert.metadata import Metadata
 from hpcdl.data.convert.plan import Piece
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.shard import Design
@@ -72,13 +73,13 @@ def name_classes(
 
 
 def publish(
-    out: Path, design: Design, done: dict[str, list[Done]], files: list[str], like: Manifest | None
+    out: Path, design: Design, done: dict[str, list[Done]], files: list[str], like: Manifest | None, metadata: Metadata
 ) -> dict[str, Any]:
     tallies = {split: [tally for each in some for tally in each.record["pieces"]] for split, some in done.items()}
     samples = {split: sum(tally["samples"] for tally in some) for split, some in tallies.items()}
     dropped = {split: sum(tally["dropped"] for tally in some) for split, some in tallies.items()}
     for split in (split for split, count in samples.items() if not count):
-        reason = f"'where' or 'missing: drop' left out all its {dropped[split]:,} samples"
+        reason = f"{_why_dropped(design.recipe, tallies[split])} left out all its {dropped[split]:,} samples"
         raise HpcdlError(f"split '{split}' is empty: {reason if dropped[split] else 'there are too few samples'}")
     fields = {name: _describe_field(name, design, tallies.get("train", []), like) for name in design.forms}
     out.mkdir(parents=True, exist_ok=True)
@@ -96,6 +97,7 @@ def publish(
             for split, some in done.items()
         },
     }
+    metadata.write(out, manifest, design.recipe, design.layout)
     fault_point("convert.manifest")
     write_record(out / MANIFEST, manifest)
     cut = sum((Counter(tally["cut"]) for some in tallies.values() for tally in some), Counter[str]())
@@ -108,6 +110,14 @@ def publish(
         "cut_rows": {name: cut[name] for name, spec in design.recipe.fields.items() if spec.pad},
         "classes": {name: len(names) for name, names in design.classes.items()},
     }
+
+
+def _why_dropped(recipe: Recipe, tallies: list[dict[str, Any]]) -> str:
+    counts = sum((Counter(tally.get("reasons", {})) for tally in tallies), Counter[str]())
+    fields = [f"field '{name}' ({count:,} missing)" for name, count in counts.most_common(5)]
+    if not fields and not recipe.where:  # shards from before the reasons were counted
+        fields = [f"field '{name}'" for name, spec in recipe.fields.items() if spec.missing == "drop"]
+    return " and ".join(["'where'"] * bool(recipe.where) + [f"'missing: drop' on {', '.join(fields)}"] * bool(fields))
 
 
 def _describe_field(name: str, design: Design, training: list[dict[str, Any]], like: Manifest | None) -> StoredField:
@@ -156,10 +166,11 @@ def _link(out: Path, split: str, done: list[Done], suffix: str) -> list[Shard]:
 def _origins(done: Done) -> list[list[int]]:
     runs: list[list[int]] = []
     for piece, tally in zip(done.pieces, done.record["pieces"], strict=True):
-        if runs and runs[-1][0] == piece.file and runs[-1][1] + runs[-1][2] == piece.samples.start:
+        first = piece.skipped + piece.samples.start
+        if runs and runs[-1][0] == piece.file and runs[-1][1] + runs[-1][2] == first:
             runs[-1][2] += tally["samples"]
         elif tally["samples"]:
-            runs.append([piece.file, piece.samples.start, tally["samples"]])
+            runs.append([piece.file, first, tally["samples"]])
     return runs
 
 

@@ -29,6 +29,8 @@ class Kept:
     lengths: dict[str, np.ndarray]
     cut: dict[str, int]
     dropped: int
+    reasons: dict[str, int]
+    """How many were dropped for a missing value, by field."""
 
 
 class Sampler(AbstractContextManager["Sampler"]):
@@ -46,8 +48,9 @@ class Sampler(AbstractContextManager["Sampler"]):
             self._open.pop(name).close()
         for each in inputs:
             if each.input.name not in self._open:
-                self._open[each.input.name] = OpenInput(each.input, self._recipe, each.notes)
-        return Series(self._recipe, self._layout, [(self._open[each.input.name], each.rows) for each in inputs])
+                self._open[each.input.name] = OpenInput(each.input, self._recipe, each.notes, each.adjustments)
+        used = [(self._open[each.input.name], range(each.skipped, each.skipped + each.rows)) for each in inputs]
+        return Series(self._recipe, self._layout, used)
 
     def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[Kept]:
         """Of the named fields. Others are computed only if they may decide which samples are kept."""
@@ -73,7 +76,13 @@ class Sampler(AbstractContextManager["Sampler"]):
                     for (kind, name), places in flags.items()
                     if kind == "cut"
                 }
-                yield Kept(origins[chosen], arrays, lengths, cut, int(drawn.sum() - keep.sum()))
+                reasons = {
+                    name: int(places[drawn].astype(bool).sum())
+                    for (kind, name), places in flags.items()
+                    if kind == "missing" and self._recipe.fields[name].missing == "drop"
+                }
+                dropped = int(drawn.sum() - keep.sum())
+                yield Kept(origins[chosen] + piece.skipped, arrays, lengths, cut, dropped, reasons)
 
     def _field(self, series: Series, name: str, rows: range, box: blocks.Box, tiles: int) -> blocks.Block:
         if not self._layout.whole_rows or tiles == self._layout.tiles:

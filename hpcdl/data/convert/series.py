@@ -19,11 +19,12 @@ from hpcdl.errors import HpcdlError
 
 
 class Series:
-    def __init__(self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, int]]) -> None:
-        """`inputs` come with their number of rows."""
+    def __init__(self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, range]]) -> None:
+        """`inputs` come with those of their rows that are used."""
         self._recipe, self._layout = recipe, layout
         self._inputs = [opened for opened, _ in inputs]
-        self._starts = [0, *itertools.accumulate(rows for _, rows in inputs)]
+        self._starts = [0, *itertools.accumulate(len(rows) for _, rows in inputs)]
+        self._shifts = [rows.start - start for (_, rows), start in zip(inputs, self._starts, strict=False)]
         self._recent: dict[str, tuple[object, Block]] = {}
         self._per_file: dict[str, tuple[object, Block]] = {}
 
@@ -32,7 +33,7 @@ class Series:
         number = bisect.bisect_right(self._starts, row) - 1
         given, source = self._inputs[number].input, self._recipe.fields[name].source
         file = given.companions[name][0] if given.companions.get(name) else given.name
-        return f"{file}: field '{name}'{f' ({source})' if source else ''}, sample {row - self._starts[number]}"
+        return f"{file}: field '{name}'{f' ({source})' if source else ''}, sample {row + self._shifts[number]}"
 
     def field(self, name: str, rows: range, box: Box) -> Block:
         if name in self._recent and self._recent[name][0] == (rows, box):
@@ -122,7 +123,7 @@ class Series:
         spec, opened = self._recipe.fields[name], self._inputs[number]
         if spec.grid:
             return Block(Particles(opened, name, spec, spec.grid).mesh()[np.newaxis, np.newaxis])
-        local = range(rows.start - self._starts[number], rows.stop - self._starts[number])
+        local = range(rows.start + self._shifts[number], rows.stop + self._shifts[number])
         parts = [self._read_column(name, column, local, rows, box) for column in opened.columns(name) or []]
         if not spec.stacked:
             return parts[0]
@@ -140,6 +141,9 @@ class Series:
         tile = [] if spec.map else spec.tile
         values = column.read(local, self._region(name, box) if tile else ())
         rows = rows[:1] if column.axis is None else rows
+        if column.variable.is_absent and spec.pad and not spec.map:
+            shape = self._layout.fields[name].shape
+            values = np.empty((1, 0, *shape[bool(spec.window) + 1 : len(shape) - spec.stacked]), dtype)
         if isinstance(values, Ragged):
             data, mask = blocks.settle(values.values, spec, dtype)
             ragged, mask = Ragged(data, values.counts), blocks.rows_with(mask, values.counts)

@@ -67,6 +67,7 @@ class _Tally:
     samples: int = 0
     dropped: int = 0
     cut: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)
 
 
 def write_shard(design: Design, pieces: list[Piece], stem: Path) -> dict[str, Any]:
@@ -123,6 +124,7 @@ class _Writer:
             self.tallies.append(tally := _Tally({name: self._no_moments(name) for name in self._normalized}))
             for kept in sampler.kept(piece, list(self._design.forms)):
                 tally.dropped += kept.dropped
+                tally.reasons.update(kept.reasons)
                 if not len(kept.origins):
                     continue
                 tally.samples += len(kept.origins)

@@ -1,4 +1,4 @@
-"""A first look at each input: how many rows it has, and the shapes and types of its sources."""
+"""A first look at each input: how many rows it has, the shapes and types of its sources, and how they are aligned."""
 
 import os
 import stat
@@ -9,10 +9,14 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import xxhash
 
+from hpcdl.data.convert.alignment import Aligner, Finding
 from hpcdl.data.convert.columns import Column, Lacking, OpenInput
+from hpcdl.data.convert.description import Description
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.recipe import Recipe, digest
+from hpcdl.data.convert.times import CompanionTime, compare_companions, time_of_rows
+from hpcdl.data.convert.views import Adjustment
 from hpcdl.data.readers import blame
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import walk
@@ -28,8 +32,8 @@ class Form(TypedDict):
     dtype: str
     one_mesh: NotRequired[bool]
     """Set where a list of sources gives the coordinates of one mesh, and so adds no axis."""
-    meanings: NotRequired[list[tuple[list[str], str]]]
-    """For each source, the names of its axes, and its units."""
+    absent: NotRequired[bool]
+    """Set where the file has no rows of a source and so leaves it out. Its shape and type are then a guess."""
 
 
 class Survey(TypedDict):
@@ -40,6 +44,16 @@ class Survey(TypedDict):
     notes: list[dict[str, Any]]
     linked: dict[str, str]
     """The files that the input points to, with their fingerprints."""
+    adjustments: dict[str, Adjustment]
+    findings: list[Finding]
+    reference: dict[str, dict[str, Any]]
+    """The descriptions of the sources that the reference lacked."""
+    points: dict[str, list[dict[str, Any]]]
+    """The coordinates of the sources whose points are not the reference's."""
+    times: dict[str, Any] | None
+    companions: dict[str, CompanionTime]
+    absent: list[str]
+    """The sources that the input leaves out because it has no rows of them."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,13 @@ class Surveyed:
     identity: str
     rows: int
     notes: list[dict[str, Any]]
+    adjustments: dict[str, Adjustment]
+    number: int
+    """The input's place in the dataset's `files`."""
+    skipped: int = 0
+    """The rows of the input before those that are used here."""
+    breaks: tuple[int, ...] = ()
+    """The rows that follow a gap in time."""
 
 
 def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str) -> list[str]:
@@ -84,29 +105,29 @@ def _fingerprint(path: Path) -> str:
         return digest(status.st_size, status.st_mtime_ns, status.st_ino, spots.hexdigest())
 
 
-def survey(inputs: list[Input], recipe: Recipe) -> list[Survey]:
-    return [_survey(each, recipe) for each in inputs]
+def survey(inputs: list[Input], recipe: Recipe, reference: dict[str, Description]) -> list[Survey]:
+    return [_survey(each, recipe, Aligner(reference)) for each in inputs]
 
 
-def _survey(given: Input, recipe: Recipe) -> Survey:
-    result: Survey = {"rows": 1, "forms": {}, "lacking": {}, "notes": [{} for _ in given.paths], "linked": {}}
-    rows: dict[int, str] = {}
-    with OpenInput(given, recipe, result["notes"]) as opened:
-        for name, spec in recipe.fields.items():
+def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
+    forms: dict[str, Form] = {}
+    lacking, rows, notes = dict[str, str](), dict[int, str](), [dict[str, Any]() for _ in given.paths]
+    with OpenInput(given, recipe, notes, aligner) as opened:
+        for name, spec in sorted(recipe.fields.items(), key=lambda item: bool(item[1].files)):
             try:
                 if not spec.source or not (columns := opened.columns(name)):
                     continue
                 if spec.grid:
                     found = Particles(opened, name, spec, spec.grid)
-                    result["forms"][name] = {"shape": [*found.shape], "dtype": "float64", "one_mesh": not found.stacked}
+                    forms[name] = {"shape": [*found.shape], "dtype": "float64", "one_mesh": not found.stacked}
                     continue
             except Lacking as error:
                 if name not in recipe.optional:
                     raise HpcdlError(f"field '{name}': {error}") from None
-                result["lacking"][name] = str(error)
+                lacking[name] = str(error)
                 continue
             with blame(f"{given.name}: field '{name}'"):
-                result["forms"][name] = _form(spec, columns)
+                forms[name] = _form(spec, columns)
             for source, column in zip(spec.sources, columns, strict=True):
                 if column.rows is not None:
                     rows.setdefault(column.rows, source.text)
@@ -117,7 +138,22 @@ def _survey(given: Input, recipe: Recipe) -> Survey:
             f"{given.name}: fields differ in their number of samples: {counts}; "
             "check 'axis', or give 'per: file' to a field that describes the whole file"
         )
-    return {**result, "rows": next(iter(rows), 1), "linked": {str(path): _fingerprint(path) for path in sorted(linked)}}
+    described = {key: each for key, (_, each) in aligner.described.items()}
+    times = time_of_rows(aligner.described.values(), count := next(iter(rows), 1))
+    return {
+        "rows": count,
+        "forms": forms,
+        "lacking": lacking,
+        "notes": notes,
+        "linked": {str(path): _fingerprint(path) for path in sorted(linked)},
+        "adjustments": aligner.adjustments,
+        "findings": aligner.findings,
+        "reference": {key: each.dump() for key, each in described.items() if key not in aligner.reference},
+        "points": {key: described[key].dump()["chosen"] for key in sorted(aligner.elsewhere)},
+        "times": times.dump() if times else None,
+        "companions": compare_companions(list(aligner.described.values())),
+        "absent": sorted(opened.absent),
+    }
 
 
 def _form(spec: FieldSpec, columns: list[Column]) -> Form:
@@ -136,5 +172,5 @@ def _form(spec: FieldSpec, columns: list[Column]) -> Form:
     return {
         "shape": [*shapes[0], *[len(columns)] * spec.stacked],
         "dtype": np.result_type(*dtypes).str,
-        "meanings": [(column.dims, column.variable.units) for column in columns],
+        "absent": all(column.variable.is_absent for column in columns),
     }

@@ -1,14 +1,87 @@
-"""Variables made from variables, without reading them: a slice of one, and several laid end to end."""
+"""Variables made from variables, without reading them: sliced, reordered, converted, or laid end to end."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from hpcdl.data.readers.base import TEXT, Ragged, Region, Variable
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import Index
+
+
+class Adjustment(TypedDict, total=False):
+    """What is done to a variable so that it matches the reference, in this order."""
+
+    dims: list[str]
+    """The reference's names for its dimensions."""
+    transpose: list[int]
+    linear: list[list[float]]
+    """The factor, offset and divisor that convert its units: one set, or one for each column."""
+    dtype: str
+    take: dict[str, list[int]]
+    """By axis, the indices that are read in place of the slice's."""
+
+
+def adjusted(variable: Variable, adjustment: Adjustment, index: Index = ()) -> Variable:
+    """Also applies the source's slice."""
+    if "dims" in adjustment:
+        variable = replace(variable, dims=tuple(adjustment["dims"]))
+    if "transpose" in adjustment:
+        variable = _transposed(variable, adjustment["transpose"])
+    if "linear" in adjustment:
+        variable = _converted(variable, np.array(adjustment["linear"]).T, np.dtype(adjustment["dtype"]))
+    for key, places in adjustment.get("take", {}).items():
+        parts, axis = full_index(index, variable), int(key)
+        parts[axis] = 0 if isinstance(parts[axis], int) else slice(None)
+        variable, index = _taken(variable, axis, np.array(places)), tuple(parts)
+    return sliced(variable, index)
+
+
+def _transposed(variable: Variable, order: list[int]) -> Variable:
+    def read(region: Region) -> Any:
+        return variable.read(tuple(region[order.index(axis)] for axis in range(len(order)))).transpose(order)
+
+    def arranged(each: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(each[axis] for axis in order) if each else ()
+
+    coordinates = tuple(replace(each, axes=tuple(map(order.index, each.axes))) for each in variable.coordinates)
+    shape, dims, chunks = arranged(variable.shape), arranged(variable.dims), arranged(variable.chunks)
+    return replace(variable, shape=shape, dims=dims, chunks=chunks, coordinates=coordinates, read=read)
+
+
+def _converted(variable: Variable, linear: np.ndarray, dtype: np.dtype) -> Variable:
+    def convert(values: np.ndarray, region: Region) -> np.ndarray:
+        factor, offset, divisor = linear[:, region[-1]] if linear.shape[1] > 1 else linear[:, 0]
+        with np.errstate(over="ignore"):
+            return np.asarray((np.ma.filled(values.astype(np.float64), np.nan) * factor + offset) / divisor, dtype)
+
+    def read(region: Region) -> Any:
+        block = variable.read(region)
+        return replace(block, values=convert(block.values, ())) if isinstance(block, Ragged) else convert(block, region)
+
+    return replace(variable, dtype=dtype, read=read)
+
+
+def _taken(variable: Variable, axis: int, places: np.ndarray) -> Variable:
+    is_table = any(each.role == "column" and each.axes == (axis,) for each in variable.coordinates)
+
+    def read(region: Region) -> Any:
+        def between(low: int, high: int) -> Any:
+            return variable.read((*region[:axis], slice(low, high + 1), *region[axis + 1 :]))
+
+        wanted = places[region[axis]]
+        if is_table:  # the columns in between may hold text
+            return _join([between(at, at) for at in wanted.tolist()], axis, variable.dtype)
+        low = int(wanted.min())
+        block = between(low, int(wanted.max()))
+        if isinstance(block, Ragged):
+            return Ragged.of([block[at : at + 1].values for at in (wanted - low).tolist()])
+        is_reversed = bool((np.diff(wanted) == -1).all())
+        return np.flip(block, axis) if is_reversed else block.take(wanted - low, axis)
+
+    return replace(variable, shape=(*variable.shape[:axis], len(places), *variable.shape[axis + 1 :]), read=read)
 
 
 def full_index(index: Index, variable: Variable) -> list[int | slice]:
@@ -43,16 +116,12 @@ def sliced(variable: Variable, index: Index) -> Variable:
 
     shape = tuple(len(along) for along in chosen if isinstance(along, range))
     dims = tuple(name for name, along in zip(variable.dims, chosen, strict=False) if isinstance(along, range))
-    return replace(variable, shape=shape, dims=dims, read=read)
-
-
-def disagreement(dims: Sequence[str], units: str, other_dims: Sequence[str], other_units: str) -> str:
-    """Why the numbers of two variables mean different things, even if their shapes and types fit."""
-    if all(dims) and list(dims) != list(other_dims) and sorted(dims) == sorted(other_dims):
-        return f"the axes ({', '.join(dims)}) in one and ({', '.join(other_dims)}) in the other"
-    if units != other_units and any(each.startswith(("datetime64", "timedelta64")) for each in (units, other_units)):
-        return f"{units or 'plain numbers'} in one and {other_units or 'plain numbers'} in the other"
-    return ""
+    chunks = tuple(
+        -(-size // abs(along.step))
+        for size, along in zip(variable.chunks, chosen, strict=False)
+        if isinstance(along, range)
+    )
+    return replace(variable, shape=shape, dims=dims, chunks=chunks, read=read)
 
 
 def concatenated(parts: Sequence[Variable], axis: int) -> Variable:
@@ -62,8 +131,6 @@ def concatenated(parts: Sequence[Variable], axis: int) -> Variable:
             raise HpcdlError(f"parts with the shapes {first.shape} and {part.shape} cannot be joined on axis {axis}")
         if (part.dtype == TEXT, part.jagged, len(part.shape)) != (first.dtype == TEXT, first.jagged, len(first.shape)):
             raise HpcdlError("it has different types in different parts")
-        if problem := disagreement(first.dims, first.units, part.dims, part.units):
-            raise HpcdlError(f"two parts do not fit together: it has {problem}")
     dtype = np.result_type(*(part.dtype for part in parts))
 
     def read(region: Region) -> Any:

@@ -37,6 +37,21 @@ class Ragged:
 
 
 @dataclass(frozen=True)
+class Coordinate:
+    """What the points along some axes of a variable are: latitudes, times, or the names of columns."""
+
+    name: str
+    axes: tuple[int, ...]
+    values: np.ndarray
+    units: str = ""
+    calendar: str = ""
+    role: str = ""
+    """'time', 'latitude', 'longitude', 'level' or 'column', however the file names it; or else its name."""
+    is_dimension: bool = False
+    """Whether it is the dimension's own coordinate, and not a further one."""
+
+
+@dataclass(frozen=True)
 class Variable:
     """A missing value is read as NaN, as empty text, or as a masked integer."""
 
@@ -47,6 +62,19 @@ class Variable:
     units: str = ""
     jagged: tuple[int, ...] | None = None
     """For a list of rows that differ in length, and are read as `Ragged`: the shape of one item of a row."""
+    scales: tuple[str, ...] = ()
+    """For each axis, the path of the HDF5 dimension scale that is attached to it, if any."""
+    coordinates: tuple[Coordinate, ...] = ()
+    """With `calendar` and `is_difference`, they are only there after `with_coordinates`."""
+    calendar: str = ""
+    is_difference: bool = False
+    """A difference of 1 K is one of 1 degC."""
+    column_units: tuple[str, ...] = ()
+    """Where they differ along the last axis, as between the columns of a table."""
+    chunks: tuple[int, ...] = ()
+    """The shape of the blocks that can only be read whole, if it is stored so."""
+    is_absent: bool = False
+    """The file leaves it out because it has no rows of it, so its type and further axes are not known."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +103,10 @@ class Reader(ABC):
     @abstractmethod
     def variable(self, name: str) -> Variable | None: ...
 
+    def coordinate(self, name: str) -> Variable | None:
+        """A variable that is read to describe the axes of another."""
+        return self.variable(name)
+
     def attributes(self, name: str) -> Mapping[str, Any] | None:
         """Those of a variable or group, or of the file itself if `name` is empty."""
         return None
@@ -83,7 +115,7 @@ class Reader(ABC):
         return []
 
     def has_none_of(self, name: str) -> bool:
-        """Whether this part of a larger file leaves the variable out because it has no rows of it."""
+        """Whether this file, or part of one, leaves the variable out because it has no rows of it."""
         return False
 
     def close(self) -> None:

@@ -57,6 +57,17 @@ def particle_type(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def no_particles(name: str) -> Variable:
+    """What stands for a block of a type of which the header says that there are none."""
+    width = next((width for known, _, width in _BLOCKS.values() if name.endswith(f"/{known}")), 1)
+    empty = np.empty((0, width)[: 1 + (width > 1)], np.float32)
+    return Variable(empty.shape, empty.dtype, empty.__getitem__, is_absent=True)
+
+
+def is_standard_block(name: str) -> bool:
+    return any(name.endswith(f"/{known}") for known, _, _ in _BLOCKS.values())
+
+
 def equal_masses(mass: float, count: int) -> Variable:
     """A snapshot leaves out the masses of a type whose particles all weigh the same, and puts that in its header."""
     masses = np.broadcast_to(np.float64(mass), count)

@@ -116,6 +116,7 @@ class Hdf5(Reader):
             variable = self._mask_unwritten(item, variable)
         units = item.attrs.get("units", item.attrs.get("unit", ""))
         variable = replace(variable, dims=dims, units=as_text(units[0] if np.ndim(units) and len(units) else units))
+        variable = replace(variable, scales=tuple(_scale_path(item, axis) for axis in range(len(dims))))
         if self._is_netcdf:
             return cf.decoded(variable, item.attrs, cf.DEFAULT_FILLS.get(variable.dtype.name))
         # Early NetCDF-4 files carry no mark of their own, but their variables have dimensions.
@@ -242,6 +243,10 @@ def _is_bare_dimension(dataset: h5py.Dataset) -> bool:
 
 def _has_dimensions(dataset: h5py.Dataset) -> bool:
     return any(key in dataset.attrs for key in ("DIMENSION_LIST", "DIMENSION_LABELS")) or dataset.is_scale
+
+
+def _scale_path(dataset: h5py.Dataset, axis: int) -> str:
+    return "" if dataset.is_scale or not len(dataset.dims[axis]) else str(dataset.dims[axis][0].name)
 
 
 def _dimension_name(dataset: h5py.Dataset, axis: int) -> str:

@@ -5,14 +5,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hpcdl.data.readers.base import TEXT, Options, Reader, Region, Variable
+from hpcdl.data.readers.base import TEXT, Coordinate, Options, Reader, Region, Variable
 from hpcdl.data.readers.cells import Spelling, decimal_marks, looks_numeric
 from hpcdl.data.readers.dialect import Dialect, Row, data_rows, sniff, split_lines
 from hpcdl.errors import HpcdlError, suggest
@@ -52,7 +52,9 @@ class Text(Reader):
     def variable(self, name: str) -> Variable | None:
         names, rows = self._dialect.names, self._notes["rows"]
         if name == ALL_COLUMNS and name not in names:
-            return Variable((rows, len(names)), np.dtype(np.float64), self._read_many)
+            header = Coordinate("column", (1,), np.array(names), role="column", is_dimension=True)
+            many = Variable((rows, len(names)), np.dtype(np.float64), self._read_many, coordinates=(header,))
+            return replace(many, column_units=tuple(self._dialect.units or [""] * len(names)))
         if names.count(name) != 1:
             if name in names:
                 raise HpcdlError(f"{names.count(name)} columns have this name")

@@ -55,6 +55,13 @@ class Zarr(Reader):
         return None if (node := self._node(name)) is None else dict(node.attrs)
 
     def variable(self, name: str) -> Variable | None:
+        return self._variable(name, is_coordinate=False)
+
+    def coordinate(self, name: str) -> Variable | None:
+        """A coordinate of 0 is a point like any other, even where 0 is the fill value and its chunk is left out."""
+        return self._variable(name, is_coordinate=True)
+
+    def _variable(self, name: str, *, is_coordinate: bool) -> Variable | None:
         path = name
         while path and (array := self._node(path)) is None:
             path = path.rpartition("/")[0]
@@ -66,9 +73,9 @@ class Zarr(Reader):
         dims = attributes.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None) or ()
         units = variable.units or str(attributes.get("units", ""))
         variable = replace(variable, dims=tuple(dim or "" for dim in dims), units=units)
-        fill = _missing_marker(array, attributes) if dims else None
+        fill = _missing_marker(array, attributes) if dims and not is_coordinate else None
         absent_is_missing = array.fill_value != array.fill_value or (fill is not None and fill == array.fill_value)
-        if not (self._options.sparse or absent_is_missing):
+        if not (self._options.sparse or absent_is_missing or is_coordinate):
             self._check_chunks(path, array)
         # Named dimensions mark a store that follows NetCDF's conventions.
         return cf.decoded(variable, attributes | ({} if fill is None else {"_FillValue": fill})) if dims else variable

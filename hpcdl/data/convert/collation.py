@@ -1,0 +1,78 @@
+"""Surveys all inputs against one reference: the dataset of `like`, or else the first file that has each source."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hpcdl.data.convert.description import Description
+from hpcdl.data.convert.inputs import Input
+from hpcdl.data.convert.recipe import Recipe, digest
+from hpcdl.data.convert.survey import Survey, Surveyed
+from hpcdl.data.convert.timeline import Timeline, arrange
+from hpcdl.data.convert.times import Times, check_companions
+from hpcdl.spec.convert import ConvertSpec
+
+SurveySome = Callable[[list[int], dict[str, Description]], list[Survey]]
+"""Surveys the inputs with these numbers against a reference."""
+
+
+@dataclass(frozen=True)
+class Collation:
+    """The inputs and their surveys, in the order of the dataset's `files`."""
+
+    files: list[Surveyed]
+    surveys: list[Survey]
+    reference: dict[str, Description]
+    timeline: Timeline
+
+
+def collate(
+    spec: ConvertSpec,
+    recipe: Recipe,
+    inputs: Sequence[tuple[Input, str]],
+    like: Mapping[str, Description],
+    survey: SurveySome,
+) -> Collation:
+    """`inputs` come with their identities."""
+    order, given = list(range(len(inputs))), [each for each, _ in inputs]
+    reference, surveys = _survey_all(order, given, like, survey)
+    files, timeline = _arranged(spec, recipe, inputs, surveys)
+    # The first file of a series is its earliest, so that the names of the files change nothing.
+    used = list(dict.fromkeys(each.number for each in timeline.inputs))
+    order = used + sorted(set(order) - set(used))
+    if order[0] != 0:
+        reference, surveys = _survey_all(order, given, like, survey)
+        files, timeline = _arranged(spec, recipe, inputs, surveys)
+    places = {number: place for place, number in enumerate(order)}
+    timeline.inputs = [replace(each, number=places[each.number]) for each in timeline.inputs]
+    if spec.times != "ignore":
+        timeline.warnings += check_companions(given, [surveys[at]["companions"] for at in range(len(given))])
+    return Collation([files[at] for at in order], [surveys[at] for at in order], reference, timeline)
+
+
+def _survey_all(
+    order: list[int], inputs: Sequence[Input], like: Mapping[str, Description], survey: SurveySome
+) -> tuple[dict[str, Description], dict[int, Survey]]:
+    reference, surveys, todo = dict(like), dict[int, Survey](), order
+    while todo:
+        leader, *others = todo
+        [surveys[leader]] = survey([leader], reference)
+        for key, record in surveys[leader]["reference"].items():
+            reference[key] = replace(Description.load(record), file=inputs[leader].file_of(key.partition("/")[0]))
+        surveys |= zip(others, survey(others, reference) if others else [], strict=True)
+        # These have a source that the leader lacks, so one of them becomes the reference for it.
+        todo = [at for at in others if surveys[at]["reference"]]
+    return reference, surveys
+
+
+def _arranged(
+    spec: ConvertSpec, recipe: Recipe, inputs: Sequence[tuple[Input, str]], surveys: Mapping[int, Survey]
+) -> tuple[list[Surveyed], Timeline]:
+    files = []
+    for number, (given, identity) in enumerate(inputs):
+        found = surveys[number]
+        # A file that is read as it is keeps the identity, and so the shards, that it had before files were aligned.
+        identity = digest(identity, list(found["linked"].values()), *filter(None, [found["adjustments"]]))
+        files.append(Surveyed(given, identity, found["rows"], found["notes"], found["adjustments"], number))
+    times = [Times.load(record) if (record := surveys[each.number]["times"]) else None for each in files]
+    reaches = any(each.shift or (each.window or 1) > 1 for each in recipe.fields.values())
+    return files, arrange(spec, files, times, reaches)

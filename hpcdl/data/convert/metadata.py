@@ -1,0 +1,140 @@
+"""Keeps dimensions, coordinates, units and times in a dataset, and reads the reference back for `like`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hpcdl.data.convert.description import Description, load_coordinate
+from hpcdl.data.convert.layout import Layout
+from hpcdl.data.convert.recipe import Recipe
+from hpcdl.data.convert.survey import Survey
+from hpcdl.data.convert.times import Times
+from hpcdl.data.coordinates import COORDINATES, read_arrays
+from hpcdl.data.manifest import Manifest, StoredCoordinate, describe_file
+from hpcdl.data.readers.base import Coordinate
+from hpcdl.errors import HpcdlError
+from hpcdl.store.atomic import replacing
+
+
+def reference_of(folder: Path, manifest: Manifest) -> dict[str, Description]:
+    """Empty for a dataset from before coordinates were kept."""
+    arrays = read_arrays(folder, manifest)
+    stored = manifest["recipe"].get("reference", {})
+    loaded = {key: Description.load(each, arrays.__getitem__) for key, each in stored.items()}
+    return {key: replace(each, file="the dataset of 'like'") for key, each in loaded.items()}
+
+
+@dataclass(frozen=True)
+class Metadata:
+    reference: Mapping[str, Description]
+    surveys: Sequence[Survey]
+    """In the order of the manifest's files."""
+
+    def write(self, out: Path, manifest: Manifest, recipe: Recipe, layout: Layout) -> None:
+        """Adds to the manifest, and writes the arrays that it then refers to."""
+        arrays: dict[str, np.ndarray] = {}
+
+        def keep(array: np.ndarray) -> str:
+            key = xxhash.xxh3_64_hexdigest(repr((array.dtype.str, array.shape)).encode() + array.tobytes())
+            arrays.setdefault(key, np.array(array, order="C"))
+            return key
+
+        used = {key: each for key, each in sorted(self.reference.items()) if key.partition("/")[0] in recipe.fields}
+        manifest["recipe"]["reference"] = {key: replace(each, file="").dump(keep) for key, each in used.items()}
+        for name, stored in manifest["fields"].items():
+            if not (axes := self._axes(name, recipe, layout)):
+                continue
+            described = self.reference[axes.key]
+            if any(axes.dims):
+                stored["dims"] = axes.dims
+            if any(axes.units):
+                stored["units"] = axes.units[0] if len(set(axes.units)) == 1 else axes.units
+            own = {
+                str(at): each["points"][axes.key] for at, each in enumerate(self.surveys) if axes.key in each["points"]
+            }
+            if coordinates := axes.place(described.chosen, keep):
+                stored["coordinates"] = coordinates
+            if own:
+                stored["own_coordinates"] = {
+                    at: axes.place([*map(load_coordinate, some)], keep) for at, some in own.items()
+                }
+            if axes.tiles and (coordinates or own):
+                stored["tiles"] = axes.tiles
+        if time := self._times(arrays):
+            manifest["time"] = {
+                "name": time.name,
+                "units": time.units,
+                "calendar": time.calendar,
+                "tiles": layout.tiles,
+            }
+        if arrays:
+            with replacing(out / COORDINATES) as temporary, open(temporary, "wb") as file:
+                np.savez(file, **arrays)  # type: ignore[arg-type]
+            manifest["coordinates"] = describe_file(out / COORDINATES, COORDINATES)
+
+    def _axes(self, name: str, recipe: Recipe, layout: Layout) -> "_FieldAxes | None":
+        """None where a `map` or a grid has made something else of the source."""
+        spec = recipe.fields[name]
+        if spec.map or spec.grid:
+            return None
+        if spec.from_:
+            parents = [self._axes(other, recipe, layout) for other in spec.from_]
+            if not (axes := parents[0]):
+                return None
+            units = [each.units[0] if each and len(set(each.units)) == 1 else "" for each in parents]
+        else:
+            texts = [source.text for source in spec.sources]
+            sources = [self.reference.get(f"{name}/{texts.index(text)}") for text in texts]
+            if not (first := sources[0]):
+                return None
+            kept = [axis for axis in first.kept if axis != first.axis]
+            dims = [first.dims[axis] or ("column" if first.roles[axis] == "column" else "") for axis in kept]
+            dims += [""] * (len(layout.fields[name].shape) - len(kept) - spec.stacked - bool(spec.window))
+            axes = _FieldAxes(f"{name}/0", dims, {axis: at for at, axis in enumerate(kept)}, first.units, [])
+            units = [each.units[0] if each else "" for each in sources]
+        if spec.stacked:
+            axes = replace(axes, dims=[*axes.dims, "channel"], units=units)
+        if spec.tile:
+            axes = replace(axes, tiles=[*layout.fields[name].counts])
+        if spec.window:
+            places = {axis: at + 1 for axis, at in axes.places.items()}
+            axes = replace(axes, dims=["window", *axes.dims], places=places, tiles=axes.tiles and [1, *axes.tiles])
+        return axes
+
+    def _times(self, arrays: dict[str, np.ndarray]) -> Times | None:
+        """Keeps the time of every row of every file, in the units of the first. Returns that one."""
+        times = [Times.load(each["times"]) if each["times"] else None for each in self.surveys]
+        if not (first := next(filter(None, times), None)):
+            return None
+        parts = []
+        for each in times:
+            try:
+                parts.append(each.like(first).values if each else np.empty(0))
+            except HpcdlError:
+                parts.append(np.empty(0))
+        arrays["time"], arrays["time_starts"] = np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+        return first
+
+
+@dataclass(frozen=True)
+class _FieldAxes:
+    """How the axes of a stored sample come from those of a source."""
+
+    key: str
+    dims: list[str]
+    places: dict[int, int]
+    """From an axis of the source to one of the sample."""
+    units: list[str]
+    tiles: list[int]
+
+    def place(self, coordinates: Sequence[Coordinate], keep: Any) -> dict[str, StoredCoordinate]:
+        placed: dict[str, StoredCoordinate] = {}
+        for each in coordinates:
+            removed = tuple(at for at, axis in enumerate(each.axes) if axis not in self.places)
+            axes = [self.places[axis] for axis in each.axes if axis in self.places]
+            placed[each.name] = {"axes": axes, "units": each.units, "array": keep(each.values.squeeze(removed))}
+        return placed

@@ -1,0 +1,175 @@
+"""Puts the rows of a series in time order, settles overlaps, and finds the gaps that no sample may span."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hpcdl.data.convert.recipe import digest
+from hpcdl.data.convert.survey import Surveyed
+from hpcdl.data.convert.times import Times, time_tolerance
+from hpcdl.data.convert.units import IncompatibleUnits, UnknownUnits, is_date
+from hpcdl.errors import HpcdlError
+from hpcdl.spec.convert import ConvertSpec
+
+# Calendar months differ by a tenth, and thirds of a month by a fifth.
+_UNEVENNESS = 0.25
+_IGNORE = "'times: ignore' takes the rows as they come"
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Rows that follow each other in a file and in time."""
+
+    file: Surveyed
+    start: int
+    times: np.ndarray
+
+    def between(self, low: float, high: float) -> list["_Run"]:
+        """The part after `low` and before `high`, if there is one."""
+        first, stop = int(np.searchsorted(self.times, low, "right")), int(np.searchsorted(self.times, high))
+        return [_Run(self.file, self.start + first, self.times[first:stop])] if first < stop else []
+
+
+@dataclass
+class Timeline:
+    """The inputs as they are converted. With `join`, a file may be cut short, or come in several stretches."""
+
+    inputs: list[Surveyed] = field(default_factory=list)
+    reordered: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    repeated_rows: int = 0
+
+
+def arrange(spec: ConvertSpec, inputs: Sequence[Surveyed], times: Sequence[Times | None], reaches: bool) -> Timeline:
+    """`reaches` is whether a sample takes more than one row."""
+    if spec.times == "ignore" or not (spec.join or reaches):
+        return Timeline(list(inputs))
+    timeline = Timeline()
+    for _, group in itertools.groupby(range(len(inputs)), lambda at: inputs[at].input.split if spec.join else at):
+        series = [(inputs[at], times[at]) for at in group]
+        filled = [(file, each) for file, each in series if file.rows]
+        if not (common := _in_common_units(spec, filled, timeline)):
+            timeline.inputs += [file for file, _ in series]
+            continue
+        runs = [_Run(file, 0, each.values) for (file, _), each in zip(filled, common, strict=True)]
+        runs = _in_order(spec, runs, common, timeline) if spec.join else runs
+        breaks = _breaks(runs, common[0], timeline) if reaches else np.empty(0, int)
+        for run, start in zip(runs, itertools.accumulate((len(run.times) for run in runs), initial=0), strict=False):
+            own = breaks[np.searchsorted(breaks, start) : np.searchsorted(breaks, start + len(run.times))] - start
+            is_whole = len(run.times) == run.file.rows
+            identity = run.file.identity if is_whole else digest(run.file.identity, run.start, len(run.times))
+            parts = {"skipped": run.start, "rows": len(run.times), "breaks": tuple(own.tolist())}
+            timeline.inputs.append(replace(run.file, identity=identity, **parts))  # type: ignore[arg-type]
+    return timeline
+
+
+def _in_common_units(
+    spec: ConvertSpec, series: list[tuple[Surveyed, Times | None]], timeline: Timeline
+) -> list[Times] | None:
+    """None if the times do not tell the order of the rows."""
+    timed = [(file, each) for file, each in series if each]
+    if not timed:
+        return None
+    (leader, first), common, problem = timed[0], [], ""
+    for file, each in series:
+        try:
+            if each is None:
+                problem = f"{file.input.name} has no time, though {leader.input.name} has"
+            elif not np.isfinite(each.values).all():
+                problem = f"{each.name} has missing values in {file.input.name}"
+            else:
+                common.append(each.like(first))
+        except (UnknownUnits, IncompatibleUnits) as error:
+            problem = f"{first.name} in {file.input.name} cannot be compared with that in {leader.input.name}: {error}"
+            if isinstance(error, IncompatibleUnits) and each and is_date(each.units) and is_date(first.units):
+                raise HpcdlError(f"{problem}; {_IGNORE}") from None
+    if problem := problem or _says_nothing(spec, [each for _, each in timed], common):
+        timeline.warnings.append(f"{problem}, so the order of the rows was not checked")
+        return None
+    return common
+
+
+def _says_nothing(spec: ConvertSpec, given: list[Times], common: list[Times]) -> str:
+    first = common[0]
+    if any(len(each.values) > 1 and not np.ptp(each.values) for each in common) and not spec.overlap:
+        return f"{first.name} stays the same from row to row"
+    starts_again = len(common) > 1 and all(each.values[0] == first.values[0] for each in common)
+    is_count = not is_date(first.units) or all(each.values[0] in (0, 1) for each in given)
+    if starts_again and is_count and not spec.overlap:
+        return f"{first.name} starts at {first.values[0]:g} in every file"
+    return ""
+
+
+def _in_order(spec: ConvertSpec, files: list[_Run], common: list[Times], timeline: Timeline) -> list[_Run]:
+    runs = []
+    for file in files:
+        edges = [0, *(np.flatnonzero(np.diff(file.times) <= 0) + 1).tolist(), len(file.times)]
+        runs += [_Run(file.file, start, file.times[start:stop]) for start, stop in itertools.pairwise(edges)]
+    ordered = sorted(runs, key=lambda run: run.times[0])
+    if moved := next((new for old, new in zip(runs, ordered, strict=True) if old is not new), None):
+        what = "files" if len(runs) == len(files) else "rows"
+        timeline.reordered.append(f"the {what} by {common[0].name} ({moved.file.input.name} comes earlier)")
+    slack, kept = time_tolerance(common), list[_Run]()
+    for run in ordered:
+        low, high = run.times[0] - slack, run.times[-1] + slack
+        touched = []
+        while kept and kept[-1].times[-1] >= low:
+            touched.insert(0, kept.pop())
+        if not touched:
+            kept.append(run)
+        elif spec.overlap == "first":
+            kept += [*touched, *run.between(touched[-1].times[-1] + slack, np.inf)]
+        elif spec.overlap == "last":
+            kept += [part for each in touched for part in each.between(-np.inf, low)]
+            kept += [run, *(part for each in touched for part in each.between(high, np.inf))]
+        else:
+            names = dict.fromkeys([touched[0].file.input.name, run.file.input.name])
+            raise HpcdlError(
+                f"{common[0].name} {'overlaps in' if len(names) > 1 else 'repeats in'} {' and '.join(names)}: it goes "
+                f"back from {common[0].format(touched[0].times[-1])} to {common[0].format(run.times[0])}; "
+                f"'overlap: first' or 'overlap: last' says whose rows to keep, and {_IGNORE}"
+            )
+    timeline.repeated_rows += sum(len(run.times) for run in runs) - sum(len(run.times) for run in kept)
+    return kept
+
+
+def _breaks(runs: list[_Run], unit: Times, timeline: Timeline) -> np.ndarray:
+    """The rows of the series that do not come one regular step after the row before."""
+    times = np.concatenate([run.times for run in runs]).astype(np.float64)
+    steps, name = np.diff(times), runs[0].file.input.name
+    if not len(steps):
+        return np.empty(0, int)
+    if 2 * (steps < 0).sum() > len(steps):
+        timeline.warnings.append(f"{unit.name} runs backwards in {name}, so a shift looks into the past")
+        steps = -steps
+    if not (step := _regular_step(steps)):
+        timeline.warnings.append(
+            f"the steps of {unit.name} are uneven in {name}{' and the files joined to it' * (len(runs) > 1)}, "
+            "so windows and shifts span different lengths of time"
+        )
+        return np.empty(0, int)
+    breaks = np.flatnonzero(np.abs(steps - step) > _UNEVENNESS * step) + 1
+    if len(breaks):
+        ends, at = np.cumsum([len(run.times) for run in runs]), breaks[0]
+        names = dict.fromkeys(runs[np.searchsorted(ends, row, "right")].file.input.name for row in (at - 1, at))
+        timeline.gaps.append(f"from {unit.format(times[at - 1])} to {unit.format(times[at])} in {' and '.join(names)}")
+    return breaks
+
+
+def _regular_step(steps: np.ndarray) -> float | None:
+    """The shortest step that is common, if most steps are like it or all are multiples of it."""
+    forward = np.sort(steps[steps > 0])
+    counts = np.searchsorted(forward, forward * (1 + _UNEVENNESS), "right") - np.arange(len(forward))
+    for share in (0.25, 0.5):
+        if not (common := np.flatnonzero(counts >= share * len(forward))).size:
+            break
+        step = float(forward[common[0] + counts[common[0]] // 2])
+        ratios = forward / step
+        if (np.abs(ratios - 1) <= _UNEVENNESS).mean() >= 0.5:
+            return step
+        if (np.abs(ratios - np.maximum(1, ratios.round())) <= 0.1).all():
+            return step
+    return None

@@ -1,0 +1,146 @@
+"""The times of an input's rows, and whether its companions have the same."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+import numpy as np
+
+from hpcdl.data.convert.alignment import Subject
+from hpcdl.data.convert.description import Description, decode, encode
+from hpcdl.data.convert.inputs import Input
+from hpcdl.data.convert.units import IncompatibleUnits, UnknownUnits, calendar_name, conversion, format_time, is_date
+from hpcdl.data.readers.base import Coordinate
+from hpcdl.errors import HpcdlError
+
+
+@dataclass(frozen=True)
+class Times:
+    name: str
+    values: np.ndarray
+    units: str
+    calendar: str
+    rounding: float
+    """How far the type that they were stored in may have moved them."""
+
+    @classmethod
+    def of(cls, coordinate: Coordinate) -> "Times":
+        values = coordinate.values.ravel()
+        precision = np.finfo(values.dtype).eps if values.dtype.kind == "f" else 0
+        rounding = float(max(precision, 1e-14) * np.abs(np.nan_to_num(values)).max(initial=0))
+        calendar = calendar_name(coordinate.calendar) if is_date(coordinate.units) else ""
+        return cls(coordinate.name, values.astype(np.float64), coordinate.units, calendar, rounding)
+
+    def like(self, other: "Times") -> "Times":
+        """In the units of the other. Raises UnknownUnits or IncompatibleUnits."""
+        change = conversion(self.units, other.units, self.calendar, other.calendar)
+        values = change.apply(self.values)
+        rounding = self.rounding * change.factor / change.divisor + 1e-14 * abs(change.offset / change.divisor)
+        return replace(self, values=values, units=other.units, calendar=other.calendar, rounding=rounding)
+
+    def format(self, value: float) -> str:
+        return format_time(value, self.units, self.calendar)
+
+    def dump(self) -> dict[str, Any]:
+        return {**vars(self), "values": encode(self.values)}
+
+    @classmethod
+    def load(cls, record: Mapping[str, Any]) -> "Times":
+        return cls(**{**record, "values": decode(record["values"])})
+
+
+class CompanionTime(TypedDict):
+    """How the time of a field's companion compares with that of its file."""
+
+    name: str
+    difference: str
+    """Empty if they agree."""
+    is_certain: bool
+    """False if the two cannot be compared."""
+    zeros: list[int]
+    """For the file and the companion: how many times it has if all are 0, or else 0."""
+
+
+def time_tolerance(series: Sequence[Times]) -> float:
+    """Times closer than this are the same. All must be in the same units."""
+    steps = [steps[steps > 0] for each in series if (steps := np.abs(np.diff(each.values))).any()]
+    step = min((float(each.min()) for each in steps if each.size), default=0.0)
+    rounding = 2 * max(each.rounding for each in series)
+    return min(max(rounding, step / 1000), step / 4) if step else rounding
+
+
+def time_of_rows(described: Iterable[tuple[Subject, Description]], rows: int) -> Times | None:
+    """From the first source that has one, and from the input's own files before its companions."""
+    timed = [(each.time, each.axis) for _, each in described if each.time]
+    for time, axis in timed:
+        if time.axes == (axis,):
+            # Events and observations have times too, but they are no series.
+            is_series = time.is_dimension or len(np.unique(time.values)) == rows
+            return Times.of(time) if is_series else None
+    return Times.of(replace(timed[0][0], values=timed[0][0].values.ravel()[:1])) if timed and rows == 1 else None
+
+
+def compare_companions(described: Sequence[tuple[Subject, Description]]) -> dict[str, CompanionTime]:
+    """By field. A companion without samples of its own is only held against a source that has none either."""
+    own = [each for subject, each in described if not subject.spec.files and each.time]
+    compared: dict[str, CompanionTime] = {}
+    for subject, companion in described:
+        if not subject.spec.files or not (time := companion.time):
+            continue
+        alike = [each for each in own if each.time and each.time.values.size == time.values.size]
+        if results := [_compare(each, companion) for each in alike]:
+            result = min(results, key=lambda each: bool(each["difference"]))
+            if result["difference"] or subject.name not in compared:
+                compared[subject.name] = result
+    return compared
+
+
+def _compare(own: Description, companion: Description) -> CompanionTime:
+    assert own.time and companion.time
+    mine, theirs = Times.of(own.time), Times.of(companion.time)
+    zeros = [0 if each.values.any() else len(each.values) for each in (mine, theirs)]
+    result: CompanionTime = {"name": theirs.name, "difference": "", "is_certain": True, "zeros": zeros}
+    try:
+        converted = theirs.like(mine)
+    except (UnknownUnits, IncompatibleUnits) as error:
+        if np.array_equal(mine.values, theirs.values) and not (mine.units and theirs.units):
+            return result
+        both_dates = isinstance(error, IncompatibleUnits) and is_date(mine.units) and is_date(theirs.units)
+        return {**result, "difference": str(error), "is_certain": both_dates}
+    if not (differ := _differing(mine, converted)).size:
+        return result
+    # Slices may pair each time with a later one on purpose.
+    whole = [
+        Times.of(next(c for c in each.whole if c.name == time.name))
+        for each, time in ((own, mine), (companion, theirs))
+    ]
+    if len(whole[0].values) == len(whole[1].values) and not _differing(whole[0], whole[1].like(mine)).size:
+        return result
+    at = differ[0]
+    is_count = any(not each.units and len(each.values) > 1 and each.values[0] in (0, 1) for each in (mine, theirs))
+    difference = f"row {at} is {mine.format(converted.values[at])}, not {mine.format(mine.values[at])}"
+    return {**result, "difference": difference, "is_certain": not is_count}
+
+
+def _differing(one: Times, other: Times) -> np.ndarray:
+    return np.flatnonzero(np.abs(one.values - other.values) > time_tolerance([one, other]))
+
+
+def check_companions(inputs: Sequence[Input], compared: Sequence[Mapping[str, CompanionTime]]) -> list[str]:
+    """Raises if a companion is of another time. Returns warnings about those whose time says nothing."""
+    warnings = []
+    for name in dict.fromkeys(name for each in compared for name in each):
+        every = [(given, each[name]) for given, each in zip(inputs, compared, strict=True) if name in each]
+        zeros = np.array([each["zeros"] for _, each in every])
+        is_always_zero = bool((zeros.all(axis=0) & (zeros.sum(axis=0) > 1)).any())
+        doubts = []
+        for given, each in every:
+            if each["difference"]:
+                text = f"{each['name']} in {given.file_of(name)} is not that of {given.name}: {each['difference']}"
+                if each["is_certain"] and not is_always_zero:
+                    raise HpcdlError(
+                        f"field '{name}': {text}; pair the files by 'key', or say 'times: ignore' if this is meant"
+                    )
+                doubts.append(text)
+        warnings += doubts[:1]
+    return warnings
