@@ -78,10 +78,10 @@ def workflow(spec, out):
 def measure(argv, out):
     """Seconds, what the command printed, and the bytes that it left."""
     shutil.rmtree(out, ignore_errors=True)
-    subprocess.run(["sync"], check=True, timeout=600)
+    subprocess.run(["sync", "-f", out.parent], check=True, timeout=600)
     start = time.perf_counter()
     result = subprocess.run(argv, capture_output=True, text=True, timeout=1800)
-    subprocess.run(["sync"], check=True, timeout=600)
+    subprocess.run(["sync", "-f", out.parent], check=True, timeout=600)
     seconds = time.perf_counter() - start
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
@@ -119,7 +119,7 @@ def speed(folder, repeats):
     report_ratio("1 GiB: the converter over `cp`", (ours, times["cp and sync"]), "s", at_most(2.5), start)
     records = f"to TFRecords: {figure(times['convert to TFRecords'])} s"
     report_ratio("The usual script over the converter", (usual, ours), "s", at_least(3), records)
-    report_ratio("… with `log1p` and `standardize`", (usual, times["convert with statistics"]), "s")
+    report_ratio("… with `log1p` and `standardize`", (usual, times["convert with statistics"]), "s", at_least(3))
     report_ratio("… over the whole of `hpcdl run`", (usual, times["hpcdl run"]), "s")
 
 

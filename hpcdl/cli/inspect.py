@@ -38,22 +38,26 @@ def inspect(
 
 
 def _show_file(path: Path, reader: str | None) -> None:
-    from hpcdl.data.overview import fields_block, overview
+    from hpcdl.data.overview import overview
 
     found = overview(path, reader)
     print(f"{path}: {found.kind}\n")
     rows = [(each.name, each.shape_text, each.type, each.units, each.remark) for each in found.variables]
     print_table([("VARIABLE", "SHAPE", "TYPE", "UNITS", ""), *rows])
+    if found.coordinates:
+        print()
+        print_table([("COORDINATE", "ALONG", "VALUES"), *found.coordinates])
     if found.attributes:
         print()
         print_table([("ATTRIBUTE", "VALUE"), *found.attributes.items()])
-    if block := fields_block(found):
-        print(f"\n{block}")
+    if found.fields:
+        print(f"\n{found.fields}")
 
 
 def _show_dataset(folder: Path, manifest: "Manifest", verify: bool) -> None:
     from hpcdl.data.manifest import format_size
-    from hpcdl.data.overview import check_dataset
+    from hpcdl.data.overview import Listed, check_dataset
+    from hpcdl.spec.base import as_list
 
     compression = "" if manifest["compression"] == "none" else f" with {manifest['compression']}"
     print(f"{folder}: dataset in {manifest['container']}{compression}, from {count(len(manifest['files']), 'file')}\n")
@@ -68,16 +72,39 @@ def _show_dataset(folder: Path, manifest: "Manifest", verify: bool) -> None:
     ]
     print_table([("SPLIT", "SAMPLES", "SHARDS", "SIZE"), *splits])
     print()
-    rows = [("FIELD", "SHAPE", "TYPE", "ENCODING")]
+    rows = [("FIELD", "SHAPE", "TYPE", "UNITS", "ENCODING")]
     for name, field in manifest["fields"].items():
         first, *others = _describe_encoding(field)
-        rows += [(name, str(tuple(field["shape"])), field["dtype"], first), *(("", "", "", line) for line in others)]
+        shape = Listed(name, tuple(field["shape"]), tuple(field["dims"])).shape_text if "dims" in field else ""
+        units = _some([each or "?" for each in as_list(field["units"])]) if "units" in field else ""
+        rows.append((name, shape or str(tuple(field["shape"])), field["dtype"], units, first))
+        rows += [("", "", "", "", line) for line in others]
     print_table(rows)
     checked, problems = check_dataset(folder, manifest, thorough=verify)
     if problems:
         raise HpcdlError("\n  ".join([f"{len(problems)} of {checked} files are damaged:", *problems[:20]]))
+    if coordinates := _describe_coordinates(folder, manifest):
+        print()
+        print_table([("COORDINATE", "OF", "VALUES"), *coordinates])
     if verify:
         print(f"\nAll {checked} files match their checksums.")
+
+
+def _describe_coordinates(folder: Path, manifest: "Manifest") -> list[tuple[str, str, str]]:
+    from hpcdl.data.coordinates import read_arrays
+    from hpcdl.data.overview import describe_points
+
+    arrays, fields = read_arrays(folder, manifest), dict[tuple[str, str], list[str]]()
+    if time := manifest.get("time"):
+        fields[time["name"], describe_points(arrays["time"].reshape(-1, 1), time["units"], time["calendar"])] = [
+            "the rows"
+        ]
+    for name, field in manifest["fields"].items():
+        others = f"; others in {count(len(field['own_coordinates']), 'file')}" if "own_coordinates" in field else ""
+        for coordinate, stored in field.get("coordinates", {}).items():
+            values = describe_points(arrays[stored["array"]], stored["units"]) + others
+            fields.setdefault((coordinate, values), []).append(name)
+    return [(coordinate, _some(names), values) for (coordinate, values), names in fields.items()]
 
 
 def _describe_encoding(field: "StoredField") -> list[str]:

@@ -56,7 +56,8 @@ class Dataset:
         }
         self.units = {name: field.get("units", "") for name, field in self._fields.items()}
         self._manifest, time = manifest, manifest.get("time")
-        self.time_units, self.calendar = (time["units"], time["calendar"]) if time else (None, None)
+        self.time_units: str | None = time["units"] if time else None
+        self.calendar: str | None = time["calendar"] if time else None
         self._normalizers = {
             name: Normalizer(encoding, self.shapes[name])
             for name, encoding in self.normalization.items()

@@ -1,9 +1,7 @@
-"""What `hpcdl inspect` shows: the content of a source file, a first `fields` block for it, and a dataset's health."""
+"""What `hpcdl inspect` shows: the content of a source file, and a dataset's health."""
 
-import json
 import math
 import re
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,15 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from hpcdl.data.convert.blocks import settle
+from hpcdl.data.convert.units import calendar_name, format_time, is_date
 from hpcdl.data.manifest import STAGED, Manifest, find_damage, stored_files
 from hpcdl.data.readers import blame, open_file
 from hpcdl.data.readers.base import TEXT, Options, Ragged, Reader, Variable, as_text
+from hpcdl.data.readers.coordinates import with_coordinates
+from hpcdl.data.suggestion import fields_block
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import FieldSpec
 from hpcdl.store.atomic import read_record
 
 _VALUES_LOOKED_AT = 1 << 18
-_MOST_FIELDS, _MOST_ATTRIBUTES = 12, 32
+_MOST_NAMES, _MOST_ATTRIBUTES = 6, 32
 _HIDDEN = re.compile(r"_NCProperties|_Netcdf4.*|_nc3_strict|CLASS|VERSION|TITLE|PYTABLES_.*|FILTERS")
 
 
@@ -37,10 +38,6 @@ class Listed:
     problem: str = ""
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def shape_text(self) -> str:
         dims = self.dims + ("",) * len(self.shape)
         sizes = [f"{dim}: {size}" if dim else str(size) for size, dim in zip(self.shape, dims, strict=False)]
@@ -55,12 +52,30 @@ class Listed:
 class Overview:
     kind: str
     variables: list[Listed]
+    coordinates: list[tuple[str, str, str]]
+    """The name, the dimensions and the values of each."""
     attributes: dict[str, str]
+    fields: str
 
 
 def overview(path: Path, function: str | None) -> Overview:
     with closing(open_file(path, Options(function=function))) as reader, blame(str(path)):
-        return Overview(reader.kind, [_listed(reader, name) for name in reader.names()], _attributes(reader))
+        listed, variables, coordinates = [], dict[str, Variable](), dict[tuple[str, str, str], None]()
+        for name in reader.names():
+            try:
+                with blame(""):
+                    if not (found := reader.variable(name)):
+                        raise HpcdlError("cannot be read")
+                    variable = with_coordinates(reader, name, found)
+                    listed.append(_listed(name, variable))
+            except HpcdlError as error:
+                listed.append(Listed(name, problem=str(error).removeprefix(": ")))
+                continue
+            variables[name] = variable
+            for each in variable.coordinates:
+                along = ", ".join(variable.dims[axis] for axis in each.axes)
+                coordinates[each.name, f"({along})", describe_points(each.values, each.units, each.calendar)] = None
+        return Overview(reader.kind, listed, list(coordinates), _attributes(reader), fields_block(reader, variables))
 
 
 def _attributes(reader: Reader) -> dict[str, str]:
@@ -80,14 +95,8 @@ def _attributes(reader: Reader) -> dict[str, str]:
     return shown
 
 
-def _listed(reader: Reader, name: str) -> Listed:
-    try:
-        with blame(""):
-            if not (variable := reader.variable(name)):
-                raise HpcdlError("cannot be read")
-            longest, has_missing = _glance(variable)
-    except HpcdlError as error:
-        return Listed(name, problem=str(error).removeprefix(": "))
+def _listed(name: str, variable: Variable) -> Listed:
+    longest, has_missing = _glance(variable)
     kind = "text" if variable.dtype == TEXT else variable.dtype.name
     return Listed(name, variable.shape, variable.dims, kind, variable.units, longest, has_missing)
 
@@ -106,41 +115,17 @@ def _glance(variable: Variable) -> tuple[int | None, bool]:
     return longest, mask is not None and bool(mask.any())
 
 
-def fields_block(found: Overview) -> str:
-    """Fields that convert as they stand: the largest variables that agree on what a sample is."""
-    usable = [each for each in found.variables if not each.problem and each.shape and each.size]
-    # Coordinates and a library's private tables are rarely what a model learns from.
-    coordinates = {dim for each in usable for dim in each.dims}
-    data = [each for each in usable if each.name.split("/")[-1] not in coordinates and "/_" not in f"/{each.name}"]
-    timed = [each for each in data if len(each.dims) > 2 and "time" in each.dims[0].lower()]
-    if not (data := timed or data or usable):
+def describe_points(values: np.ndarray, units: str, calendar: str = "") -> str:
+    """The first and the last of a coordinate's values, or the extremes of one on several axes."""
+    if values.dtype.kind == "U":
+        return ", ".join(values.ravel()[:_MOST_NAMES].tolist()) + ", …" * (values.size > _MOST_NAMES)
+    if not (known := values[np.isfinite(values)]).size:
         return ""
-    weights = Counter[int]()
-    for each in data:
-        weights[each.shape[0]] += each.size
-    rows = weights.most_common(1)[0][0]
-    chosen = sorted((each for each in data if each.shape[0] == rows), key=lambda each: each.name.count("/"))
-    largest = max(chosen, key=lambda each: each.size)
-    # A map without a time axis is one sample, not one for each latitude.
-    is_map = bool(largest.dims) and bool(re.fullmatch(r"(?i)lat.*|lon.*|[xyz]|lev.*", largest.dims[0]))
-    chosen = [each for each in chosen if len(each.shape) > 1 or not is_map]
-    lines, names = ["fields:"], Counter[str]()
-    for each in (chosen or [largest])[:_MOST_FIELDS]:
-        name = re.sub(r"\W+", "_", each.name.rpartition("/")[2]).strip("_") or "x"
-        names[name] += 1
-        keys = [f"source: {_quoted(each.name)}"]
-        keys += ["per: file"] if is_map else [f"axis: {_quoted(each.dims[0])}"] if each.dims and each.dims[0] else []
-        keys += [] if each.longest is None else [f"pad: {max(1, each.longest)}"]
-        keys += [f"missing: {'nan' if len(each.shape) > 1 and each.type != 'text' else 'drop'}"] * each.has_missing
-        lines.append(f"  {_quoted(name if names[name] == 1 else f'{name}_{names[name]}')}: {{{', '.join(keys)}}}")
-    if len(chosen) > _MOST_FIELDS:
-        lines.append(f"  # and {len(chosen) - _MOST_FIELDS} more with {rows:,} samples")
-    return "\n".join(lines)
-
-
-def _quoted(text: str) -> str:
-    plain = re.fullmatch(r"[A-Za-z_][\w/.-]*", text) and text.lower() not in ("true", "false", "null")
-    return text if plain else json.dumps(text, ensure_ascii=False)
+    ends = dict.fromkeys((known.min(), known.max()) if values.ndim > 1 else (known[0], known[-1]))
+    if is_date(units):
+        dates = " to ".join(format_time(float(end), units, calendar) for end in ends)
+        return f"{dates} ({calendar_name(calendar)} calendar)"
+    return f"{' to '.join(f'{end:.6g}' for end in ends)} {units}".strip()
 
 
 def check_dataset(folder: Path, manifest: Manifest, *, thorough: bool) -> tuple[int, list[str]]:

@@ -1,6 +1,7 @@
 """YAML 1.2 files, read within limits and with the line of every value."""
 
-import codecs
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.encoding import encoding_of
 from hpcdl.spec.scalars import parse_scalar
 
 MAX_BYTES = 10_000_000
@@ -19,6 +21,9 @@ Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
 
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
+# Web pages and word processors put these where YAML needs a plain space, or nothing.
+_ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
+_ODD_SPACE_IN_SYNTAX = re.compile(rf"(^[ -]*|[:,{{\[] *){_ODD_SPACE.pattern}")
 
 
 class _Mapping(dict[Any, Any]):
@@ -48,7 +53,9 @@ class Document:
 
     def describe(self, place: Place, problem: str) -> str:
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
-        return f"{self.name}:{self.line(place)}: {path + ': ' if path else ''}{problem}"
+        line = self.line(place)
+        hint = _odd_space(self.text.split("\n", line)[line - 1]) if not self.text.isascii() else ""
+        return f"{self.name}:{line}: {path + ': ' if path else ''}{problem}{'; ' * bool(hint)}{hint}"
 
     def error(self, place: Place, problem: str) -> HpcdlError:
         return HpcdlError(self.describe(place, problem))
@@ -72,15 +79,10 @@ def read_text(path: Path, limit: int | None = None) -> str:
         raise HpcdlError(f"{path}: {error.strerror}") from None
     if limit is not None and len(raw) > limit:
         raise HpcdlError(f"{path}: larger than the limit of {limit // 1_000_000} MB")
-    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_wide else ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise HpcdlError(f"{path}: not a text file; save it as UTF-8")
+    encoding = encoding_of(raw)
+    if not encoding or "\0" in (text := raw.decode(encoding)):
+        raise HpcdlError(f"{path}: not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_document(path: Path) -> Document:
@@ -105,13 +107,22 @@ def _explain(error: yaml.MarkedYAMLError, rows: Sequence[str], name: str) -> str
         problem += f" ({error.context} that starts on line {opened.line + 1})"
     if "\t" in row[: len(row) - len(row.lstrip())]:
         problem = "indent with spaces; YAML does not allow tabs"
-    elif "\xa0" in row:
-        problem += "; the line has a no-break space where a plain one may be meant"
+    elif odd := [at for at in range(line + 1) if (_ODD_SPACE if at == line else _ODD_SPACE_IN_SYNTAX).search(rows[at])]:
+        # The parser often notices only a line later.
+        line = next((at for at in odd if at >= line - 1), odd[-1])
+        problem = f"{_odd_space(rows[line])} ({problem})"
     elif "nesting depth" in problem:
         problem = f"nested deeper than the limit of {MAX_DEPTH}"
     elif "mapping values" in problem:
         problem += "; check the indentation, and put text that holds ': ' in quotes"
     return f"{name}:{line + 1}: {problem}"
+
+
+def _odd_space(row: str) -> str:
+    if not (found := _ODD_SPACE.search(row)):
+        return ""
+    name = f"{unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X})"
+    return f"the line has a {name} in column {found.start() + 1}, which YAML does not take for a space"
 
 
 class _Composer:

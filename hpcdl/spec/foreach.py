@@ -20,6 +20,13 @@ from hpcdl.spec.scalars import as_text
 
 MAX_ITEMS = 1_000_000
 
+SUMMARY = re.compile(r"(?i)(grand )?(total|sum|summe|gesamt|mean|average)s?:?")
+"""How spreadsheets label a last row that is computed from the others."""
+_GROUPED = r"[1-9]\d{0,2}([,'\u2019 \xa0\u202f]\d{3})+(\.\d+)?|[1-9]\d{0,2}(\.\d{3}){2,}|[1-9]\d{0,2}(\.\d{3})+,\d+"
+_SPELT_NUMBER = re.compile(
+    rf"[-+]?({_GROUPED}|\d+,\d+([eE][-+]?\d+)?|[\d.,]+ ?%|[$€£] ?[\d.,]+|[\d.,]+ ?[$€£])|\u2212[\d.,]+"
+)
+
 Item = dict[str, Any]
 
 
@@ -74,7 +81,7 @@ def expand(foreach: dict[str, Any] | list[Item] | str, base: Path) -> list[Item]
             if not isinstance(values, range):
                 _refuse_repeats(values, f"{name} has the value")
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    items = _read_table(base / os.path.expanduser(foreach)) if isinstance(foreach, str) else foreach
+    items = [*_read_table(base / os.path.expanduser(foreach)).values()] if isinstance(foreach, str) else foreach
     _check_count(len(items))
     _refuse_repeats([dict(sorted(item.items())) for item in items], "it has the item")
     return items
@@ -105,8 +112,34 @@ def _refuse_repeats(values: Sequence[Any], subject: str) -> None:
         seen.add(key)
 
 
-def _read_table(path: Path) -> list[Item]:
-    """Cells stay text, so `007` and `1.10` reach the command as they were typed."""
+def table_warnings(name: str, base: Path) -> list[str]:
+    """About cells and rows of a CSV file that reach the command as they are, though that is probably not meant."""
+    rows, warnings = _read_table(base / os.path.expanduser(name)), dict[str, str]()
+    for line, item in rows.items():
+        for key, cell in item.items():
+            if key not in warnings and _SPELT_NUMBER.fullmatch(cell):
+                warnings[key] = (
+                    f"{name}:{line}: {key} is '{cell}', which a command would not read as a number; "
+                    "if it is one, write it with a decimal point and without separators of thousands or units"
+                )
+    if len(rows) < 2:
+        return list(warnings.values())
+    *others, (line, last) = rows.items()
+    labels = [
+        cell
+        for key, cell in last.items()
+        if SUMMARY.fullmatch(cell) and not any(SUMMARY.fullmatch(item[key]) for _, item in others)
+    ]
+    totals = [
+        f"{name}:{line}: it says '{cell}', so line {line} looks like a row of totals, but it runs as an item; "
+        "if it is none, remove it"
+        for cell in labels[:1]
+    ]
+    return [*warnings.values(), *totals]
+
+
+def _read_table(path: Path) -> dict[int, Item]:
+    """The items by their lines. Cells stay text, so `007` and `1.10` reach the command as they were typed."""
     text = read_text(path)
     if declared := re.match(r"sep=(.)\n", text):
         text = text[declared.end() - 1 :]
@@ -120,19 +153,19 @@ def _read_table(path: Path) -> list[Item]:
     while widest > 1 and len(rows) > 2 and not any(rows[0][1][1:]):
         del rows[0]  # a title above the header
     if not rows:
-        return []
+        return {}
     header_line, header = rows[0]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise HpcdlError(f"{path}:{header_line}: two columns are called '{repeated[0]}'")
     width = max(index for index, name in enumerate(header, 1) if name)
-    items = []
+    items = {}
     for line, row in rows[1:]:
         if len(row) < width or any(row[width:]):
             raise HpcdlError(f"{path}:{line}: {len(row)} cells, but the header on line {header_line} has {width}")
         item = {name: cell for name, cell in zip(header, row, strict=False) if name}
         if separator != ",":
             _refuse_decimal_commas(item, f"{path}:{line}")
-        items.append(item)
+        items[line] = item
     return items
 
 

@@ -1,10 +1,15 @@
 """A `convert` step."""
 
+import json
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hpcdl.data.manifest import find_manifest
 from hpcdl.data.sources import source_files
+from hpcdl.errors import HpcdlError
 from hpcdl.spec.scalars import parse_scalar
 from hpcdl.spec.steps import ConvertStep
 from hpcdl.steps.items import values_of_item
@@ -12,6 +17,8 @@ from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.store.atomic import write_record
 from hpcdl.store.hashes import FileHashes
+
+_REVIEW_SECONDS = 30
 
 
 class ConvertKind(Kind[ConvertStep]):
@@ -50,6 +57,28 @@ class ConvertKind(Kind[ConvertStep]):
         self.linked = results.pop("linked_files", [])
         write_record(out / "results.json", results)
         return out, describe_results(results)
+
+    def review(self, out: Path) -> str:
+        """Looks once at the files of a dataset from before coordinates were read."""
+        try:
+            manifest, seen = find_manifest(out), out.with_name(f".{out.name}.reviewed")
+            if not manifest or "reference" in manifest["recipe"] or seen.exists() or self.step.convert.reader:
+                return ""
+            seen.touch()
+        except (HpcdlError, OSError):
+            return ""
+        advice = f"the dataset is kept as it is, and --force {self.resolved.name} converts it again"
+        # In a process of its own, which can be stopped: this is the login node, and the files may be many.
+        question = json.dumps([self.with_frozen_code().convert.dump(), str(self.folder), str(out)])
+        argv = [sys.executable, "-P", "-m", "hpcdl.data.convert.review"]
+        try:
+            answer = subprocess.run(
+                argv, input=question, capture_output=True, text=True, timeout=_REVIEW_SECONDS, check=True
+            )
+        except subprocess.SubprocessError:
+            return f"warning: the coordinates, units and times of its files were never compared; {advice}"
+        changes = answer.stdout.strip()
+        return changes and f"warning: its files would now be read differently ({changes}); {advice}"
 
     def _stamps(self, job: Job) -> Callable[[Path], str]:
         """A file's content, and the surroundings that the user's functions would read it in."""

@@ -293,3 +293,14 @@ def test_args_reach_the_map_function_and_a_later_dataset(lab):
     assert lab.read()["x"].tolist() == [6, 8]
     with pytest.raises(ValueError, match="'args' are for the function of 'map'"):
         lab.convert(file, {"x": {"source": "v", "args": {"reference": 2}}})
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [("int16", ["standardize"]), ("uint8", ["log1p", "standardize"])])
+def test_the_statistics_of_many_narrow_integers_are_those_of_their_values(lab, dtype, steps):
+    limits = np.iinfo(dtype)
+    values = np.random.default_rng(0).integers(limits.min, limits.max, (600, 500, 2), dtype, endpoint=True)
+    field = {"source": "x", "per": "file", "normalize": steps, "channel_axis": -1}
+    found = open_dataset(lab.convert(lab.hdf5("a.h5", x=values), {"x": field})).normalization["x"]["statistics"]
+    exact = np.log1p(values.astype(float)) if "log1p" in steps else values.astype(float)
+    for key in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(found[key], getattr(exact, key)(axis=(0, 1)), rtol=1e-10)

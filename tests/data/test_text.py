@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.document import read_text
 
 PLAIN = "kind,mass,count\nred fox,1.5,10\nbär,-0.25,NA\nred fox,1234.5,30\n"
 FIELDS = {"kind": {"source": "kind"}, "mass": {"source": "mass"}, "count": {"source": "count", "missing": -1}}
@@ -138,3 +139,61 @@ def test_a_quoted_list_does_not_turn_decimals_into_thousands(lab):
         lab.values(save(lab, 'x,ids\n1.234,"1,2"\n2.500,"3,4"\n'), "x")
     lab.convert("t.csv", {"x": {"source": "x"}}, table={"decimal": "."})
     assert lab.read()["x"].tolist() == [1.234, 2.5]
+
+
+LATE_FORMS = {
+    "nothing": ("", []),
+    "blank rows": ("\n,,\n", []),
+    "comment": ("#c,1,2\n", []),
+    "header": ("kind,n,x\n", []),
+    "missing": ("a,NA,\n", [("a", -1, -1)]),
+    "marker": ("a,-999,-999.0\n", [("a", -1, -1)]),
+    "quotes": ('"b, ""c""",1,"2.5"\n', [('b, "c"', 1, 2.5)]),
+    "quotes after a blank": (' "a", 1, 2.5\n', [("a", 1, 2.5)]),
+    "inches": ('5" pipe,1,2\n', [('5" pipe', 1, 2)]),
+    "fortran": ("a,1,1.5D3\na,2,0.25-100\n", [("a", 1, 1500), ("a", 2, 0.25e-100)]),
+    "windows": ("bär,1,2\n", [("bär", 1, 2)]),
+}
+
+
+def long_table(lab, monkeypatch, middle, encoding="utf-8"):
+    """3,000 plain rows in many stretches, with other lines after line 2,501."""
+    monkeypatch.setattr("hpcdl.data.readers.text_scan._FIRST_STRETCH", 500)
+    monkeypatch.setattr("hpcdl.data.readers.text_scan._STRETCH", 2000)
+    monkeypatch.setattr("hpcdl.data.readers.dialect._BYTES", 4096)
+    rows = [("a", row, row / 7) for row in range(3000)]
+    lines = [f"{kind},{n},{x!r}\n" for kind, n, x in rows]
+    save(lab, "".join(["kind,n,x\n", *lines[:2500], middle, *lines[2500:]]).encode(encoding))
+    return rows
+
+
+@pytest.mark.parametrize("form", LATE_FORMS)
+def test_what_lies_deep_in_a_long_table_is_read_as_in_a_short_one(lab, monkeypatch, form):
+    rows = long_table(lab, monkeypatch, LATE_FORMS[form][0], "cp1252")
+    fields = {name: {"source": name, "missing": -1} for name in ("kind", "n", "x")}
+    ds = open_dataset(lab.convert("t.csv", fields, table={"na": ["NA", "-999"]}))
+    kinds = [ds.normalization["kind"]["classes"][number] for number in ds[:]["kind"]]
+    found = list(zip(kinds, ds[:]["n"].tolist(), ds[:]["x"].tolist(), strict=True))
+    assert (found, ds.dtypes["n"]) == (rows[:2500] + LATE_FORMS[form][1] + rows[2500:], np.int64)
+
+
+@pytest.mark.parametrize(
+    ("middle", "message"),
+    [
+        ("a,0x10,1\n", "line 2502 has '0x10'"),
+        ("\na,1\n", "line 2503 has 2 cells"),
+        ("a,n.d.,1\n", "line 2502 has 'n.d.'"),
+    ],
+)
+def test_a_mistake_deep_in_a_long_table_is_told_with_its_line(lab, monkeypatch, middle, message):
+    long_table(lab, monkeypatch, middle)
+    with pytest.raises(HpcdlError, match=message):
+        lab.values("t.csv", "n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "°C", "µm²", "€", "ÄÖÜß", "±×÷§¶", "naïve “x”", "Ångström–Œ"])  # noqa: RUF001
+def test_every_promised_encoding_is_told_from_a_single_word(tmp_path, encoding, word):
+    for text in (word, f"a,b\n1,{word}\n", "1,2\n" * 5000 + word):
+        (tmp_path / "t").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "t") == text

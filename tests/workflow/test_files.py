@@ -174,3 +174,17 @@ def test_the_schema_accepts_the_examples_and_refuses_an_unknown_key(project):
         jsonschema.validate(parse_document(example.read_text(), example.name).data, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load("steps: {a: {run: x, retrys: 1}}"), schema)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("name:\xa0demo\nsteps:\n  s: {run: echo hi}\n", 1),
+        ("steps:\n\xa0\xa0s: {run: x}\n", 2),
+        ("steps:\n  s:\n    run: x\n    retries: \xa0two\n", 4),
+    ],
+)
+def test_a_no_break_space_is_named_with_its_line(project, text, line):
+    (project.folder / "w.yaml").write_bytes(text.encode())
+    shown = project.cli("validate", "w.yaml", code=2)
+    assert any(f"w.yaml:{line}: " in row and "no-break space (U+00A0)" in row for row in shown.splitlines()), shown

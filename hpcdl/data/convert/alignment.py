@@ -7,13 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from hpcdl.data.convert.description import Description, pair_coordinates
+from hpcdl.data.convert.description import LIKE, Description, pair_coordinates
 from hpcdl.data.convert.points import Pair, are_same, find_points, in_units_of
 from hpcdl.data.convert.units import IncompatibleUnits, Linear, UnknownUnits, conversion
 from hpcdl.data.convert.views import Adjustment, adjusted, full_index
 from hpcdl.data.readers.base import TEXT, Coordinate, Variable
+from hpcdl.data.readers.coordinates import role_of
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import FieldSpec, Source
+
+_FIRST_PART = "its first part"
 
 FindingKind = Literal["reordered", "converted", "warnings"]
 Finding = tuple[str, FindingKind, str]
@@ -46,14 +49,18 @@ class Aligner:
         """Puts the axes of the first part in the reference's order, which the slice and `axis` refer to."""
         own = Description.of(variable, full_index(subject.source.index, variable), None)
         reference = self.reference.get(subject.key)
+        name = subject.spec.axis if isinstance(subject.spec.axis, str) else None
+        if name and name not in own.dims:
+            paired = own.pair_axes(reference, by_position=True).items() if reference else ()
+            named = [axis for axis, at in paired if reference and reference.dims[at] == name]
+            named += [axis for axis, role in enumerate(own.roles) if role == role_of(name)]
+            if named and own.dims[named[0]]:
+                self._adjust(f"{subject.key}/0")["axis"] = own.dims[named[0]]
         for other in [reference] if reference else self._beside(subject):
             axes = own.pair_axes(other, by_position=bool(reference))
             if not len(axes) == len(own.dims) == len(other.dims) or own.index != other.index:
                 continue
             order = sorted(axes, key=axes.__getitem__)
-            name = subject.spec.axis if isinstance(subject.spec.axis, str) else None
-            if reference and name and name not in own.dims and name in other.dims:
-                self._adjust(f"{subject.key}/0")["dims"] = [other.dims[axes[axis]] for axis in range(len(axes))]
             is_sliced = set(own.index) - {"::"}
             # Where a name picks the axis of the samples, that one may lie anywhere.
             others = [axis for axis in order if is_sliced or not name or axes[axis] != other.axis]
@@ -67,7 +74,7 @@ class Aligner:
         key, everything = f"{subject.key}/{number}", [slice(None)] * len(first.shape)
         if len(part.shape) != len(first.shape):
             return
-        other = replace(Description.of(first, everything, axis), file="its first part")
+        other = replace(Description.of(first, everything, axis), file=_FIRST_PART)
         axes = (own := Description.of(part, everything, axis)).pair_axes(other, by_position=True)
         if (order := sorted(axes, key=axes.__getitem__)) != sorted(order):
             self._transpose(subject, key, own, other, order, must=True)
@@ -158,12 +165,12 @@ class Aligner:
                 counts = counts and all(own.roles[axis] != "time" for axis in mine.axes) and mine.role != "time"
             else:
                 counts = own.is_fixed(mine)
-            if counts and not are_same(mine, theirs):
+            if counts and not own.only_counts(mine) and not are_same(mine, theirs):
                 differing.append(mine)
         if differing:
             what = "names" if differing[0].role == "column" else "points"
             names = " and ".join(each.name for each in differing).replace("column", "the columns")
-            whose = other.file if is_companion or other.file == "its first part" else "the first file"
+            whose = other.file if is_companion or other.file in (_FIRST_PART, LIKE) else "the first file"
             self._note(subject, "warnings", f"{names} of {subject.source.path}: other {what} than in {whose}")
         return bool(differing)
 
@@ -247,6 +254,8 @@ def _matches(
     found = set()
     for axis in sorted({each.axes[0] for each, _ in chosen if len(each.axes) == 1}):
         triples = [(one, two) for one, two in zip(chosen, whole, strict=True) if one[0].axes == (axis,)]
+        if all(own.only_counts(one[0]) and are_same(*one) for one, _ in triples):
+            continue
         if all(are_same(*one) for one, _ in triples):
             found.add(axis)
             yield axis, None

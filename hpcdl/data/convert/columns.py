@@ -1,6 +1,7 @@
 """Finds a field's sources in an input, and presents each with its samples on the first axis."""
 
 import math
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 
 from hpcdl.data.convert.alignment import Aligner, Subject, joined_coordinates
 from hpcdl.data.convert.inputs import Input
+from hpcdl.data.convert.rechunk import Rechunked
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.views import Adjustment, adjusted, concatenated, full_index, sliced
-from hpcdl.data.readers import blame, open_file
+from hpcdl.data.readers import blame, misnamed, open_file
 from hpcdl.data.readers.base import Options, Ragged, Reader, Region, Variable, in_memory
-from hpcdl.data.readers.coordinates import role_of, with_coordinates
+from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.data.readers.gadget import no_particles
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.convert import FieldSpec, Source
@@ -61,9 +63,16 @@ class OpenInput(ExitStack):
     """
 
     def __init__(
-        self, given: Input, recipe: Recipe, notes: list[dict[str, Any]], alignment: Aligner | dict[str, Adjustment]
+        self,
+        given: Input,
+        recipe: Recipe,
+        notes: list[dict[str, Any]],
+        alignment: Aligner | dict[str, Adjustment],
+        copies: Mapping[str, Rechunked] | None = None,
     ) -> None:
+        """`copies` are read in place of the sources with their keys."""
         super().__init__()
+        self._copies = copies or {}
         self._aligner = alignment if isinstance(alignment, Aligner) else None
         self._adjustments = alignment.adjustments if isinstance(alignment, Aligner) else alignment
         self.input, self._recipe = given, recipe
@@ -88,6 +97,8 @@ class OpenInput(ExitStack):
         texts = [each.text for each in spec.sources]
         is_weights = spec.grid and spec.grid.weights == source.text
         position = texts.index(source.text) if source.text in texts else "weights" if is_weights else "box"
+        if copy := self._copies.get(f"{name}/{position}"):
+            return Column(copy.variable(), 0)
         paths = self.input.companions.get(name) or self.input.parts
         place = f"{paths[0]}{' and its other parts' * (len(paths) > 1)}: '{source.text}'"
         found = [self._value(source)] if source.is_value else self._in_parts([*map(self._reader, paths)], source)
@@ -99,9 +110,10 @@ class OpenInput(ExitStack):
                 is_known = len(source.index) <= len(parts[0].shape)
                 return Column(sliced(parts[0], source.index if is_known else ()), None if spec.per or spec.grid else 0)
             subject = Subject(f"{name}/{position}", name, spec, source)
-            if aligner := self._aligner if all(parts[0].shape) or len(parts) > 1 else None:
+            if aligner := self._aligner:
                 aligner.orient(subject, parts[0])
-            whole = adjusted(parts[0], self._adjustments.get(f"{subject.key}/0", {}))
+            whole = adjusted(parts[0], first := self._adjustments.get(f"{subject.key}/0", {}))
+            spec = spec.model_copy(update={"axis": first["axis"]}) if "axis" in first else spec
             kept = [axis for axis, part in enumerate(full_index(source.index, whole)) if isinstance(part, slice)]
             axis = _sample_axis(spec, source, whole, kept)
             if source.attribute or not whole.shape:
@@ -198,6 +210,8 @@ def _describe_lack(readers: list[Reader], source: Source) -> str:
         names = list(dict.fromkeys(name for reader in readers for name in reader.names()))
         if source.attribute:
             return f"group or variable '{path}'{suggest(path, [*readers[0].groups(), *names])}"
+    if hint := misnamed(readers[0].path) if readers[0].kind.startswith("text") else "":
+        return f"variable '{path}'{hint}"
     deeper = [name for name in names if name.endswith(f"/{path}")] or [n for n in names if n.startswith(f"{path}/")]
     return f"variable '{path}'" + (f"; did you mean '{deeper[0]}'?" if deeper else suggest(path, names))
 
@@ -210,8 +224,6 @@ def _sample_axis(spec: FieldSpec, source: Source, variable: Variable, kept: list
         return None
     if isinstance(spec.axis, str):
         dims = [variable.dims[axis] for axis in kept if axis < len(variable.dims)]
-        if spec.axis not in dims and role_of(spec.axis) in (roles := [*map(role_of, dims)]):
-            return roles.index(role_of(spec.axis))
         if spec.axis not in dims:
             raise HpcdlError(f"it has no dimension '{spec.axis}'{suggest(spec.axis, filter(None, dims))}")
         return dims.index(spec.axis)

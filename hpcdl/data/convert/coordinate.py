@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from hpcdl.data.convert import Conversion
@@ -18,6 +19,7 @@ from hpcdl.data.convert.publish import Done, check_like, name_classes, publish
 from hpcdl.data.convert.recipe import Recipe, digest, make_recipe
 from hpcdl.data.convert.reuse import Work
 from hpcdl.data.convert.samples import probe
+from hpcdl.data.convert.scratch import copies_for, in_rounds, plan_copies, write_slab
 from hpcdl.data.convert.shard import Design, take_census, write_shard
 from hpcdl.data.convert.survey import Form, Survey, Surveyed, identify, survey
 from hpcdl.data.manifest import read_manifest
@@ -27,6 +29,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
 
 _ITEMS_PER_TASK = 256
+_SCRATCH_PER_WORKER = 1 << 30
 # Raise this when a survey holds something new, so that none of the old ones is reused.
 _SURVEY_VERSION = 2
 
@@ -55,7 +58,7 @@ class ConversionDriver:
         pieces, at_gaps = plan(spec, layout, inputs)
         classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
         design = Design(recipe, layout, classes, spec.format, spec.compression)
-        shards, reused = self._write(design, pieces)
+        shards, reused = self._write(design, pieces, found)
         metadata = Metadata(found.reference, surveys)
         results = publish(self._job.out, design, shards, [each.name for each in files], like, metadata)
         results |= {"reused_shards": reused, **gather_findings(files, surveys, found.timeline, at_gaps)}
@@ -106,7 +109,9 @@ class ConversionDriver:
         )
         return [(split, piece, texts) for (split, piece), texts in zip(every, found, strict=True)]
 
-    def _write(self, design: Design, pieces: dict[str, list[Piece]]) -> tuple[dict[str, list[Done]], int]:
+    def _write(
+        self, design: Design, pieces: dict[str, list[Piece]], found: Collation
+    ) -> tuple[dict[str, list[Done]], int]:
         shard_size = self._spec.shard_size
         key = digest(design.recipe.identity, repr(design.layout), design.classes, design.container, design.compression)
         key = digest(key, shard_size)
@@ -118,13 +123,41 @@ class ConversionDriver:
         records = {stem: record for stem in unique if (record := self._work.adopt(stem))}
         todo, reused = [stem for stem in unique if stem not in records], sum("shard" in r for r in records.values())
         self._job.progress("writing shards", len(records), len(unique))
-        for number, record in self._each_done(write_shard, [(design, unique[stem], stem) for stem in todo]):
-            records[todo[number]] = record
+        for stem, record in self._write_missing(design, {stem: unique[stem] for stem in todo}, found):
+            records[stem] = record
             self._job.progress("writing shards", len(records), len(unique))
         return {
             split: [Done(stem, run, records[stem]) for stem, run in zip(stems[split], runs[split], strict=True)]
             for split in runs
         }, reused
+
+    def _write_missing(
+        self, design: Design, shards: dict[Path, list[Piece]], found: Collation
+    ) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """In rounds, so that the scratch copies of rechunked sources take a bounded space."""
+        if not shards:
+            return
+        stems, pieces = sorted(shards, key=lambda stem: shards[stem][0].file), [*itertools.chain(*shards.values())]
+        copies = plan_copies(stems[0].parent, found.surveys, design.layout, pieces)
+        needs, present = copies_for([shards[stem] for stem in stems], copies), set[Path]()
+        try:
+            for some in in_rounds(needs, _SCRATCH_PER_WORKER * self._job.workers):
+                wanted = {copy.path: (key, copy) for at in some for key, copy in needs[at].items()}
+                for path in present - wanted.keys():
+                    path.unlink()
+                new, present = [each for path, each in wanted.items() if path not in present], set(wanted)
+                slabs = [
+                    (design.recipe, found.files[number], key, copy, corner)
+                    for (number, key), copy in new
+                    for corner in copy.corners()
+                ]
+                for done, _ in enumerate(self._each_done(write_slab, slabs), 1):
+                    self._job.progress("unpacking chunks", done, len(slabs))
+                calls = [(design, shards[stems[at]], stems[at], needs[at]) for at in some]
+                yield from ((calls[number][2], record) for number, record in self._each_done(write_shard, calls))
+        finally:
+            for path in present:
+                path.unlink(missing_ok=True)
 
     def _cached(
         self, kind: str, keys: list[str], find: Callable[[list[Any]], list[Any]], items: list[Any]

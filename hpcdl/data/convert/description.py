@@ -13,6 +13,9 @@ from hpcdl.data.convert.units import is_date
 from hpcdl.data.readers.base import Coordinate, Variable
 from hpcdl.data.readers.coordinates import role_of
 
+LIKE = "the dataset of 'like'"
+"""The `file` of the descriptions that an earlier dataset keeps."""
+
 Keep = Callable[[np.ndarray], str]
 """Stores an array, and gives the text that stands for it in JSON."""
 Fetch = Callable[[str], np.ndarray]
@@ -75,7 +78,9 @@ class Description:
             values = coordinate.values
             for place, axis in enumerate(coordinate.axes):
                 along = index[axis]
-                values = values[(slice(None),) * place + ([along] if isinstance(along, int) else along,)]
+                values = values[
+                    (slice(None),) * place + (slice(along, along + 1 or None) if isinstance(along, int) else along,)
+                ]
             return replace(coordinate, values=values)
 
         return replace(self, chosen=[part(each) for each in self.whole])
@@ -101,6 +106,14 @@ class Description:
         if coordinate.role in ("time", "forecast_period", "step", "number", "realization", "expver"):
             return coordinate.is_dimension and coordinate.role != "time" and coordinate.axes != (self.axis,)
         return not any(axis == self.axis or self.roles[axis] == "time" for axis in coordinate.axes)
+
+    def only_counts(self, coordinate: Coordinate) -> bool:
+        """Whether the coordinate merely numbers the points of an axis that other coordinates describe."""
+        beside = [each for each in self.whole if set(coordinate.axes) & set(each.axes)]
+        if not coordinate.is_dimension or coordinate.units or len(beside) < 2 or coordinate.values.dtype.kind == "U":
+            return False
+        values = next(each.values for each in beside if each.name == coordinate.name)
+        return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
 
     def pair_axes(self, other: "Description", *, by_position: bool) -> dict[int, int]:
         """The axis of `other` for each of these: by name, else by role, and else perhaps in order."""

@@ -16,6 +16,7 @@ def gather_findings(
 ) -> dict[str, Any]:
     """The keys of results.json that have something to say. What many files share is said once."""
     files: dict[tuple[str, str], dict[str, None]] = {}
+    kind: str
     for given, survey in zip(inputs, surveys, strict=True):
         for name, kind, text in survey["findings"]:
             files.setdefault((kind, text), {})[given.file_of(name)] = None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hpcdl.data.convert.description import Description, load_coordinate
+from hpcdl.data.convert.description import LIKE, Description, load_coordinate
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.survey import Survey
@@ -25,7 +25,7 @@ def reference_of(folder: Path, manifest: Manifest) -> dict[str, Description]:
     arrays = read_arrays(folder, manifest)
     stored = manifest["recipe"].get("reference", {})
     loaded = {key: Description.load(each, arrays.__getitem__) for key, each in stored.items()}
-    return {key: replace(each, file="the dataset of 'like'") for key, each in loaded.items()}
+    return {key: replace(each, file=LIKE) for key, each in loaded.items()}
 
 
 @dataclass(frozen=True)

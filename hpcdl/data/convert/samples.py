@@ -13,6 +13,7 @@ from hpcdl.data.convert.columns import OpenInput
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.plan import BLOCK_BYTES, Piece
 from hpcdl.data.convert.recipe import Recipe
+from hpcdl.data.convert.scratch import Copies
 from hpcdl.data.convert.series import Series
 from hpcdl.data.convert.survey import Form, Surveyed
 from hpcdl.data.readers.base import plain_dtype
@@ -36,8 +37,8 @@ class Kept:
 class Sampler(AbstractContextManager["Sampler"]):
     """Keeps the inputs of the last piece open, because the next is often from the same."""
 
-    def __init__(self, recipe: Recipe, layout: Layout) -> None:
-        self._recipe, self._layout = recipe, layout
+    def __init__(self, recipe: Recipe, layout: Layout, copies: Copies | None = None) -> None:
+        self._recipe, self._layout, self._copies = recipe, layout, copies or {}
         self._open: dict[str, OpenInput] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -48,7 +49,8 @@ class Sampler(AbstractContextManager["Sampler"]):
             self._open.pop(name).close()
         for each in inputs:
             if each.input.name not in self._open:
-                self._open[each.input.name] = OpenInput(each.input, self._recipe, each.notes, each.adjustments)
+                copies = {key: copy for (number, key), copy in self._copies.items() if number == each.number}
+                self._open[each.input.name] = OpenInput(each.input, self._recipe, each.notes, each.adjustments, copies)
         used = [(self._open[each.input.name], range(each.skipped, each.skipped + each.rows)) for each in inputs]
         return Series(self._recipe, self._layout, used)
 

@@ -17,6 +17,7 @@ from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.plan import Piece
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.samples import Kept, Sampler
+from hpcdl.data.convert.scratch import Copies
 from hpcdl.data.convert.statistics import Moments
 from hpcdl.data.manifest import ManifestTable, describe_file
 from hpcdl.data.normalize import is_padding
@@ -70,11 +71,11 @@ class _Tally:
     reasons: Counter[str] = field(default_factory=Counter)
 
 
-def write_shard(design: Design, pieces: list[Piece], stem: Path) -> dict[str, Any]:
+def write_shard(design: Design, pieces: list[Piece], stem: Path, copies: Copies) -> dict[str, Any]:
     writer = _Writer(design, pieces)
     suffix, write = CONTAINERS[design.container]
     record: dict[str, Any] = {}
-    with Sampler(design.recipe, design.layout) as sampler:
+    with Sampler(design.recipe, design.layout, copies) as sampler:
         arrays: Any = writer.arrays(sampler)
         count = sum(len(piece.samples) for piece in pieces)
         if writer.sparse:

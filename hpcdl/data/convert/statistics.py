@@ -1,11 +1,13 @@
 """Per-channel moments, gathered by the block and merged by Chan's formula, which is stable under large offsets."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 _CACHED_VALUES = 1 << 16
+_WORTH_COUNTING = 1 << 18
 
 
 @dataclass
@@ -19,6 +21,12 @@ class Moments:
 
     def add(self, samples: np.ndarray, axis: int | None, padding: np.ndarray | None, log: bool) -> None:
         """NaN and padding do not count."""
+        channels = self.rows.shape[1]
+        is_narrow = samples.dtype.kind in "iu" and samples.dtype.itemsize <= 2
+        if is_narrow and padding is None and samples.size >= channels * _WORTH_COUNTING:
+            each = [samples] if axis is None else np.moveaxis(samples, axis, 0)
+            self.merge(Moments(np.transpose([_from_histogram(channel, log) for channel in each])))
+            return
         values = _by_channel(samples, axis)
         skipped = None if padding is None else _by_channel(padding, axis)
         step = max(16, _CACHED_VALUES // values.shape[1])
@@ -48,6 +56,27 @@ class Moments:
         count, mean, squares, low, high = self.rows
         columns = {"count": count.astype(int), "mean": mean, "std": np.sqrt(squares / count), "min": low, "max": high}
         return {key: column.tolist() for key, column in columns.items()}
+
+
+def _from_histogram(values: np.ndarray, log: bool) -> list[float]:
+    """The moments of narrow integers. Counting them is several times as fast as taking the logarithm of each."""
+    unsigned = values.view(f"u{values.itemsize}")
+    counts = np.zeros(256**values.itemsize, np.int64)
+    for part in _parts(unsigned):
+        found = np.bincount(part.ravel())
+        counts[: len(found)] += found
+    present = np.flatnonzero(counts)
+    numbers, weights = present.astype(unsigned.dtype).view(values.dtype).astype(np.float64), counts[present]
+    numbers = np.log1p(numbers) if log else numbers
+    mean = (weights * numbers).sum() / values.size
+    return [values.size, mean, (weights * (numbers - mean) ** 2).sum(), numbers.min(), numbers.max()]
+
+
+def _parts(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Views that fit in the cache."""
+    step = _CACHED_VALUES * len(array) // array.size
+    for start in range(0, len(array), step or 1):
+        yield from [array[start : start + step]] if step else _parts(array[start])
 
 
 def _by_channel(samples: np.ndarray, axis: int | None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -36,6 +37,16 @@ class Form(TypedDict):
     """Set where the file has no rows of a source and so leaves it out. Its shape and type are then a guess."""
 
 
+class ChunkedSource(TypedDict):
+    """A source whose chunks span several samples. The shapes have the samples' axis first."""
+
+    shape: list[int]
+    chunks: list[int]
+    dtype: str
+    content: str
+    """The same for the fields of an input that read the same values."""
+
+
 class Survey(TypedDict):
     rows: int
     forms: dict[str, Form]
@@ -52,6 +63,7 @@ class Survey(TypedDict):
     """The coordinates of the sources whose points are not the reference's."""
     times: dict[str, Any] | None
     companions: dict[str, CompanionTime]
+    chunked: dict[str, ChunkedSource]
     absent: list[str]
     """The sources that the input leaves out because it has no rows of them."""
 
@@ -131,6 +143,7 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
             for source, column in zip(spec.sources, columns, strict=True):
                 if column.rows is not None:
                     rows.setdefault(column.rows, source.text)
+        chunked = dict(_chunked(opened, recipe, forms, aligner))
         linked = {path for reader in opened.readers.values() for path in reader.linked}
     if len(rows) > 1:
         counts = " and ".join(f"'{source}' has {count:,}" for count, source in list(rows.items())[:2])
@@ -152,8 +165,36 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
         "points": {key: described[key].dump()["chosen"] for key in sorted(aligner.elsewhere)},
         "times": times.dump() if times else None,
         "companions": compare_companions(list(aligner.described.values())),
+        "chunked": chunked,
         "absent": sorted(opened.absent),
     }
+
+
+def _chunked(
+    opened: OpenInput, recipe: Recipe, names: Iterable[str], aligner: Aligner
+) -> Iterator[tuple[str, ChunkedSource]]:
+    for name in names:
+        spec = recipe.fields[name]
+        for position, (source, column) in enumerate(zip(spec.sources, opened.columns(name) or [], strict=True)):
+            variable, axis, key = column.variable, column.axis, f"{name}/{position}"
+            if axis is None or not variable.chunks or variable.chunks[axis] < 2 or not column.shape:
+                continue
+            if variable.dtype != TEXT and variable.jagged is None and all(variable.shape):
+                order = [axis, *(at for at in range(len(variable.shape)) if at != axis)]
+                changes = [
+                    (at.split("/")[2:], each)
+                    for at, each in aligner.adjustments.items()
+                    if f"{at}/".startswith(f"{key}/")
+                ]
+                yield (
+                    key,
+                    {
+                        "shape": [variable.shape[at] for at in order],
+                        "chunks": [int(variable.chunks[at]) for at in order],
+                        "dtype": variable.dtype.str,
+                        "content": digest(source.text, spec.files, axis, changes),
+                    },
+                )
 
 
 def _form(spec: FieldSpec, columns: list[Column]) -> Form:

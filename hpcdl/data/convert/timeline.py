@@ -26,11 +26,6 @@ class _Run:
     start: int
     times: np.ndarray
 
-    def between(self, low: float, high: float) -> list["_Run"]:
-        """The part after `low` and before `high`, if there is one."""
-        first, stop = int(np.searchsorted(self.times, low, "right")), int(np.searchsorted(self.times, high))
-        return [_Run(self.file, self.start + first, self.times[first:stop])] if first < stop else []
-
 
 @dataclass
 class Timeline:
@@ -104,36 +99,57 @@ def _says_nothing(spec: ConvertSpec, given: list[Times], common: list[Times]) ->
 
 
 def _in_order(spec: ConvertSpec, files: list[_Run], common: list[Times], timeline: Timeline) -> list[_Run]:
-    runs = []
-    for file in files:
-        edges = [0, *(np.flatnonzero(np.diff(file.times) <= 0) + 1).tolist(), len(file.times)]
-        runs += [_Run(file.file, start, file.times[start:stop]) for start, stop in itertools.pairwise(edges)]
-    ordered = sorted(runs, key=lambda run: run.times[0])
-    if moved := next((new for old, new in zip(runs, ordered, strict=True) if old is not new), None):
-        what = "files" if len(runs) == len(files) else "rows"
-        timeline.reordered.append(f"the {what} by {common[0].name} ({moved.file.input.name} comes earlier)")
-    slack, kept = time_tolerance(common), list[_Run]()
-    for run in ordered:
-        low, high = run.times[0] - slack, run.times[-1] + slack
-        touched = []
-        while kept and kept[-1].times[-1] >= low:
-            touched.insert(0, kept.pop())
-        if not touched:
-            kept.append(run)
-        elif spec.overlap == "first":
-            kept += [*touched, *run.between(touched[-1].times[-1] + slack, np.inf)]
-        elif spec.overlap == "last":
-            kept += [part for each in touched for part in each.between(-np.inf, low)]
-            kept += [run, *(part for each in touched for part in each.between(high, np.inf))]
-        else:
-            names = dict.fromkeys([touched[0].file.input.name, run.file.input.name])
-            raise HpcdlError(
-                f"{common[0].name} {'overlaps in' if len(names) > 1 else 'repeats in'} {' and '.join(names)}: it goes "
-                f"back from {common[0].format(touched[0].times[-1])} to {common[0].format(run.times[0])}; "
-                f"'overlap: first' or 'overlap: last' says whose rows to keep, and {_IGNORE}"
-            )
-    timeline.repeated_rows += sum(len(run.times) for run in runs) - sum(len(run.times) for run in kept)
-    return kept
+    slack, unit = time_tolerance(common), common[0]
+    rows = [_rows_in_order(spec, file, slack, unit) for file in files]
+    times = [file.times[some] for file, some in zip(files, rows, strict=True)]
+    order = sorted(range(len(files)), key=lambda at: times[at][0])
+    if moved := [files[at] for place, at in enumerate(order) if place != at]:
+        timeline.reordered.append(f"the files by {unit.name} ({moved[0].file.input.name} comes earlier)")
+    if shuffled := [file for file, some in zip(files, rows, strict=True) if (np.diff(some) < 0).any()]:
+        timeline.reordered.append(f"the rows by {unit.name} in {shuffled[0].file.input.name}")
+    kept, unfinished = [np.ones(len(some), bool) for some in rows], list[int]()
+    for later in order:
+        unfinished = [at for at in unfinished if times[at][-1] >= times[later][0] - slack]
+        for earlier in unfinished:
+            if not spec.overlap:
+                names = f"{files[earlier].file.input.name} and {files[later].file.input.name}"
+                raise _overlap(f"overlaps in {names}", unit, times[earlier][-1], times[later][0])
+            winner, loser = (earlier, later) if spec.overlap == "first" else (later, earlier)
+            kept[loser] &= ~_covered(times[loser], times[winner], slack)
+        unfinished.append(later)
+    owners = np.concatenate([np.full(each.sum(), at) for at, each in enumerate(kept)])
+    places = np.concatenate([some[each] for some, each in zip(rows, kept, strict=True)])
+    by_time = np.argsort(np.concatenate([some[each] for some, each in zip(times, kept, strict=True)]), kind="stable")
+    owners, places = owners[by_time], places[by_time]
+    timeline.repeated_rows += sum(len(file.times) for file in files) - len(places)
+    edges = [0, *(np.flatnonzero((np.diff(owners) != 0) | (np.diff(places) != 1)) + 1).tolist(), len(places)]
+    runs = [(files[owners[start]], int(places[start]), stop - start) for start, stop in itertools.pairwise(edges)]
+    return [_Run(file.file, first, file.times[first : first + count]) for file, first, count in runs]
+
+
+def _rows_in_order(spec: ConvertSpec, file: _Run, slack: float, unit: Times) -> np.ndarray:
+    """One for each time, where a restarted simulation has written some twice."""
+    order = np.argsort(file.times, kind="stable")
+    is_new = np.diff(file.times[order], prepend=-np.inf) > slack
+    if not is_new.all() and not spec.overlap:
+        at = int(np.argmax(np.diff(file.times) <= slack))
+        raise _overlap(f"repeats in {file.file.input.name}", unit, file.times[at], file.times[at + 1])
+    return (np.maximum if spec.overlap == "last" else np.minimum).reduceat(order, np.flatnonzero(is_new))
+
+
+def _covered(times: np.ndarray, others: np.ndarray, slack: float) -> np.ndarray:
+    """Which times are among the others, or between two of them that have no gap in between."""
+    after = np.searchsorted(others, times - slack)
+    ends, steps = np.concatenate([[-np.inf], others, [np.inf]]), np.diff(others)
+    longest = (1 + _UNEVENNESS) * (_regular_step(steps) or steps.max()) if len(steps) else 0
+    return (ends[after + 1] <= times + slack) | (ends[after + 1] - ends[after] <= longest)
+
+
+def _overlap(problem: str, unit: Times, end: float, start: float) -> HpcdlError:
+    return HpcdlError(
+        f"{unit.name} {problem}: it goes back from {unit.format(end)} to {unit.format(start)}; "
+        f"'overlap: first' or 'overlap: last' says whose rows to keep, and {_IGNORE}"
+    )
 
 
 def _breaks(runs: list[_Run], unit: Times, timeline: Timeline) -> np.ndarray:

@@ -14,8 +14,8 @@ from hpcdl.spec.convert import Index
 class Adjustment(TypedDict, total=False):
     """What is done to a variable so that it matches the reference, in this order."""
 
-    dims: list[str]
-    """The reference's names for its dimensions."""
+    axis: str
+    """This file's name for the dimension that the field's `axis` names."""
     transpose: list[int]
     linear: list[list[float]]
     """The factor, offset and divisor that convert its units: one set, or one for each column."""
@@ -26,8 +26,6 @@ class Adjustment(TypedDict, total=False):
 
 def adjusted(variable: Variable, adjustment: Adjustment, index: Index = ()) -> Variable:
     """Also applies the source's slice."""
-    if "dims" in adjustment:
-        variable = replace(variable, dims=tuple(adjustment["dims"]))
     if "transpose" in adjustment:
         variable = _transposed(variable, adjustment["transpose"])
     if "linear" in adjustment:
@@ -65,7 +63,7 @@ def _converted(variable: Variable, linear: np.ndarray, dtype: np.dtype) -> Varia
 
 
 def _taken(variable: Variable, axis: int, places: np.ndarray) -> Variable:
-    is_table = any(each.role == "column" and each.axes == (axis,) for each in variable.coordinates)
+    is_table = bool(variable.column_units) and axis == 1
 
     def read(region: Region) -> Any:
         def between(low: int, high: int) -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,12 +39,34 @@ _FORMATS: dict[str, Callable[[Path, bytes], bool]] = {
     "hdf5.Hdf5": _is_hdf5,
     "text.Text": _is_text,
 }
+_NOT_DATA = {
+    rb"version \S+\r?\noid sha256:": "it is a Git LFS pointer, text in place of the data; run 'git lfs pull'",
+    rb"/annex/objects/": "it is a git-annex pointer, text in place of the data; run 'git annex get'",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|\?xml)": "it is text, a web page or XML, as a failed download leaves",
+    rb"(?s).{257}ustar[\0 ]": "it is a tar archive, and must be unpacked first",
+}
+_BINARY_SUFFIXES = {".nc": "NetCDF", ".nc4": "NetCDF", ".h5": "HDF5", ".hdf5": "HDF5", ".root": "ROOT", ".npy": "NumPy"}
+
+
+def misnamed(path: Path) -> str:
+    """The end of an error about a text file whose name promises another format. Empty for any other file."""
+    if path.suffix not in _BINARY_SUFFIXES or not path.is_file():
+        return ""
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    if not head or not _is_text(path, head):
+        return ""
+    start = " ".join(head[:80].decode(errors="replace").split())
+    return f"; the file is text, not {_BINARY_SUFFIXES[path.suffix]}, and begins with '{start}'"
 
 
 def open_file(path: Path, options: Options) -> Reader:
     with blame(str(path)):
         module, _, name = _format_of(path, options).partition(".")
-        reader: Reader = getattr(importlib.import_module(f"{__name__}.{module}"), name)(path, options)
+        try:
+            reader: Reader = getattr(importlib.import_module(f"{__name__}.{module}"), name)(path, options)
+        except HpcdlError as error:
+            raise HpcdlError(f"{error}{misnamed(path) if module == 'text' else ''}") from error.__cause__
         return reader
 
 
@@ -60,6 +83,9 @@ def _format_of(path: Path, options: Options) -> str:
         head = file.read(4096)
     if not head:
         raise HpcdlError("it is empty")
+    for signature, problem in _NOT_DATA.items():
+        if re.match(signature, head):
+            raise HpcdlError(problem)
     for reader, matches in _FORMATS.items():
         if matches(path, head):
             return reader

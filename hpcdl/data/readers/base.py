@@ -92,6 +92,9 @@ class Reader(ABC):
     parts_expected: int | None = None
     """Into how many files the header says that the data was cut, or 0 if it leaves that open."""
 
+    reverses_axes = False
+    """Whether the program that wrote the file shows the axes in the opposite order."""
+
     def __init__(self, path: Path, options: Options) -> None:
         self.path = path
         self.linked: set[Path] = set()
@@ -209,6 +212,16 @@ def member_of(shape: tuple[int, ...], dtype: np.dtype, read: Callable[[Region], 
 
 def _holds_text(dtype: np.dtype) -> bool:
     return dtype.kind == "O" and dtype.metadata is not None and dtype.metadata.get("vlen") in (str, bytes)
+
+
+def overlap(region: Region, corner: Sequence[int], shape: Sequence[int]) -> tuple[Region, Region]:
+    """What a region without steps and a chunk have in common: as a part of the chunk, and as one of the region."""
+    inside, outside = [], []
+    for part, at, size in zip(region, corner, shape, strict=True):
+        low, high = max(part.start, at), min(part.stop, at + size)
+        inside.append(slice(low - at, high - at))
+        outside.append(slice(low - part.start, high - part.start))
+    return tuple(inside), tuple(outside)
 
 
 def region_shape(region: Region) -> tuple[int, ...]:

@@ -12,17 +12,25 @@ import numpy as np
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>"})
 _MISSING_NUMBER = _MISSING | {"na", "NAN", "None", "none", "-", "--", "\u2013", "\u2014", "?", "."}
 _PLAIN = re.compile(r"(?ai)[+-]?(\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|[+-]?(inf|infinity|nan)")
+# Fortran's E and D formats leave the letter out when the exponent has three digits.
+_BARE_EXPONENT = re.compile(r"(?a)([+-]?\d?\.\d+)([+-][1-3]\d\d)")
 _GROUPED = re.compile(
     r"(?a)[+-]?[1-9]\d{0,2}(?P<mark>[,.'\u2019 \u00a0\u202f])\d{3}((?P=mark)\d{3})*(?P<rest>[.,]\d*)?"
 )
 _DECIMAL = re.compile(r"(?ai)[+-]?\d*([.,])\d+(e[+-]?\d+)?")
 _NUMBER_LIKE = re.compile(r"[-+(<>~'$€£ ]*\d[\d.,' \u00a0\u202f]*(?<![ ,])( ?[-%)$€£°]| [^\W\d]{1,3}(/\w+)?)?")
+# Powers of ten written out, values with their uncertainty, complex numbers, and Fortran's stars for an overflow.
+_OTHER_NOTATION = re.compile(
+    r"(?i)[-+]?[\d.,]+ ?[x\xd7*\xb7] ?10(\^|\*\*)?[-+\u207b]?[\d\xb2\xb3\xb9\u2070-\u2079]+"
+    r"|[-+]?\d*[.,]\d+(\(\d+\)(e[-+]?\d+)?|q[-+]?\d+|f| ?(\xb1|\+/?-) ?[\d.,]+)"
+    r"|\(?[-+]?[\d.]+(e[-+]?\d+)?[-+][\d.]+(e[-+]?\d+)?[ij]\)?|\*{4,}"
+)
 
 
 def looks_numeric(cell: str) -> bool:
     """Also with a unit, a currency or any separators, which is never what a class is meant to be."""
     cell = cell.replace("\u2212", "-")
-    return bool(_NUMBER_LIKE.fullmatch(cell) or _DECIMAL.fullmatch(cell) or _PLAIN.fullmatch(cell))
+    return any(form.fullmatch(cell) for form in (_PLAIN, _NUMBER_LIKE, _DECIMAL, _BARE_EXPONENT, _OTHER_NOTATION))
 
 
 def decimal_marks(cells: Iterable[str]) -> tuple[set[str], bool]:
@@ -54,7 +62,7 @@ class Spelling:
         return _MISSING_NUMBER if self.na is None else self.missing_texts
 
     @cached_property
-    def _markers(self) -> frozenset[Decimal]:
+    def markers(self) -> frozenset[Decimal]:
         """The numbers among `na`: -999 also stands for -999.00."""
         numbers = (self.plain(text) or Spelling(".", False, None).plain(text) for text in self.na or ())
         return frozenset(Decimal(number) for number in numbers if number)
@@ -68,7 +76,12 @@ class Spelling:
         if self.decimal != "." and "." in cell:
             return None
         cell = cell.replace(",", ".") if self.decimal == "," else cell
+        cell = "e".join(bare.groups()) if (bare := _BARE_EXPONENT.fullmatch(cell)) else cell
         return cell.lower().replace("d", "e") if _PLAIN.fullmatch(cell) else None
+
+    def is_number(self, cell: str) -> bool:
+        """Or a missing one."""
+        return cell in self.missing_numbers or self.plain(cell) is not None
 
     def numbers(self, cells: Sequence[str]) -> np.ndarray | None:
         """int64 if all are whole, else float64, with missing ones masked. None if one is no number."""
@@ -82,7 +95,7 @@ class Spelling:
                 continue
             if (number := self.plain(cell.strip())) is None:
                 return None
-            if not (self._markers and Decimal(number) in self._markers):
+            if not (self.markers and Decimal(number) in self.markers):
                 plain[cell] = number
         array = _parse([plain.get(cell, "0") for cell in cells])
         return array if array is None else np.ma.array(array, mask=[cell not in plain for cell in cells])

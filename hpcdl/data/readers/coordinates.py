@@ -50,11 +50,13 @@ def with_coordinates(reader: Reader, name: str, variable: Variable) -> Variable:
 def _candidates(variable: Variable, attributes: Mapping[str, Any]) -> Iterator[tuple[list[str], int | None]]:
     """The names that each coordinate may have, with the axis that it is the dimension's own coordinate of."""
     for axis, dim in enumerate(variable.dims):
-        names = [*variable.scales[axis : axis + 1], dim, *_NAMES.get(role_of(dim), ())]
+        # Beside a dimension called time, t is more often a temperature.
+        others = [name for name in _NAMES.get(role_of(dim), ()) if name != "t"]
+        names = [*variable.scales[axis : axis + 1], dim, *others]
         yield [name for name in dict.fromkeys(names) if name], axis
     for name in _text(attributes, "coordinates").split():
         yield [name], None
-    if variable.dims and "time" not in map(role_of, variable.dims):
+    if len(variable.dims) > 1 and "time" not in map(role_of, variable.dims):
         yield ["time", "valid_time"], None
 
 

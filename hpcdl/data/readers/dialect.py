@@ -1,6 +1,5 @@
 """Works out how a text table was saved from its first lines. What stays in doubt is an error, never a guess."""
 
-import codecs
 import csv
 import itertools
 import math
@@ -14,9 +13,10 @@ from typing import Any
 from hpcdl.data.readers.cells import Spelling, decimal_marks, looks_numeric
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import Table
+from hpcdl.spec.encoding import encoding_of
 
 _SEPARATORS = "\t;|, "
-_LINES, _CHARACTERS = 2000, 1 << 20
+_LINES, _CHARACTERS, _BYTES = 2000, 1 << 20, 1 << 18
 _STEPS_BEYOND_CHANCE = 7
 _UNIT = re.compile(r"\[.*\]|\(.*\)|")
 
@@ -80,16 +80,15 @@ def sniff(path: Path, table: Table) -> Dialect:
 
 
 def _encoding(path: Path) -> str:
+    """Told from the first part of the file that is not ASCII, since what comes before it says nothing."""
     with open(path, "rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
+        part = next((each for each in iter(lambda: file.read(_BYTES), b"") if not each.isascii()), b"")
+        # It must not end inside a character.
+        while part and (len(part) % 2 or part[-1] > 127) and len(part) < 2 * _BYTES and (more := file.read(1)):
+            part += more
+    if not (encoding := encoding_of(part)):
+        raise HpcdlError("it is not UTF-8, UTF-16 or Windows-1252; name its codec in 'table: {encoding: …}'")
+    return encoding
 
 
 def _rows(lines: list[str], separator: str, comments: bool) -> list[Row]:

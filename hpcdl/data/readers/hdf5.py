@@ -28,6 +28,7 @@ from hpcdl.data.readers.base import (
     plain_dtype,
     region_shape,
 )
+from hpcdl.data.readers.hdf5_chunks import as_chunked
 from hpcdl.errors import HpcdlError
 
 _NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
@@ -46,6 +47,9 @@ class Hdf5(Reader):
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
         self._file, self._sparse = _open(path.resolve()), options.sparse
+        if self._file.userblock_size:
+            with open(path, "rb") as file:
+                self.reverses_axes = file.read(6) == b"MATLAB"
         header = self._file.get("Header")
         self._header = header.attrs if header is not None and "NumPart_ThisFile" in header.attrs else None
         if self._header is not None:
@@ -53,6 +57,8 @@ class Hdf5(Reader):
 
     @property
     def kind(self) -> str:  # type: ignore[override]
+        if self.reverses_axes:
+            return "MATLAB 7.3, which stores arrays with their axes reversed"
         return "Gadget HDF5" if self._header is not None else "NetCDF-4" if self._is_netcdf else "HDF5"
 
     @cached_property
@@ -112,6 +118,8 @@ class Hdf5(Reader):
         has_gaps = _has_gaps(item)
         if (variable := _stored(item, "".join(f"/{step}" for step in steps), has_gaps)) is None:
             return None
+        if item.chunks and variable.shape == item.shape:
+            variable = as_chunked(variable, item, has_gaps)
         if has_gaps and variable.dtype.kind in "biuf" and variable.jagged is None:
             variable = self._mask_unwritten(item, variable)
         units = item.attrs.get("units", item.attrs.get("unit", ""))

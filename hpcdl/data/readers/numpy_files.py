@@ -122,5 +122,8 @@ def open_zip(path: Path, options: Options) -> Reader:
 
         return Zarr(path, options)
     if not any(name.endswith(".npy") for name in names):
-        raise HpcdlError("it is a zip archive of neither NumPy arrays nor a Zarr store; save a spreadsheet as CSV")
+        if {"[Content_Types].xml", "mimetype"} & set(names):
+            raise HpcdlError("it is a zip archive as office programs write them; save a spreadsheet as CSV")
+        listed = ", ".join(names[:5]) + ", …" * (len(names) > 5)
+        raise HpcdlError(f"it is a zip archive (of {listed or 'nothing'}), and must be unpacked first")
     return Npz(path, options)

@@ -39,27 +39,57 @@ class Root(Reader):
         return [name for name, kind in self._file.classnames(cycle=False).items() if kind in _TABLES]
 
     def names(self) -> Iterable[str]:
-        return [f"{table}/{branch}" for table in self._tables for branch in self._file[table].keys()]  # noqa: SIM118
+        return [
+            f"{table}/{name}{member}"
+            for table in self._tables
+            for name in self._file[table].keys()  # noqa: SIM118
+            for member in _leaves(self._file[table][name])
+        ]
 
     def variable(self, name: str) -> Variable | None:
         steps = name.split("/")
         depth = next((n for n in range(1, len(steps)) if "/".join(steps[:n]).partition(";")[0] in self._tables), 0)
+        if not depth:
+            return None
         try:
-            table = self._file["/".join(steps[:depth])] if depth else {}
-            branch = table["/".join(steps[depth:])]
+            table = self._file["/".join(steps[:depth])]
         except KeyError:
             return None
+        branch, member = _branch(table, steps[depth:]), None
+        if branch is None and len(steps) > depth + 1:
+            branch, member = _branch(table, steps[depth:-1]), steps[-1]
+        if branch is None or (member and f"/{member}" not in _leaves(branch)):
+            return None
+
+        def entries(start: int, stop: int) -> Any:
+            array = branch.array(entry_start=start, entry_stop=stop)
+            return array[member] if member else array
+
         rows = int(branch.num_entries)
-        jagged, item, dtype = _describe(branch.array(entry_stop=min(rows, 1)).type.content)
+        jagged, item, dtype = _describe(entries(0, min(rows, 1)).type.content)
 
         def read(region: Region) -> np.ndarray | Ragged:
             wanted = region[0]
-            array = branch.array(entry_start=wanted.start, entry_stop=wanted.stop)[:: wanted.step or 1]
+            array = entries(wanted.start, wanted.stop)[:: wanted.step or 1]
             if jagged:
                 return Ragged(_to_numpy(awkward.flatten(array, axis=1), dtype), awkward.to_numpy(awkward.num(array)))
             return _to_numpy(array, dtype)[(slice(None), *region[1:])]
 
         return Variable((rows,), dtype, read, jagged=item) if jagged else Variable((rows, *item), dtype, read)
+
+
+def _branch(table: Any, steps: list[str]) -> Any:
+    try:
+        return table["/".join(steps)]
+    except KeyError:
+        return None
+
+
+def _leaves(branch: Any) -> list[str]:
+    """The members of a leaf list, each with a leading slash; one empty name for any other branch."""
+    interpretation = getattr(branch, "interpretation", None)
+    dtype = getattr(getattr(interpretation, "content", interpretation), "to_dtype", None)
+    return [f"/{name}" for name in getattr(getattr(dtype, "base", None), "names", None) or ()] or [""]
 
 
 def _describe(entry: Any) -> tuple[bool, tuple[int, ...], np.dtype]:

@@ -73,6 +73,7 @@ class Zarr(Reader):
         dims = attributes.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None) or ()
         units = variable.units or str(attributes.get("units", ""))
         variable = replace(variable, dims=tuple(dim or "" for dim in dims), units=units)
+        variable = replace(variable, chunks=array.chunks if variable.shape == array.shape else ())
         fill = _missing_marker(array, attributes) if dims and not is_coordinate else None
         absent_is_missing = array.fill_value != array.fill_value or (fill is not None and fill == array.fill_value)
         if not (self._options.sparse or absent_is_missing or is_coordinate):

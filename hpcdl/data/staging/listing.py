@@ -42,8 +42,9 @@ def list_source(source: Path, alive: Callable[[], None]) -> Listing:
         if outside := [file.path for file in files if Path(file.path).is_absolute() or ".." in Path(file.path).parts]:
             raise HpcdlError(f"{source / MANIFEST} names a file outside the dataset: {outside[0]}")
         # What lies beside the manifest, such as the step's results, belongs to the copy too.
+        listed = {MANIFEST, *(file.path for file in files)}
         for path in sorted(source.iterdir()):
-            if path.name != MANIFEST and not path.name.startswith(".") and path.is_file():
+            if path.name not in listed and not path.name.startswith(".") and path.is_file():
                 status = path.stat()
                 files.append(ListedFile(path.name, status.st_size, None, status.st_mtime_ns, status.st_ino))
         folders = sorted({str(Path(file.path).parent) for file in files} - {"."})
