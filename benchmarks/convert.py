@@ -1,6 +1,7 @@
-"""Conversion against `cp` and against the usual TFRecord script, and its peak memory.
+"""Conversion against `cp` and against the usual TFRecord script, its peak memory, and its speed on NetCDF and CSV.
 
-    python -m benchmarks convert_speed|convert_compressed|convert_memory [--folder SCRATCH] [--repeats N]
+    python -m benchmarks convert_speed|convert_compressed|convert_memory|convert_chunks|convert_csv
+        [--folder SCRATCH] [--repeats N]
 
 The data is synthetic: int16 counts of shape 256 x 256 x 256 x 4, as in CosmoFlow, cut into tiles of 128 cubed.
 Every contender is a fresh process with two workers, timed from its start until its output is on disk.
@@ -20,10 +21,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from benchmarks.convert_formats import SHAPE, write_series, write_table
 from benchmarks.results import at_least, at_most, figure, report, report_ratio
 
 HERE = Path(__file__).parent
 FILES = 8
+READ_CSV = "import sys, pyarrow, pyarrow.csv; pyarrow.set_cpu_count(2); pyarrow.csv.read_csv(sys.argv[1])"
 
 
 def write_volume(path, blocks, seed=0):
@@ -151,9 +154,34 @@ def memory(folder, _):
     shutil.rmtree(large)
 
 
+def chunks(folder, repeats):
+    for compressed, label in ((True, "compressed"), (False, "uncompressed")):
+        contenders = {}
+        for name, shape in (("by map", (1, *SHAPE[1:])), ("along time", (SHAPE[0], 16, 16))):
+            if not (path := folder / f"{label} {name}.nc").exists():
+                write_series(path, shape, compressed)
+            contenders[name] = converter({"files": str(path), "fields": {"t": {"source": "t"}}}, folder / "out")
+        times, _ = race(contenders, folder / "out", repeats)
+        what = f"NetCDF chunked along time over chunked by map, {label}"
+        report_ratio(what, (times["along time"], times["by map"]), "s", at_most(1.5))
+
+
+def csv(folder, repeats):
+    if not (path := folder / "table.csv").exists():
+        write_table(path)
+    out, fields = folder / "out", {"x": {"source": ["a", "b", "c", "d"]}, "n": {"source": "n"}}
+    contenders = {
+        "pyarrow.csv": [sys.executable, "-c", f"{READ_CSV}; import os; os.mkdir(sys.argv[2])", path, out],
+        "convert": converter({"files": str(path), "fields": fields}, out),
+    }
+    times, _ = race(contenders, out, repeats)
+    what = "A CSV of ten million rows: the converter over `pyarrow.csv`"
+    report_ratio(what, (times["convert"], times["pyarrow.csv"]), "s", at_most(3))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["speed", "compressed", "memory"])
+    parser.add_argument("case", choices=["speed", "compressed", "memory", "chunks", "csv"])
     parser.add_argument("--folder", type=Path, help="keeps the source files for the next run")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
@@ -161,4 +189,5 @@ if __name__ == "__main__":
     compileall.compile_dir(HERE.parent / "hpcdl", quiet=1)
     with tempfile.TemporaryDirectory() as temporary:
         (scratch := (arguments.folder or Path(temporary)).absolute()).mkdir(exist_ok=True)
-        {"speed": speed, "compressed": compressed, "memory": memory}[arguments.case](scratch, arguments.repeats)
+        cases = {"speed": speed, "compressed": compressed, "memory": memory, "chunks": chunks, "csv": csv}
+        cases[arguments.case](scratch, arguments.repeats)

@@ -197,3 +197,14 @@ def test_every_promised_encoding_is_told_from_a_single_word(tmp_path, encoding, 
     for text in (word, f"a,b\n1,{word}\n", "1,2\n" * 5000 + word):
         (tmp_path / "t").write_bytes(text.encode(encoding))
         assert read_text(tmp_path / "t") == text
+
+
+@pytest.mark.parametrize(("cell", "expected"), [("-", -1), ("0.25-100", 0.25e-100), ("1.2.3", None)])
+def test_an_odd_cell_among_many_floats_is_still_seen(lab, cell, expected):
+    save(lab, "a,x\n" + "1.5,2.5\n" * 9000 + f",\n1.5,{cell}\n" + "1.5,2.5\n" * 9000 + f"1.5,{cell}\n")
+    if expected is None:
+        save(lab, "a,x\n" + "1.5,2.5\n" * 9000 + f"1.5,{cell}\n")
+        with pytest.raises(HpcdlError, match=r"t\.csv: 'x': line 9002 has '1\.2\.3'"):
+            lab.values("t.csv", "x")
+    else:
+        assert lab.values("t.csv", "x", missing=-1).tolist() == ([2.5] * 9000 + [expected]) * 2

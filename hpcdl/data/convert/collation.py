@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hpcdl.data.convert.description import Description
+from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.recipe import Recipe, digest
 from hpcdl.data.convert.survey import Survey, Surveyed
@@ -56,8 +56,11 @@ def _survey_all(
     while todo:
         leader, *others = todo
         [surveys[leader]] = survey([leader], reference)
+        arrays = ArrayStore.load(surveys[leader]["arrays"])
         for key, record in surveys[leader]["reference"].items():
-            reference[key] = replace(Description.load(record), file=inputs[leader].file_of(key.partition("/")[0]))
+            reference[key] = replace(
+                Description.load(record, arrays), file=inputs[leader].file_of(key.partition("/")[0])
+            )
         surveys |= zip(others, survey(others, reference) if others else [], strict=True)
         # These have a source that the leader lacks, so one of them becomes the reference for it.
         todo = [at for at in others if surveys[at]["reference"]]

@@ -9,7 +9,7 @@ from typing import Any
 
 from hpcdl.data.convert import Conversion
 from hpcdl.data.convert.collation import Collation, collate
-from hpcdl.data.convert.description import Description
+from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.findings import gather_findings
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
@@ -71,7 +71,7 @@ class ConversionDriver:
         identities = list(map(digest, identities, stamps))
 
         def survey_some(numbers: list[int], reference: dict[str, Description]) -> list[Survey]:
-            against = digest({key: replace(each, file="").dump() for key, each in reference.items()})
+            against = digest({key: replace(each, file="").dump(ArrayStore()) for key, each in reference.items()})
             return self._cached(
                 "surveys",
                 [digest(_SURVEY_VERSION, identities[at], against) for at in numbers],

@@ -2,11 +2,12 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from hpcdl.data.convert.points import Pair
 from hpcdl.data.convert.units import is_date
@@ -15,10 +16,6 @@ from hpcdl.data.readers.coordinates import role_of
 
 LIKE = "the dataset of 'like'"
 """The `file` of the descriptions that an earlier dataset keeps."""
-
-Keep = Callable[[np.ndarray], str]
-"""Stores an array, and gives the text that stands for it in JSON."""
-Fetch = Callable[[str], np.ndarray]
 
 
 def encode(array: np.ndarray) -> str:
@@ -30,12 +27,28 @@ def decode(text: str) -> np.ndarray:
     return np.load(io.BytesIO(base64.b64decode(text)))
 
 
-def dump_coordinate(coordinate: Coordinate, keep: Keep = encode) -> dict[str, Any]:
-    return {**vars(coordinate), "axes": list(coordinate.axes), "values": keep(coordinate.values)}
+class ArrayStore(dict[str, np.ndarray]):
+    """Arrays by a digest of their content, so that coordinates which many sources share are kept once."""
+
+    def keep(self, array: np.ndarray) -> str:
+        key = xxhash.xxh3_64_hexdigest(repr((array.dtype.str, array.shape)).encode() + array.tobytes())
+        self.setdefault(key, array)
+        return key
+
+    def dump(self) -> dict[str, str]:
+        return {key: encode(array) for key, array in self.items()}
+
+    @classmethod
+    def load(cls, record: Mapping[str, str]) -> "ArrayStore":
+        return cls({key: decode(text) for key, text in record.items()})
 
 
-def load_coordinate(record: Mapping[str, Any], fetch: Fetch = decode) -> Coordinate:
-    return Coordinate(**{**record, "axes": tuple(record["axes"]), "values": fetch(record["values"])})
+def dump_coordinate(coordinate: Coordinate, arrays: ArrayStore) -> dict[str, Any]:
+    return {**vars(coordinate), "axes": list(coordinate.axes), "values": arrays.keep(coordinate.values)}
+
+
+def load_coordinate(record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Coordinate:
+    return Coordinate(**{**record, "axes": tuple(record["axes"]), "values": arrays[record["values"]]})
 
 
 @dataclass(frozen=True)
@@ -127,16 +140,16 @@ class Description:
         free = [axis for axis in range(len(other.dims)) if axis not in pairs.values()]
         return pairs | (dict(zip(left, free, strict=True)) if by_position and len(left) == len(free) else {})
 
-    def dump(self, keep: Keep = encode) -> dict[str, Any]:
+    def dump(self, arrays: ArrayStore) -> dict[str, Any]:
         lists = {"whole": self.whole, "chosen": self.chosen}
         fixed = {
-            key: [dump_coordinate(each, keep) for each in some if self.is_fixed(each)] for key, some in lists.items()
+            key: [dump_coordinate(each, arrays) for each in some if self.is_fixed(each)] for key, some in lists.items()
         }
         return {**vars(self), **fixed}
 
     @classmethod
-    def load(cls, record: Mapping[str, Any], fetch: Fetch = decode) -> "Description":
-        lists = {key: [load_coordinate(each, fetch) for each in record[key]] for key in ("whole", "chosen")}
+    def load(cls, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Description":
+        lists = {key: [load_coordinate(each, arrays) for each in record[key]] for key in ("whole", "chosen")}
         return cls(**{**record, **lists})
 
 

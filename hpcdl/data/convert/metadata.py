@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import xxhash
 
-from hpcdl.data.convert.description import LIKE, Description, load_coordinate
+from hpcdl.data.convert.description import LIKE, ArrayStore, Description, load_coordinate
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.survey import Survey
@@ -24,7 +22,7 @@ def reference_of(folder: Path, manifest: Manifest) -> dict[str, Description]:
     """Empty for a dataset from before coordinates were kept."""
     arrays = read_arrays(folder, manifest)
     stored = manifest["recipe"].get("reference", {})
-    loaded = {key: Description.load(each, arrays.__getitem__) for key, each in stored.items()}
+    loaded = {key: Description.load(each, arrays) for key, each in stored.items()}
     return {key: replace(each, file=LIKE) for key, each in loaded.items()}
 
 
@@ -36,15 +34,9 @@ class Metadata:
 
     def write(self, out: Path, manifest: Manifest, recipe: Recipe, layout: Layout) -> None:
         """Adds to the manifest, and writes the arrays that it then refers to."""
-        arrays: dict[str, np.ndarray] = {}
-
-        def keep(array: np.ndarray) -> str:
-            key = xxhash.xxh3_64_hexdigest(repr((array.dtype.str, array.shape)).encode() + array.tobytes())
-            arrays.setdefault(key, np.array(array, order="C"))
-            return key
-
+        arrays = ArrayStore()
         used = {key: each for key, each in sorted(self.reference.items()) if key.partition("/")[0] in recipe.fields}
-        manifest["recipe"]["reference"] = {key: replace(each, file="").dump(keep) for key, each in used.items()}
+        manifest["recipe"]["reference"] = {key: replace(each, file="").dump(arrays) for key, each in used.items()}
         for name, stored in manifest["fields"].items():
             if not (axes := self._axes(name, recipe, layout)):
                 continue
@@ -54,14 +46,14 @@ class Metadata:
             if any(axes.units):
                 stored["units"] = axes.units[0] if len(set(axes.units)) == 1 else axes.units
             own = {
-                str(at): each["points"][axes.key] for at, each in enumerate(self.surveys) if axes.key in each["points"]
+                str(number): axes.place(_own_points(survey, axes.key), arrays)
+                for number, survey in enumerate(self.surveys)
+                if axes.key in survey["points"]
             }
-            if coordinates := axes.place(described.chosen, keep):
+            if coordinates := axes.place(described.chosen, arrays):
                 stored["coordinates"] = coordinates
             if own:
-                stored["own_coordinates"] = {
-                    at: axes.place([*map(load_coordinate, some)], keep) for at, some in own.items()
-                }
+                stored["own_coordinates"] = own
             if axes.tiles and (coordinates or own):
                 stored["tiles"] = axes.tiles
         if time := self._times(arrays):
@@ -120,6 +112,11 @@ class Metadata:
         return first
 
 
+def _own_points(survey: Survey, key: str) -> list[Coordinate]:
+    arrays = ArrayStore.load(survey["arrays"])
+    return [load_coordinate(each, arrays) for each in survey["points"][key]]
+
+
 @dataclass(frozen=True)
 class _FieldAxes:
     """How the axes of a stored sample come from those of a source."""
@@ -131,10 +128,10 @@ class _FieldAxes:
     units: list[str]
     tiles: list[int]
 
-    def place(self, coordinates: Sequence[Coordinate], keep: Any) -> dict[str, StoredCoordinate]:
+    def place(self, coordinates: Sequence[Coordinate], arrays: ArrayStore) -> dict[str, StoredCoordinate]:
         placed: dict[str, StoredCoordinate] = {}
         for each in coordinates:
             removed = tuple(at for at, axis in enumerate(each.axes) if axis not in self.places)
             axes = [self.places[axis] for axis in each.axes if axis in self.places]
-            placed[each.name] = {"axes": axes, "units": each.units, "array": keep(each.values.squeeze(removed))}
+            placed[each.name] = {"axes": axes, "units": each.units, "array": arrays.keep(each.values.squeeze(removed))}
         return placed

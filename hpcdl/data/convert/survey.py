@@ -12,7 +12,7 @@ import xxhash
 
 from hpcdl.data.convert.alignment import Aligner, Finding
 from hpcdl.data.convert.columns import Column, Lacking, OpenInput
-from hpcdl.data.convert.description import Description
+from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.recipe import Recipe, digest
@@ -61,6 +61,8 @@ class Survey(TypedDict):
     """The descriptions of the sources that the reference lacked."""
     points: dict[str, list[dict[str, Any]]]
     """The coordinates of the sources whose points are not the reference's."""
+    arrays: dict[str, str]
+    """What `reference` and `points` refer to."""
     times: dict[str, Any] | None
     companions: dict[str, CompanionTime]
     chunked: dict[str, ChunkedSource]
@@ -152,6 +154,7 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
             "check 'axis', or give 'per: file' to a field that describes the whole file"
         )
     described = {key: each for key, (_, each) in aligner.described.items()}
+    arrays = ArrayStore()
     times = time_of_rows(aligner.described.values(), count := next(iter(rows), 1))
     return {
         "rows": count,
@@ -161,8 +164,9 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
         "linked": {str(path): _fingerprint(path) for path in sorted(linked)},
         "adjustments": aligner.adjustments,
         "findings": aligner.findings,
-        "reference": {key: each.dump() for key, each in described.items() if key not in aligner.reference},
-        "points": {key: described[key].dump()["chosen"] for key in sorted(aligner.elsewhere)},
+        "reference": {key: each.dump(arrays) for key, each in described.items() if key not in aligner.reference},
+        "points": {key: described[key].dump(arrays)["chosen"] for key in sorted(aligner.elsewhere)},
+        "arrays": arrays.dump(),
         "times": times.dump() if times else None,
         "companions": compare_companions(list(aligner.described.values())),
         "chunked": chunked,

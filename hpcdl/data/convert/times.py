@@ -57,6 +57,8 @@ class CompanionTime(TypedDict):
     """Empty if they agree."""
     is_certain: bool
     """False if the two cannot be compared."""
+    starts: list[str]
+    """For the file and the companion: its first time if that is 0, 1 or its only one, or else nothing."""
     zeros: list[int]
     """For the file and the companion: how many times it has if all are 0, or else 0."""
 
@@ -99,7 +101,17 @@ def _compare(own: Description, companion: Description) -> CompanionTime:
     assert own.time and companion.time
     mine, theirs = Times.of(own.time), Times.of(companion.time)
     zeros = [0 if each.values.any() else len(each.values) for each in (mine, theirs)]
-    result: CompanionTime = {"name": theirs.name, "difference": "", "is_certain": True, "zeros": zeros}
+    starts = [
+        f"{each.values[0]} {each.units}" if each.values[0] in (0, 1) or len(each.values) == 1 else ""
+        for each in (mine, theirs)
+    ]
+    result: CompanionTime = {
+        "name": theirs.name,
+        "difference": "",
+        "is_certain": True,
+        "starts": starts,
+        "zeros": zeros,
+    }
     try:
         converted = theirs.like(mine)
     except (UnknownUnits, IncompatibleUnits) as error:
@@ -133,11 +145,14 @@ def check_companions(inputs: Sequence[Input], compared: Sequence[Mapping[str, Co
         every = [(given, each[name]) for given, each in zip(inputs, compared, strict=True) if name in each]
         zeros = np.array([each["zeros"] for _, each in every])
         is_always_zero = bool((zeros.all(axis=0) & (zeros.sum(axis=0) > 1)).any())
+        starts = [{each["starts"][side] for _, each in every} for side in (0, 1)]
+        start_again = [len(every) > 1 and len(some) == 1 and "" not in some for some in starts]
+        says_nothing = is_always_zero or sum(start_again) == 1
         doubts = []
         for given, each in every:
             if each["difference"]:
                 text = f"{each['name']} in {given.file_of(name)} is not that of {given.name}: {each['difference']}"
-                if each["is_certain"] and not is_always_zero:
+                if each["is_certain"] and not says_nothing:
                     raise HpcdlError(
                         f"field '{name}': {text}; pair the files by 'key', or say 'times: ignore' if this is meant"
                     )

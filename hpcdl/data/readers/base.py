@@ -99,6 +99,8 @@ class Reader(ABC):
         self.path = path
         self.linked: set[Path] = set()
         """Other files that hold data of the variables asked for so far."""
+        self.coordinate_values: dict[str, np.ndarray] = {}
+        """Those read so far, by name, since many variables share them."""
 
     @abstractmethod
     def names(self) -> Iterable[str]: ...

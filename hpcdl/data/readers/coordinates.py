@@ -85,7 +85,9 @@ def _read(reader: Reader, path: str, owner: Variable, axis: int | None) -> Coord
     is_single = axis is None and not axes and stored.shape == (1,)
     if stored.shape != tuple(owner.shape[each] for each in axes) and not is_single:
         return None
-    values = np.ma.asanyarray(stored.read(tuple(slice(0, size) for size in stored.shape)))
+    if path not in reader.coordinate_values:
+        reader.coordinate_values[path] = stored.read(tuple(slice(0, size) for size in stored.shape))
+    values = np.ma.asanyarray(reader.coordinate_values[path])
     if np.ma.is_masked(values):
         values = values.filled("") if stored.dtype == TEXT else values.astype(float).filled(np.nan)
     attributes = reader.attributes(path) or {}

@@ -61,7 +61,18 @@ def _numbers(column: pa.Array, kind: str, spelling: Spelling) -> np.ndarray:
 
 
 def parse_checked(text: str, dialect: Dialect, spelling: Spelling, kinds: Mapping[int, str]) -> Columns | None:
-    """All columns, or None also where Arrow would take for a row what is none, or for a number what is none."""
+    """None also where Arrow would take for a row what is none, or for a number what is none.
+
+    In a stretch without words, columns of floats stay such whatever they hold, so they are left for later.
+    """
+    if not text.encode().translate(None, f"0123456789{dialect.decimal}eE+-\r\n{dialect.separator}".encode()):
+        some = {at: kind for at, kind in kinds.items() if kind != "f" or not at}
+        if len(some) < len(kinds) and (columns := _parse_rows(text, dialect, spelling, some)):
+            return columns
+    return _parse_rows(text, dialect, spelling, kinds)
+
+
+def _parse_rows(text: str, dialect: Dialect, spelling: Spelling, kinds: Mapping[int, str]) -> Columns | None:
     first = dialect.names[0]
     stops_header = any(kind != "U" and not spelling.is_number(dialect.names[at]) for at, kind in kinds.items())
     if (

@@ -14,7 +14,7 @@ import numpy as np
 from hpcdl.data.readers.base import TEXT, Coordinate, Options, Reader, Region, Variable
 from hpcdl.data.readers.cells import Spelling
 from hpcdl.data.readers.dialect import Dialect, sniff
-from hpcdl.data.readers.text_scan import rows_of, scan
+from hpcdl.data.readers.text_scan import describe_odd_cell, rows_of, scan
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.convert import Table
 
@@ -42,7 +42,7 @@ class Text(Reader):
                 raise HpcdlError(
                     f"it is not all {error.encoding}; name its codec in 'table: {{encoding: …}}'"
                 ) from None
-        self._starts = [0, *itertools.accumulate(rows for _, _, rows, _ in self._notes["stretches"])]
+        self._starts = [0, *itertools.accumulate(stretch[2] for stretch in self._notes["stretches"])]
         separator = {"\t": "tabs", " ": "blanks", "\x1f": "nothing"}.get(dialect.separator, f"'{dialect.separator}'")
         self.kind = f"text, separated by {separator}{', with decimal commas' * (dialect.decimal == ',')}"
 
@@ -88,7 +88,7 @@ class Text(Reader):
         return np.stack(each, axis=1)
 
     def _parse(self, number: int, wanted: tuple[int, ...]) -> dict[int, np.ndarray]:
-        start, size, count, is_plain = self._notes["stretches"][number]
+        start, size, count, line, is_plain = self._notes["stretches"][number]
         with open(self.path, encoding=self._dialect.encoding, newline="") as file:
             file.seek(start)
             text = file.read(size)
@@ -98,14 +98,17 @@ class Text(Reader):
             from hpcdl.data.readers.plain_rows import parse_plain
 
             found = parse_plain(text, self._dialect, self._spelling, {at: each.kind for at, each in dtypes.items()})
+        rows = [] if found else rows_of(text, self._dialect, line)[0]
         if not found:
-            rows = rows_of(text, self._dialect, 0)[0]
             found = {at: [cells[at] for _, cells in rows] for at in wanted}
         columns = {}
         for at, dtype in dtypes.items():
             array = found[at]
             if isinstance(array, list):
                 array = self._texts(array) if dtype == TEXT else self._spelling.numbers(array)
+            for place, cells in rows if array is None else ():
+                if not self._spelling.is_number(cells[at].strip()):
+                    raise HpcdlError(describe_odd_cell(place, cells[at].strip()))
             if array is None or len(array) != count:
                 raise HpcdlError("it changed while it was being converted")
             columns[at] = array if dtype == TEXT else array.astype(dtype, copy=False)

@@ -29,7 +29,7 @@ def rows_of(text: str, dialect: Dialect, lines_before: int) -> tuple[list[Row], 
 
 
 def scan(path: Path, dialect: Dialect, spelling: Spelling, text_columns: Sequence[str]) -> dict[str, Any]:
-    """A stretch is noted as its place in the file, its characters, its rows, and whether Arrow can parse it."""
+    """A stretch is noted as its offset, its characters, its rows, the lines before it, and if it is plain."""
     columns = [_ColumnSurvey(spelling, name in text_columns) for name in dialect.names]
     stretches, line, last = [], dialect.skipped_lines, ("", 0)
     with open(path, encoding=dialect.encoding, newline="") as file:
@@ -43,10 +43,9 @@ def scan(path: Path, dialect: Dialect, spelling: Spelling, text_columns: Sequenc
                 rows, lines = rows_of(text, dialect, line)
                 count, places = len(rows), [number for number, _ in rows]
             if count:
-                cells = parsed.values() if parsed else zip(*(cells for _, cells in rows), strict=True)
-                for column, some in zip(columns, cells, strict=True):
-                    column.add(some, places)
-                stretches.append([start, len(text), count, bool(parsed)])
+                for at, some in parsed.items() if parsed else enumerate(zip(*(row for _, row in rows), strict=True)):
+                    columns[at].add(some, places)
+                stretches.append([start, len(text), count, line, bool(parsed)])
                 last = (text, line)
             line += lines
     if any(column.summaries == 1 for column in columns):
@@ -157,11 +156,13 @@ class _ColumnSurvey:
             return ""
         if self._numbers < self._texts and len(self._words) > _MOST_MARKERS:
             return ""
-        if any(decimal_marks([cell])):
-            return (
-                f"line {line} has '{cell}', and the decimal mark is in doubt; say 'table: {{decimal: \",\"}}' or \".\""
-            )
-        return (
-            f"line {line} has '{cell}', which is not a plain number, in a column of numbers; if it marks a missing "
-            "value, list it in 'table.na', and if the column holds classes, list that in 'table.text'"
-        )
+        return describe_odd_cell(line, cell)
+
+
+def describe_odd_cell(line: int, cell: str) -> str:
+    if any(decimal_marks([cell])):
+        return f"line {line} has '{cell}', and the decimal mark is in doubt; say 'table: {{decimal: \",\"}}' or \".\""
+    return (
+        f"line {line} has '{cell}', which is not a plain number, in a column of numbers; if it marks a missing "
+        "value, list it in 'table.na', and if the column holds classes, list that in 'table.text'"
+    )
