@@ -5,7 +5,7 @@ import pytest
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
-from tests.data.climate_files import series
+from tests.data.climate_files import series, write
 
 STEP = {"now": {"source": "t"}, "next": {"source": "t", "shift": 1}}
 
@@ -86,15 +86,15 @@ def test_a_time_axis_that_says_nothing_only_gives_a_warning(lab, files, warning)
 def test_epochs_are_compared_in_the_files_calendar(lab):
     series(lab.folder / "a.nc", [0, 1], [30, 31], since="days since 2000-03-01", calendar="360_day")
     series(lab.folder / "b.nc", [28, 29], since="days since 2000-02-01", calendar="360_day")
-    assert pairs_of(lab) == [28, 29, 30]
+    assert joined(lab) == [28, 29, 30]
     series(lab.folder / "b.nc", [28, 29], since="days since 2000-02-01", calendar="noleap")
     with pytest.raises(HpcdlError, match="their calendars are noleap and 360_day"):
-        pairs_of(lab)
+        joined(lab)
     ds = open_dataset(lab.convert("*.nc", {"x": {"source": "t"}}))
     np.testing.assert_array_equal(ds.times(range(4)), [0, 1, np.nan, np.nan])
 
 
-def pairs_of(lab):
+def joined(lab):
     lab.convert("*.nc", STEP, join=True)
     return lab.read()["now"].tolist()
 
@@ -121,3 +121,19 @@ def test_the_ocean_model_has_its_time_in_a_further_coordinate(lab, corpus):
     assert (ds.files, ds.calendar, "warnings" in lab.results) == (files, "360_day", False)
     assert np.diff(ds.times(range(3))).tolist() == [30 * 86400] * 2
     assert ds.coordinates("x")["nav_lat"].shape == (2, 2)
+
+
+@pytest.mark.parametrize(("labels", "values"), [(["2020-01-02", "2020-01-01"], [1, 0]), (["late", "early"], [0, 1])])
+def test_times_that_are_text_count_only_if_they_are_dates(lab, labels, values):
+    for number, label in enumerate(labels):
+        write(lab.folder / f"f{number}.nc", float(number), {"time": np.array([label])})
+    lab.convert("*.nc", {"x": {"source": "t"}}, join=True)
+    assert lab.read()["x"].tolist() == values
+
+
+def test_a_companion_that_counts_from_0_in_each_file_only_gives_a_warning(lab):
+    for number in range(2):
+        series(lab.folder / f"a{number}.nc", [10 + 2 * number, 11 + 2 * number])
+        series(lab.folder / f"b{number}.nc", [0, 1])
+    lab.convert("a*.nc", {"x": {"source": "t"}, "y": {"source": "t", "files": "b*.nc"}})
+    assert "time in b0.nc is not that of a0.nc" in lab.results["warnings"][0]

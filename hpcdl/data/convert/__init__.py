@@ -1,7 +1,8 @@
 """Converts any simulation's files to a sharded dataset.
 
-`coordinate` leads: it has workers `survey` the inputs, works out the `layout` of the fields, makes a `plan` of pieces,
-has workers write each `shard`, and `publish`es the manifest. A worker computes `samples` from a `series` of inputs.
+`driver` leads. It has workers `survey` the inputs, which finds the `alignment` of each with the first, and puts them on
+a `timeline`. It then works out the `layout` of the fields, makes a `plan` of pieces, has workers write each `shard`,
+and `publish`es the manifest. A worker computes `samples` from a `series` of inputs.
 """
 
 import errno
@@ -41,7 +42,7 @@ def convert(spec: ConvertSpec, job: Conversion) -> dict[str, Any]:
     try:
         for _ in range(min(job.workers, _EARLY_WORKERS)):
             job.executor.submit(_load_modules)
-        from hpcdl.data.convert.coordinate import ConversionDriver
+        from hpcdl.data.convert.driver import ConversionDriver
 
         return ConversionDriver(spec, job).run()
     except OSError as error:

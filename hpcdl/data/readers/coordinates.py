@@ -126,7 +126,7 @@ def _as_time(coordinate: Coordinate) -> Coordinate:
         else:
             return coordinate
     except ValueError:
-        return replace(coordinate, role=coordinate.name) if values.dtype.kind == "U" else coordinate
+        return replace(coordinate, role="label") if values.dtype.kind == "U" else coordinate
     return replace(coordinate, values=np.asarray(seconds), units=_UNIX_SECONDS, calendar="proleptic_gregorian")
 
 
