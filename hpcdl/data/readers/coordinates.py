@@ -87,7 +87,7 @@ def _read(reader: Reader, path: str, owner: Variable, axis: int | None) -> Coord
         return None
     if path not in reader.coordinate_values:
         reader.coordinate_values[path] = stored.read(tuple(slice(0, size) for size in stored.shape))
-    values = np.ma.asanyarray(reader.coordinate_values[path])
+    values: Any = np.ma.asanyarray(reader.coordinate_values[path])
     if np.ma.is_masked(values):
         values = values.filled("") if stored.dtype == TEXT else values.astype(float).filled(np.nan)
     attributes = reader.attributes(path) or {}
