@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -43,3 +44,8 @@ def latest_run() -> Path:
     if not plans:
         raise HpcdlError(f"there is no run in {root.absolute()}; name a run directory")
     return max(plans, key=lambda plan: plan.stat().st_mtime).parent
+
+
+def print_warnings(warnings: list[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        print(f"warning: {warning}", file=sys.stderr)

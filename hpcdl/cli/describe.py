@@ -25,7 +25,7 @@ def elapsed(step: StepView) -> str:
 def detail(step: StepView) -> str:
     message = step.message.partition("\n")[0]
     if step.state == "done":
-        return message if step.ran else "up to date"
+        return message if step.ran else f"up to date; {message}" if message.startswith("warning") else "up to date"
     if step.state == "waiting" and step.blocked_by:
         return f"needs {', '.join(step.blocked_by)}"
     if step.state == "running" and step.progress and not message:

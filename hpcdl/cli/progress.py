@@ -71,7 +71,7 @@ class _Events:
         if step.state == "done":
             yield (
                 "done",
-                f"done in {elapsed(step)}{': ' * bool(step.message)}{detail(step)}" if step.ran else "up to date",
+                f"done in {elapsed(step)}{': ' * bool(step.message)}{detail(step)}" if step.ran else detail(step),
             )
         elif step.state in ("failed", "cancelled"):
             yield step.state, f"{step.state}{': ' * bool(step.message)}{detail(step)}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcdl.cli.common import INTERRUPTED, STEP_FAILED, SetOption, SiteOption, short_path
+from hpcdl.cli.common import INTERRUPTED, STEP_FAILED, SetOption, SiteOption, print_warnings, short_path
 from hpcdl.errors import HpcdlError
 
 if TYPE_CHECKING:
@@ -42,12 +42,14 @@ def run(
     if dry_run:
         from hpcdl.cli.dry_run import show_dry_run
 
-        return show_dry_run(draft_plan(order))
+        print_warnings((draft := draft_plan(order)).run.warnings)
+        return show_dry_run(draft)
     # A shell starts background commands with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with reporting(driving(order, once=once, detach=detach)) as current:
         where = short_path(current.dir.path)
         print(f"{current.plan.name} on site {current.site.name}, in {where}")
+        print_warnings(current.warnings)
         try:
             with progress_display(live=not (once or detach)) as show:
                 current = follow(current, show, (lambda _: True) if once else is_handed_over if detach else None)

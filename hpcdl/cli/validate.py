@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hpcdl.cli.common import SetOption, SiteOption
+from hpcdl.cli.common import SetOption, SiteOption, print_warnings
 from hpcdl.report.wording import count
 
 
@@ -18,4 +18,5 @@ def validate(
     from hpcdl.engine.planning import Order, draft_plan
 
     run = draft_plan(Order(workflow, site, settings=settings or (), dry=True)).run
+    print_warnings(run.warnings)
     print(f"{workflow} is valid for site {run.site.name}: {count(len(run.plan.needs), 'step')}.")

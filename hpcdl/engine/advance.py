@@ -105,6 +105,7 @@ def _prepare(run: Run, name: str) -> Ready | None:
         if Identity.read(step.identity) != identity:
             identity.write(step.identity)
         adopt(run, name, commit)
+        state.message = state.message or kind.review(step.committed_out(commit))
         return None
     for script, digest in run.plan.scripts.get(name, {}).items():
         if identity.lineage.get(f"the file {script}") != digest:

@@ -92,7 +92,7 @@ def draft_plan(order: Order) -> Draft:
         here=here,
     )
     run = Run(folder, plan)
-    run.workflow, run.site = workflow, site
+    run.workflow, run.site, run.warnings = workflow, site, checked.warnings
     draft = Draft(run, {}, {})
     if problems := [*checked.problems, *_fit_steps(draft, checked)]:
         raise Mistakes(document, problems)

@@ -19,6 +19,8 @@ class Run:
         self.dir = folder
         self.plan = plan or folder.read_plan()
         self.states: dict[str, StepState] = {}
+        self.warnings: list[str] = []
+        """About the workflow's files. Only the command that has just checked them has any."""
         self._stored: dict[str, object] = {}
         self._providers: dict[str | None, Provider] = {}
 

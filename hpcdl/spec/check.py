@@ -13,7 +13,7 @@ from typing import Any
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.document import Place
-from hpcdl.spec.foreach import Item, expand
+from hpcdl.spec.foreach import Item, expand, table_warnings
 from hpcdl.spec.framework import framework_of, misplaced_keys
 from hpcdl.spec.references import REFERENCE, BadReference, descend, texts_in
 from hpcdl.spec.shell import compile_script
@@ -37,6 +37,7 @@ class Checked:
     late: set[str] = field(default_factory=set)
     """Steps that come `after` another, which may make files for them outside its output."""
     problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def is_deferred(value: Any) -> bool:
@@ -136,6 +137,7 @@ def _check_run(workflow: Workflow, source: StepSource, step: RunStep, checked: C
     if not is_deferred(source.data["foreach"]):
         try:
             checked.items[source.name] = expand(step.foreach, workflow.folder)
+            checked.warnings += table_warnings(step.foreach, workflow.folder) if isinstance(step.foreach, str) else []
         except HpcdlError as error:
             if not (reads_files and source.name in checked.late):
                 yield ("foreach",), str(error)

@@ -75,6 +75,10 @@ class Kind(ABC, Generic[S]):
         """Code that is not frozen, and so must not change while the step waits or runs."""
         return []
 
+    def review(self, out: Path) -> str:
+        """A warning about a finished output that is taken as it is, or nothing."""
+        return ""
+
     def find_inputs(self) -> None:
         """Raises HpcdlError if one is missing."""
         list(self.inputs())

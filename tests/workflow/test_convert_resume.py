@@ -1,11 +1,15 @@
 """A conversion reuses shards, but never stale ones."""
 
+import json
 import os
 
 import h5py
 import numpy as np
+import pytest
 
 import hpcdl
+from tests.data.climate_files import maps
+from tests.released.installs import RELEASED, extract
 
 
 def values(project):
@@ -51,3 +55,48 @@ def test_an_edit_that_keeps_size_and_time_and_a_new_env_are_seen(project):
     project.edit("OFFSET: 0", "OFFSET: 1")
     project.run()
     assert values(project)[0, 5000] == 8
+
+
+FLIPPED = """
+    steps:
+      d: {convert: {files: "?.nc", fields: {x: {source: "t[:, :, 0]"}}, shard_size: 24}}
+      same: {convert: {files: "[ac].nc", fields: {x: {source: t}}}}
+"""
+
+
+@pytest.fixture
+def released(project, tmp_path):
+    """The environment that runs the released hpcdl, on one core. Of four maps, the second has south first."""
+    for number, name in enumerate("abcd"):
+        step = -1 if name == "b" else 1
+        maps(project.folder / f"{name}.nc", [[1], [2], [3]][::step], lat=(60, 0, -60)[::step], times=[number])
+    project.workflow(FLIPPED)
+    (tmp_path / "old").mkdir()
+    return {
+        "PYTHONPATH": str(extract(RELEASED[0], tmp_path / "old")),
+        "HPCDL_SITE": str(project.site(node={"cores": 1})),
+    }
+
+
+def test_a_finished_old_conversion_is_kept_with_one_warning(project, released):
+    project.run(env=released)
+    shown = project.run()
+    assert "Nothing to do" in shown
+    assert shown.count("warning") == 1
+    assert "its files would now be read differently (reordered lat of t in b.nc)" in shown
+    assert values(project)[1].tolist() == [3, 2, 1]
+    assert hpcdl.open_dataset(project.out("d")).coordinates("x") == {}
+    assert "warning" not in project.run()
+    assert "4 train; reordered lat of t in b.nc" in project.run("--force", "d")
+    project.cli("stage", project.out("d"), "copy")
+    assert hpcdl.open_dataset(project.folder / "copy").times(range(4)).tolist() == [0, 1, 2, 3]
+
+
+def test_an_interrupted_old_conversion_keeps_only_the_shards_that_are_still_right(project, released, faults):
+    faults.arm("convert.manifest", "freeze")
+    project.start("run", "w.yaml", "d", env=released)
+    project.wait_until_frozen()
+    project.kill_all()
+    project.run("d")
+    assert values(project).tolist() == [[1, 2, 3]] * 4
+    assert json.loads((project.out("d") / "results.json").read_text())["reused_shards"] == 3

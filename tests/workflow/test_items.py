@@ -174,3 +174,14 @@ def test_a_bad_csv_file(tmp_path, table, message):
     (tmp_path / "t.csv").write_text(table)
     with pytest.raises(HpcdlError, match=message):
         expand("t.csv", tmp_path)
+
+
+def test_thousands_and_a_row_of_totals_run_as_typed_but_with_a_warning(project):
+    project.workflow("steps: {s: {foreach: m.csv, run: echo $(item.steps) >> ran}}")
+    project.write("m.csv", "name,steps\nmean,1200\nsum,1.200\n")
+    assert "warning" not in project.cli("validate", "w.yaml")
+    project.write("m.csv", 'name,steps\nlow,"1,200"\nhigh,36000\nTotal,37200\n')
+    shown = project.run()
+    assert "warning: m.csv:2: steps is '1,200', which a command would not read as a number" in shown
+    assert "line 4 looks like a row of totals" in shown
+    assert sorted(project.lines("ran")) == ["1,200", "36000", "37200"]
