@@ -15,6 +15,8 @@ BENCHMARKS = {
     "convert_speed": Benchmark("benchmarks.convert speed", 20),
     "convert_compressed": Benchmark("benchmarks.convert compressed --repeats 3", 20),
     "convert_memory": Benchmark("benchmarks.convert memory", 30),
+    "convert_chunks": Benchmark("benchmarks.convert chunks", 15),
+    "convert_csv": Benchmark("benchmarks.convert csv", 15),
     "loader": Benchmark("benchmarks.loader", 15),
     "step_time": Benchmark("benchmarks.step_time", 45),
     "torch_step": Benchmark("benchmarks.torch_step", 20),

@@ -1,8 +1,10 @@
 """The wheel has all that a user needs away from the checkout. Its dependencies are those of this environment."""
 
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -51,3 +53,9 @@ def test_the_installed_command_copies_checks_and_runs_examples(installed, projec
     assert "valid for site slurm" in run(hpcdl, "validate", "climate_forecast/workflow.yaml", "--site", "slurm")
     assert "π ≈ 3.1" in run(hpcdl, "run", "ensemble/workflow.yaml", "--dir", "run")
     assert "prefers-color-scheme" in (project.folder / "run/report.html").read_text()
+
+
+def test_no_two_classes_have_one_name():
+    files = (ROOT / "hpcdl").rglob("*.py")
+    names = Counter(name for file in files for name in re.findall(r"^class (\w+)", file.read_text(), re.MULTILINE))
+    assert len(names) > 200 and [name for name, count in names.items() if count > 1] == []

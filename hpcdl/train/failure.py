@@ -66,6 +66,8 @@ def explain(error: BaseException) -> str:
         return f"error: the disk or the quota is full: {error}"
     if isinstance(error, HpcdlError):
         return f"error: {error}"
+    if exit_code(error) == EXIT_LOST_PEER:
+        return f"error: a collective failed, as it does when another rank is lost: {str(error).strip().splitlines()[0]}"
     frames = traceback.extract_tb(error.__traceback__)
     users = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     lines = [*traceback.format_list(users or frames), *traceback.format_exception_only(error)]

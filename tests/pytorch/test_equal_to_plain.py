@@ -96,7 +96,9 @@ def test_metrics_are_those_of_the_whole_split(trained, dataset):
         expected = {"val_mae": errors.mean(), "val_rmse": errors.square().mean().sqrt()}
         expected["val_largest_error"] = errors.amax(1).mean()
         results = trained[ranks, "adam"].record("out/results.json")
-        assert {name: results[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+        assert {name: results[name] for name in expected} == pytest.approx(
+            {n: v.item() for n, v in expected.items()}, rel=1e-5
+        )
         assert (results["device"], results["learning_rate"], "warnings" in results) == ("cpu", 0.01, False)
         assert results["flop_per_second"] == pytest.approx(results["samples_per_second"] * 3 * 2 * (40 + 16), rel=0.01)
         right = ((classifier(held_out["x"]) > 0) == held_out["flag"]).float().mean()

@@ -202,7 +202,7 @@ def test_classes_are_taken_from_the_second_axis(done, dataset):
         line = done[name].history()[-1]
         assert results["errors"]["kind"]["accuracy"] == pytest.approx(line["val/accuracy"])
         labels = torch.tensor(open_dataset(dataset, "val")[:]["kind"])
-        assert plain.functional.cross_entropy(torch.tensor(found["kind"]), labels) == pytest.approx(
+        assert plain.functional.cross_entropy(torch.tensor(found["kind"]), labels).item() == pytest.approx(
             line["val/loss"], 1e-5
         )
 

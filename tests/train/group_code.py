@@ -2,15 +2,11 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import keras
-import numpy as np
 from keras import callbacks as cb
 from keras import layers, ops
-
-GROUP = int(os.environ.get("HPCDL_GROUP", 0))
 
 
 class Point(layers.Layer):
@@ -36,19 +32,6 @@ def batch_norm():
     return model
 
 
-def constant_batch_norm():
-    """Every batch has the mean 1, so the moving mean tells how many batches have reached it."""
-    ones = layers.Rescaling(0.0, 1.0)
-    model = keras.Sequential([keras.Input((5,)), ones, layers.BatchNormalization(momentum=0.9), layers.Dense(2)])
-    model.compile("sgd", "mse")
-    return model
-
-
-def slow_in_last_group(sample, rng):
-    time.sleep(0.4 * (GROUP == 2))
-    return sample
-
-
 class SignalOnce(cb.Callback):
     def on_train_batch_end(self, batch, logs=None):
         marker = Path(os.environ["RECORD_FOLDER"], "signalled")
@@ -68,14 +51,3 @@ class Halt(cb.Callback):
 
 def halting():
     return [Halt()]
-
-
-class Replace(cb.Callback):
-    def on_epoch_end(self, epoch, logs=None):
-        if epoch == 0:
-            self.model.set_weights([np.array([7.0, -7.0])])
-            self.model.optimizer.learning_rate = 0.0
-
-
-def replacing():
-    return [Replace()]

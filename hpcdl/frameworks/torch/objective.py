@@ -12,7 +12,7 @@ from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.losses import Criterion, has_labels
 from hpcdl.frameworks.torch.sums import MetricSums
-from hpcdl.frameworks.torch.wiring import Tensors, ModuleWiring
+from hpcdl.frameworks.torch.wiring import ModuleWiring, Tensors
 from hpcdl.spec.base import as_list
 from hpcdl.spec.train import TrainSpec
 

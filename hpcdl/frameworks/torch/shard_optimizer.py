@@ -15,7 +15,7 @@ from hpcdl.spec.train import TrainSpec
 from hpcdl.train.flat import joined
 from hpcdl.train.inputs import samples_for_server
 from hpcdl.train.learner import WEIGHTS
-from hpcdl.train.param_server.pushes import Piece, Span
+from hpcdl.train.param_server.pushes import Span, WeightPiece
 from hpcdl.train.param_server.rpc import Malformed
 from hpcdl.train.rates import UpdateCount, momentum_groups
 
@@ -32,7 +32,7 @@ class TorchShardOptimizer:
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
         self._may_overflow = spec.precision == "mixed_float16"
         self._spans: Sequence[Span] = ()
-        self._pieces: dict[str, Piece] = {}
+        self._pieces: dict[str, WeightPiece] = {}
 
     def take_on(self, spans: Sequence[Span]) -> None:
         """Each parameter shrinks to this server's piece of it, and keeps its place in the optimizer's groups."""

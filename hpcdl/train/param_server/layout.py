@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcdl.train.learner import LARGE, Divisibility, Weight, aligned_empty
-from hpcdl.train.param_server.pushes import Piece, Rule, Span
+from hpcdl.train.param_server.pushes import Rule, Span, WeightPiece
 
 _SMALLEST_CUT = 1024
 """Smaller weights stay whole."""
@@ -59,14 +59,14 @@ class BufferLayout:
         shares: dict[int, list[Part]] = {}
         before = 0
         for place, buffer in enumerate(self.buffers):
-            pieces: dict[int, list[Piece]] = {}
+            pieces: dict[int, list[WeightPiece]] = {}
             for weight in buffer.weights:
                 size, start = weight.size, 0
                 whole = divisibility != "item" or size < _SMALLEST_CUT or not weight.divisible
                 while start < size:
                     server = (before + (size // 2 if whole else start)) // each
                     stop = size if whole else min(size, (server + 1) * each - before)
-                    pieces.setdefault(server, []).append(Piece(name=weight.name, start=start, stop=stop))
+                    pieces.setdefault(server, []).append(WeightPiece(name=weight.name, start=start, stop=stop))
                     start = stop
                 before += size
             first = 0

@@ -20,7 +20,7 @@ elastic    the same, but the answer is x as it was before
 """
 
 
-class Piece(Fields):
+class WeightPiece(Fields):
     """Of a weight in its flat form."""
 
     name: str
@@ -33,7 +33,7 @@ class Span(Fields):
 
     rule: Rule
     dtype: Literal["float32", "float64"]
-    pieces: list[Piece]
+    pieces: list[WeightPiece]
 
     @property
     def size(self) -> int:
