@@ -55,7 +55,6 @@ if (_cores := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]).isdigit()
 with _muted():
     import keras
     import tensorflow as tf
-    from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
     ON_GPU = _take_own_gpu()
 if not keras.__version__.startswith("3."):
@@ -86,13 +85,6 @@ def as_tensor(value: Any) -> Any:
 def trace(function: Any, *arguments: Any) -> None:
     """Goes through the Python code of a `compiled` function. Only an eager one is run by that."""
     getattr(function, "get_concrete_function", function)(*arguments)
-
-
-def gpu_memory() -> int | None:
-    """The bytes that this rank may use of its GPU, if it has one."""
-    from tensorflow.python.client.device_lib import list_local_devices
-
-    return max(d.memory_limit for d in list_local_devices() if d.device_type == "GPU") if ON_GPU else None
 
 
 def wait_for_device() -> None:
@@ -149,43 +141,6 @@ def handed_over(flat: np.ndarray) -> Tensor:
 
 def empty_like(variable: Variable) -> np.ndarray:
     return np.empty(tuple(variable.shape), storage(variable).dtype.as_numpy_dtype)
-
-
-_WRITES = ("assign", "assign_add", "assign_sub", "scatter_update", "scatter_add", "scatter_sub", "scatter_nd_update")
-
-
-@contextmanager
-def watching(*, reads: bool = False) -> Iterator[dict[int, Variable]]:
-    """Collects, by id, the storage of the variables that Python code in the block writes, or also reads."""
-    seen: dict[int, Variable] = {}
-
-    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-        def note(variable: Variable, *arguments: Any, **options: Any) -> Any:
-            seen[id(variable)] = variable
-            return method(variable, *arguments, **options)
-
-        return note
-
-    names = (*_WRITES, "_read_variable_op", "sparse_read") if reads else _WRITES
-    originals = {(ResourceVariable, name): getattr(ResourceVariable, name) for name in names}
-    # A pipeline's variables that are on another rank have their own way to be assigned.
-    originals |= {(kind, "assign"): kind.assign for kind in ResourceVariable.__subclasses__() if "assign" in vars(kind)}
-    for (kind, name), method in originals.items():
-        setattr(kind, name, noting(method))
-    try:
-        yield seen
-    finally:
-        for (kind, name), method in originals.items():
-            setattr(kind, name, method)
-
-
-def check_watching() -> None:
-    """`watching` rests on TensorFlow's internals, and if it saw nothing the ranks would silently drift apart."""
-    read, written = (keras.Variable(0.0) for _ in range(2))
-    with watching(reads=True) as seen:
-        written.assign(read + 1)
-    if seen.keys() != {id(storage(read)), id(storage(written))}:
-        raise HpcdlError(f"this hpcdl cannot train with TensorFlow {tf.__version__} and Keras {keras.__version__}")
 
 
 def settings_restorer() -> Callable[[], None]:

@@ -10,9 +10,11 @@ import numpy as np
 import xxhash
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, probes
+from hpcdl.frameworks.keras import probes
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.decay import Decay
+from hpcdl.frameworks.keras.internals import access
+from hpcdl.frameworks.keras.internals.layers import all_layers, plain_settings
 from hpcdl.frameworks.keras.state import State
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train import plain
@@ -109,7 +111,7 @@ class KerasCallbacks(Callbacks):
         model, named = self._model, self._state.named
         model.stop_training, model.stop_evaluating = self.stop_training, self.stop_evaluating
         with self._around():
-            with backend.watching() as written, self._state.whole():
+            with access.watching() as written, self._state.whole():
                 for callback in self._list:
                     getattr(callback, hook)(*arguments)
             # Watching misses what a compiled function writes, so it is only relied on where sending all would be dear.
@@ -156,13 +158,11 @@ class KerasCallbacks(Callbacks):
         return plain_attributes(enumerate(self._list))
 
     def _python_settings(self) -> dict[tuple[str, str], Any]:
-        owners = [*self._model._flatten_layers(), self._model.optimizer] if self._list else []
+        owners = [*all_layers(self._model), self._model.optimizer] if self._list else []
         return {
-            (f"{owner.name}.{name.removeprefix('_')}", str(id(owner))): value
+            (f"{owner.name}.{name}", str(id(owner))): value
             for owner in owners
-            for name, value in vars(owner).items()
-            if isinstance(value, bool | int | float)
-            and (name == "_trainable" or not name.startswith(("_", "stop_", "built")))
+            for name, value in plain_settings(owner).items()
         }
 
     def _refuse_changed_settings(self) -> None:

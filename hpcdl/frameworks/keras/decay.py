@@ -4,6 +4,7 @@ from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.internals import optimizer_steps
 from hpcdl.train.rates import DECAYS
 
 
@@ -14,9 +15,8 @@ class Decay(keras.callbacks.Callback):
         super().__init__()
         self._share = DECAYS[rule]
         inner = getattr(optimizer, "inner_optimizer", optimizer)
-        if (
-            not isinstance(getattr(inner, "_learning_rate", None), keras.Variable)
-            or type(inner).__name__ == "MultiOptimizer"
+        if type(inner).__name__ == "MultiOptimizer" or not isinstance(
+            optimizer_steps.given_rate(inner), keras.Variable
         ):
             raise HpcdlError("lr_decay needs an optimizer with one learning rate that is a number, not a schedule")
 

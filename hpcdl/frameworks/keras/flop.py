@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.internals.layers import all_layers
 
 layers = keras.layers
 _BY_CHANNEL = (layers.DepthwiseConv1D, layers.DepthwiseConv2D, layers.SeparableConv1D, layers.SeparableConv2D)
@@ -19,7 +20,7 @@ _FREE = (layers.Embedding, layers.LayerNormalization, layers.PReLU, layers.Norma
 class Count:
     def __init__(self, model: Any) -> None:
         self._model, self._forward = model, 0.0
-        self._counted = {id(w) for layer in model._flatten_layers() if isinstance(layer, _FREE) for w in layer.weights}
+        self._counted = {id(w) for layer in all_layers(model) if isinstance(layer, _FREE) for w in layer.weights}
 
     def per_trained_sample(self, rows: int) -> float | None:
         """None if the model has a matrix whose use is unknown."""

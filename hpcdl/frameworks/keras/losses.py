@@ -4,23 +4,23 @@ A rank's loss counts by its fraction of the batch's samples. That is right for a
 regularizers. A sum, and a mean over a mask or over sample weights, are corrected where Keras reduces them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from hpcdl.frameworks.keras.backend import Tensor, keras
+from hpcdl.frameworks.keras.internals import compiled
 
 ops = keras.ops
-_keras_loss = keras.src.losses.loss
 _MEANS = ("sum_over_batch_size", "mean")
 
 
-@contextmanager
-def corrected(fraction: Tensor, portion: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def corrected(fraction: Tensor, portion: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
     """`portion` is given each divisor that depends on the data, and returns this rank's part of it over all ranks."""
-    reduce = _keras_loss.reduce_weighted_values
 
-    def reduce_share(values: Tensor, sample_weight: Tensor = None, mask: Tensor = None, **options: Any) -> Tensor:
+    def reduce_share(
+        reduce: Callable[..., Tensor], values: Tensor, sample_weight: Tensor = None, mask: Tensor = None, **options: Any
+    ) -> Tensor:
         loss = reduce(values, sample_weight=sample_weight, mask=mask, **options)
         reduction = options.get("reduction", _MEANS[0])
         if len(ops.convert_to_tensor(values).shape) == 0:
@@ -30,28 +30,24 @@ def corrected(fraction: Tensor, portion: Callable[[Tensor], Tensor]) -> Iterator
         if reduction in _MEANS and mask is not None:
             divisor = ops.cast(mask, "float32")
         elif reduction == "mean_with_sample_weight" and (mask is not None or sample_weight is not None):
-            divisor = _keras_loss.apply_mask(sample_weight, mask, dtype="float32", reduction=reduction)
+            divisor = compiled.masked_weights(sample_weight, mask, reduction)
         else:
             return loss
         return loss * ops.cast(portion(ops.sum(ops.cast(divisor, "float32"))) / fraction, loss.dtype)
 
-    _keras_loss.reduce_weighted_values = reduce_share
-    try:
-        yield
-    finally:
-        _keras_loss.reduce_weighted_values = reduce
+    return compiled.reducing(reduce_share)
 
 
 def has_sums(model: Any) -> bool:
     """Whether a compiled loss adds its samples up, and so grows with the batch."""
-    entries = getattr(model._compile_loss, "_flat_losses", None) or []
-    return any(getattr(loss, "reduction", _MEANS[0]) in ("sum", "none", None) for _, loss, *_ in entries)
+    entries = compiled.losses_by_output(model)
+    return any(getattr(loss, "reduction", _MEANS[0]) in ("sum", "none", None) for _, loss in entries)
 
 
 def class_rules(model: Any) -> dict[tuple, float | str]:
     """For each output that a classifier's loss is on, by its path: "argmax", or the threshold between two classes."""
     rules: dict[tuple, float | str] = {}
-    for path, loss, *_ in getattr(model._compile_loss, "_flat_losses", None) or []:
+    for path, loss in compiled.losses_by_output(model):
         name = f"{type(loss).__name__} {getattr(getattr(loss, 'fn', None), '__name__', '')}".lower()
         if "categorical" in name:
             rules[path] = "argmax"

@@ -13,6 +13,7 @@ from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.frameworks.keras import backend, precision
 from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras.internals.layers import all_layers, input_structure
 from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.inputs import model_maker
@@ -35,7 +36,7 @@ def build_model(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Any:
 
 
 def batch_norms(model: Any) -> list[Any]:
-    return [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.BatchNormalization)]
+    return [layer for layer in all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
 
 
 def check_trainable(model: Any, reference: str, shares: int) -> None:
@@ -47,7 +48,7 @@ def check_trainable(model: Any, reference: str, shares: int) -> None:
             )
     if not model.compiled or model.optimizer is None:
         raise HpcdlError(f"{reference} must return a compiled model: call model.compile(optimizer, loss) in it")
-    stateful = [layer.name for layer in model._flatten_layers() if getattr(layer, "stateful", False)]
+    stateful = [layer.name for layer in all_layers(model) if getattr(layer, "stateful", False)]
     if stateful and shares > 1:
         raise HpcdlError(
             f"{reference}: the stateful layer '{stateful[0]}' needs whole batches, and so one rank and no accumulate"
@@ -60,9 +61,7 @@ def check_trainable(model: Any, reference: str, shares: int) -> None:
 
 def load_init(model: Any, source: str, group: MpiGroup, whole: AbstractContextManager[None]) -> None:
     """Before anything is traced. The leader loads within `whole`, and the other ranks get the variables later."""
-    norms = [
-        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.Normalization) and layer.built
-    ]
+    norms = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Normalization) and layer.built]
     with whole:
         if group.chief or (group.leads and norms):
             load_weights(model, source)
@@ -115,7 +114,7 @@ def wire(model: Any, spec: TrainSpec, samples: Share, call: Callable[[Any, Any, 
     """Also builds a model that waits for its first call. `call` stands in for `first_call`."""
     if spec.inputs is None:
         raise HpcdlError("inputs: a Keras model needs this key")
-    expected = getattr(model, "_inputs_struct", None)
+    expected = input_structure(model)
     names = [tensor.name for tensor in keras.tree.flatten(expected)] if expected is not None else []
     inputs = spec.inputs if expected is None else _arrange("inputs", spec.inputs, expected, names)
     if isinstance(model, keras.Sequential) and not isinstance(inputs, str) and len(inputs) == 1:

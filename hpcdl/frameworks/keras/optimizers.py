@@ -5,6 +5,7 @@ from typing import Any
 
 from hpcdl.frameworks.keras import scaling
 from hpcdl.frameworks.keras.backend import Variable, keras
+from hpcdl.frameworks.keras.internals import optimizer_steps
 from hpcdl.train.learner import Divisibility
 from hpcdl.train.rates import corrected_momentum
 
@@ -24,7 +25,7 @@ def divisibility(optimizer: Any, *, shares_norms: bool = False) -> Divisibility:
     tuning, alters_norms = scaling.tuning_of(optimizer), optimizer.clipvalue or optimizer.loss_scale_factor
     if tuning and tuning.larc and (alters_norms or not shares_norms):
         return "tensor"
-    rate = optimizer._learning_rate
+    rate = optimizer_steps.given_rate(optimizer)
     can_be_copied = isinstance(rate, keras.Variable) or type(rate).__module__.startswith("keras.")
     return "item" if _is_one_of(optimizer, _BY_ITEM) and can_be_copied and not optimizer.clipnorm else "tensor"
 
@@ -32,9 +33,9 @@ def divisibility(optimizer: Any, *, shares_norms: bool = False) -> Divisibility:
 def twin(optimizer: Any, pairs: Sequence[tuple[Variable, Variable]]) -> Any:
     """A like optimizer, built on the second of each pair, which is the first or a slice of it."""
     copy = type(optimizer).from_config(optimizer.get_config())
-    # Newer Keras answers the second only once the optimizer is built, and a server never builds it on whole weights.
-    is_excluded = getattr(optimizer, "_is_excluded_from_weight_decay", lambda v: not optimizer._use_weight_decay(v))
-    copy.exclude_from_weight_decay([mine for whole, mine in pairs if is_excluded(whole)])
+    copy.exclude_from_weight_decay(
+        [mine for whole, mine in pairs if optimizer_steps.is_excluded_from_decay(optimizer, whole)]
+    )
     copy.build([mine for _, mine in pairs])
     if tuning := scaling.tuning_of(optimizer):
         tuning.install(copy)

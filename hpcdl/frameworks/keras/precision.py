@@ -11,6 +11,8 @@ from typing import Any
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, optimizers
 from hpcdl.frameworks.keras.backend import Tensor, keras
+from hpcdl.frameworks.keras.internals import compiled
+from hpcdl.frameworks.keras.internals.layers import all_layers
 from hpcdl.spec.train import TrainSpec
 
 ops = keras.ops
@@ -27,9 +29,7 @@ def use_policy(name: str | None) -> None:
 
 
 def check_policy(model: Any, spec: TrainSpec) -> None:
-    layers = [
-        layer for layer in model._flatten_layers() if not isinstance(layer, keras.Model | keras.layers.InputLayer)
-    ]
+    layers = [layer for layer in all_layers(model) if not isinstance(layer, keras.Model | keras.layers.InputLayer)]
     found = sorted({layer.dtype_policy.name for layer in layers})
     if spec.precision and found and spec.precision not in found:
         raise HpcdlError(
@@ -69,4 +69,4 @@ def scale_of(optimizer: Any) -> float | None:
 
 def has_only_overflowed(model: Any) -> bool:
     """Whether the metrics hold no sample, so that they read 0."""
-    return scale_of(model.optimizer) is not None and not model._loss_tracker.count.numpy()
+    return scale_of(model.optimizer) is not None and not compiled.tracked_samples(model)

@@ -8,6 +8,7 @@ from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, flop, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Mode
+from hpcdl.frameworks.keras.internals import access, guard
 from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State
@@ -41,7 +42,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     dataset, samples = data.dataset, first_samples(data.feed, group)
     xla = (setup.choices or {}).get("xla") if spec.xla == "auto" else spec.xla  # None has it chosen by timing
 
-    backend.check_watching()
+    guard.check_training(spec)
     model = build_model(spec, dataset.shapes)
     check_trainable(model, spec.model, group.job_size * spec.accumulate)
     wiring = wire(model, spec, samples)
@@ -60,7 +61,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     example = example_share(wiring, samples, epochs, group)
     replica = Replica(model, _mode(model, xla), group.sum, spec.accumulate)
     eager = Replica(model, "eager", lambda own: own)
-    with probes.undone([*model.variables, *model.optimizer.variables]), backend.watching(reads=True) as used:
+    with probes.undone([*model.variables, *model.optimizer.variables]), access.watching(reads=True) as used:
         with flop.counting(model) as count:
             eager.trace_evaluation(wiring.batch(samples))
         if data.validation:

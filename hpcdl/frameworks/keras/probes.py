@@ -10,6 +10,7 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Variable, keras
+from hpcdl.frameworks.keras.internals import compiled
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State, flatten, metric_logs, unflatten
 from hpcdl.train.mpi_group import MpiGroup
@@ -84,7 +85,7 @@ def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: M
     """`plain`, or its like under XLA if that is clearly faster. All ranks time at once, and the slowest counts."""
     with undone(state.everything()):
         plain_seconds = max(group.all_gather(_seconds_per_step(plain, example)))
-        if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not keras.src.trainers.trainer.model_supports_jit(plain.model):
+        if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not compiled.supports_xla(plain.model):
             return plain
         backend.start_xla()
         xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate)

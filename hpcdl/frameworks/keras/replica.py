@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcdl.frameworks.keras import backend, losses, precision
 from hpcdl.frameworks.keras.backend import Mode, Tensor, keras
+from hpcdl.frameworks.keras.internals import access, compiled, layers
 from hpcdl.frameworks.keras.packing import Gradients, Packing
 
 ops = keras.ops
@@ -130,8 +131,8 @@ class Replica:
 
     def _forward(self, data: Any, training: bool) -> tuple[Tensor, Tensor]:
         x, y, sample_weight = data
-        outputs = self.model(x, training=training) if self.model._call_has_training_arg else self.model(x)
-        loss = self.model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=training)
+        outputs = self.model(x, training=training) if layers.takes_training(self.model) else self.model(x)
+        loss = compiled.compute_loss(self.model, (x, y, outputs, sample_weight), training)
         return outputs, loss
 
     def _weighted_loss(self, data: Any, fraction: Tensor, portions: Tensor, training: bool) -> tuple[Tensor, Tensor]:
@@ -144,7 +145,7 @@ class Replica:
         with losses.corrected(fraction, portion):
             outputs, loss = self._forward(data, training)
         self._divisor_count[training] = len(asked)
-        self.model._loss_tracker.update_state(loss, sample_weight=keras.tree.flatten(data[0])[0].shape[0])
+        compiled.track_loss(self.model, loss, keras.tree.flatten(data[0])[0].shape[0])
         # Keras takes the gradient of an unreduced loss's sum.
         return outputs, ops.sum(loss) if len(loss.shape) else loss * ops.cast(fraction, loss.dtype)
 
@@ -154,7 +155,7 @@ class Replica:
             return precision.scaled(self.model.optimizer, loss), (outputs, loss)
 
         undo_overflow = precision.guard(self.model)
-        with backend.watching() as written:
+        with access.watching() as written:
             gradients, (outputs, loss) = backend.differentiate(objective, self.variables)
         self.model.compute_metrics(data[0], data[1], outputs, sample_weight=data[2])
         undo_overflow(loss, written)

@@ -5,11 +5,13 @@ class, its variables and, outside an update, its own learning rate: callbacks an
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
+from hpcdl.frameworks.keras.internals import optimizer_steps
 from hpcdl.spec.large_batches import Larc
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.rates import UpdateCount
@@ -53,36 +55,13 @@ class Tuning:
         # Through `vars`, since Keras would track what is set as an attribute.
         vars(optimizer)[_ATTRIBUTE] = self
         if self._scaling:
-            self._scale_rate(optimizer)
+            optimizer_steps.override_rate(optimizer, partial(self.rate, optimizer))
         if self.larc:
-            self._clip_by_layer(optimizer, self.larc)
+            optimizer_steps.adjust_gradients(optimizer, partial(self._clip_by_layer, self.larc))
 
-    def _scale_rate(self, optimizer: Any) -> None:
-        apply = optimizer.apply
-
-        def apply_scaled(*arguments: Any, **options: Any) -> Any:
-            rate = self.rate(optimizer, optimizer._iterations)
-            vars(optimizer)["_get_current_learning_rate"] = lambda: rate
-            try:
-                return apply(*arguments, **options)
-            finally:
-                del vars(optimizer)["_get_current_learning_rate"]
-
-        vars(optimizer)["apply"] = apply_scaled
-
-    def _clip_by_layer(self, optimizer: Any, larc: Larc) -> None:
-        """Comes after unscaling and the optimizer's own clipping, and looks at the weights before they decay."""
-        decay, update = optimizer._apply_weight_decay, optimizer._backend_update_step
-
-        def update_clipped(gradients: Sequence[Tensor], variables: Sequence[Variable], rate: Tensor) -> None:
-            clipped = []
-            for gradient, variable in zip(gradients, variables, strict=True):
-                norms = self.whole_norms.get(id(variable)) or (norm(variable), norm(gradient))
-                clipped.append(_times(gradient, _larc_factor(larc, *norms, rate)))
-            decay(variables)
-            update(clipped, variables, rate)
-
-        vars(optimizer).update(_apply_weight_decay=lambda _: None, _backend_update_step=update_clipped)
+    def _clip_by_layer(self, larc: Larc, gradient: Tensor, variable: Variable, rate: Tensor) -> Tensor:
+        norms = self.whole_norms.get(id(variable)) or (norm(variable), norm(gradient))
+        return _times(gradient, _larc_factor(larc, *norms, rate))
 
 
 def tune(optimizer: Any, spec: TrainSpec, samples: int, groups: int = 1) -> None:
@@ -103,8 +82,7 @@ def tune(optimizer: Any, spec: TrainSpec, samples: int, groups: int = 1) -> None
         return
     tuning = Tuning(spec, samples, groups)
     for inner in _working(optimizer):
-        needed = ["apply", "learning_rate", "_backend_apply_gradients", "_get_current_learning_rate"]
-        if own := [name for name in needed if getattr(type(inner), name) is not getattr(keras.Optimizer, name)]:
+        if own := optimizer_steps.overridden(inner):
             raise HpcdlError(
                 f"{'larc' if spec.larc else 'lr_scaling'} cannot act on {type(inner).__name__}, which has its own "
                 f"{own[0]}. It needs an optimizer that does its work in update_step"
@@ -121,7 +99,7 @@ def last_rate(optimizer: Any) -> float | None:
     optimizer, *others = _working(optimizer)
     if others:
         return None
-    update, tuning = ops.maximum(optimizer._iterations - 1, 0), tuning_of(optimizer)
+    update, tuning = ops.maximum(optimizer_steps.calls(optimizer) - 1, 0), tuning_of(optimizer)
     rate = tuning.rate(optimizer, update) if tuning else _own_rate(optimizer, update)
     return float(f"{float(ops.convert_to_numpy(rate)):.7g}")
 
@@ -139,9 +117,10 @@ def _working(optimizer: Any) -> list[Any]:
 
 
 def _own_rate(optimizer: Any, update: Tensor) -> Tensor:
-    if isinstance(optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
-        return optimizer._learning_rate(update)
-    return optimizer.learning_rate
+    rate = optimizer_steps.given_rate(optimizer)
+    return (
+        rate(update) if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else optimizer.learning_rate
+    )
 
 
 def _larc_factor(larc: Larc, weight_norm: Tensor, gradient_norm: Tensor, rate: Tensor) -> Tensor:

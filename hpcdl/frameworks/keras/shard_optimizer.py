@@ -11,7 +11,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, optimizers, scaling
 from hpcdl.frameworks.keras.backend import Mode, Tensor, Variable, keras
 from hpcdl.frameworks.keras.flat import join, split
-from hpcdl.frameworks.keras.internals import meta_variables
+from hpcdl.frameworks.keras.internals import access, meta_variables
 from hpcdl.frameworks.keras.model import build_model, check_trainable, wire
 from hpcdl.frameworks.keras.pipeline.building import build_meta
 from hpcdl.spec.train import TrainSpec
@@ -64,7 +64,7 @@ class KerasShardOptimizer:
         if self._mode == "xla":
             backend.start_xla()
         self._apply = backend.compiled(self._apply_gradients, self._mode)
-        with backend.watching(reads=True) as used:
+        with access.watching(reads=True) as used:
             backend.trace(self._apply, [np.zeros(span.size, span.dtype) for span in spans])
         for variable in used.values():
             meta_variables.fill(variable)

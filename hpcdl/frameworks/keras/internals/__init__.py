@@ -1,1 +1,1 @@
-"""All the private API of Keras and TensorFlow that a pipeline needs. `guard.check` tries it before a training."""
+"""All the private API of Keras and TensorFlow that hpcdl uses. `guard` tries it before a training."""

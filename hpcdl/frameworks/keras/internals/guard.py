@@ -1,28 +1,126 @@
 """Tries the private API on a toy, since a release that changed it could otherwise give wrong numbers in silence."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras import backend, losses
 from hpcdl.frameworks.keras.backend import Tensor, keras, tf
-from hpcdl.frameworks.keras.internals import layers, meta_variables, updates
+from hpcdl.frameworks.keras.internals import (
+    access,
+    compiled,
+    layers,
+    meta_variables,
+    optimizer_steps,
+    runtime,
+    script_hooks,
+    updates,
+)
 from hpcdl.frameworks.keras.internals.passes import Passes
+from hpcdl.frameworks.keras.patching import wrapping
+from hpcdl.spec.train import TrainSpec
+
+
+def check_training(spec: TrainSpec) -> None:
+    _check("a train step cannot run", _watching, _reducing, _compiling, _layers, _kernels)
+    if spec.lr_scaling or spec.larc:
+        _check("lr_scaling and larc cannot be used", _tuning)
+
+
+def check_pipeline() -> None:
+    _check("partitions cannot be used", _deferring, _calling, _passes, _clipping)
+
+
+def check_script() -> None:
+    """These trials make no metric and draw no random number, either of which the script's run would notice."""
+    _check("a script cannot run data-parallel", _watching, _reducing, _layers, _building)
 
 
 @functools.cache
-def check() -> None:
-    try:
-        failed = [trial.__name__ for trial in (_deferring, _calling, _passes, _clipping) if not trial()]
-    except Exception as error:
-        failed = [f"{type(error).__name__}: {error}"]
-    if failed:
+def _check(refusal: str, *trials: Callable[[], bool]) -> None:
+    for trial in trials:
+        try:
+            if trial():
+                continue
+            cause = ""
+        except Exception as error:
+            cause = f": {type(error).__name__}: {error}"
         raise HpcdlError(
-            f"partitions cannot be used with Keras {keras.__version__} and TensorFlow {tf.__version__}, whose "
-            f"internals are not as this hpcdl expects ({failed[0].strip('_')}). It is tested with Keras 3.16"
+            f"{refusal} with Keras {keras.__version__} and TensorFlow {tf.__version__}, whose internals are not as "
+            f"this hpcdl expects ({trial.__name__.strip('_')}{cause}). It is tested with Keras 3.16"
         )
+
+
+def _watching() -> bool:
+    read, written = (keras.Variable(0.0, name="trial") for _ in range(2))
+    with access.watching(reads=True) as used, access.watching() as changed:
+        written.assign(read + 1)
+    ids = [id(backend.storage(variable)) for variable in (written, read)]
+    return list(changed) == ids[:1] and used.keys() == set(ids)
+
+
+def _reducing() -> bool:
+    """On a quarter of a batch that has half of its mask and weights, these losses are 6, 2 and 2 uncorrected."""
+    true, predicted, masked = tf.zeros((4, 1)), tf.constant([[1.0], [2.0], [3.0], [0.0]]), tf.fill((4, 1), 2.0)
+    layers.set_mask(masked, tf.constant([True, True, False, False]))
+    cases = [("sum", predicted, None), ("sum_over_batch_size", masked, None)]
+    cases += [("mean_with_sample_weight", predicted, tf.constant([1.0, 1.0, 1.0, 0.0]))]
+    with losses.corrected(0.25, lambda divisor: tf.constant(0.5)):
+        found = [keras.losses.MeanAbsoluteError(how)(true, values, weights) for how, values, weights in cases]
+    return np.allclose(np.array(found, float), [24, 4, 4], 0.02)
+
+
+def _compiling() -> bool:
+    inputs, x = keras.Input((1,), name="x"), tf.ones((2, 1))
+    model = keras.Model({"x": inputs}, {"y": keras.layers.Identity(name="same")(inputs)}, name="trial")
+    loss = keras.losses.MeanAbsoluteError()
+    model.compile(None, {"y": loss}, jit_compile=False)
+    value = compiled.compute_loss(model, ({"x": x}, {"y": 4 * x}, {"y": x}, None), True)
+    compiled.track_loss(model, value, 2)
+    return (
+        (float(value), compiled.tracked_samples(model)) == (3, 2)
+        and compiled.losses_by_output(model) == [(("y",), loss)]
+        and list(layers.input_structure(model)) == ["x"]
+    )
+
+
+def _layers() -> bool:
+    layer = keras.layers.BatchNormalization(name="trial")
+    return (
+        layers.all_layers(layer) == [layer]
+        and layers.takes_training(layer)
+        and layers.plain_settings(layer)["trainable"] is True
+    )
+
+
+def _building() -> bool:
+    layer, seen = keras.layers.Dense(1, kernel_initializer="zeros", name="trial"), []
+
+    def build(method: Callable[..., None], *arguments: Any) -> None:
+        seen.append(layer.built)
+        method(*arguments)
+        seen.append(layer.built)
+
+    with wrapping((*script_hooks.LAYER_BUILD, build)):
+        layer(tf.ones((1, 1)))
+    return seen == [False, True]
+
+
+def _kernels() -> bool:
+    runtime.uses_onednn()  # either answer can be right, but there must be one
+    return True
+
+
+def _tuning() -> bool:
+    """The weight of 2 decays by a quarter, and then moves by the rate of 0.5 times the gradient times 2."""
+    optimizer, weight = keras.optimizers.SGD(1.0, weight_decay=0.5, name="trial"), keras.Variable(2.0, name="trial")
+    optimizer_steps.override_rate(optimizer, lambda update: tf.cast(update, "float32") + 0.5)
+    optimizer_steps.adjust_gradients(optimizer, lambda gradient, variable, rate: gradient * variable)
+    optimizer.apply([tf.constant(1.0, weight.dtype)], [weight])
+    return bool(np.isclose(weight.numpy(), 0.5)) and int(optimizer_steps.calls(optimizer).numpy()) == 1
 
 
 def _deferring() -> bool:

@@ -49,6 +49,21 @@ def takes_training(model: Any) -> bool:
     return model._call_has_training_arg
 
 
+def input_structure(model: Any) -> Any:
+    """Its symbolic inputs, nested as it takes them, or None if it has none."""
+    return getattr(model, "_inputs_struct", None)
+
+
+def plain_settings(owner: Any) -> dict[str, bool | int | float]:
+    """The public numbers and flags among the attributes of a layer or an optimizer."""
+    return {
+        name.removeprefix("_"): value
+        for name, value in vars(owner).items()
+        if isinstance(value, bool | int | float)
+        and (name == "_trainable" or not name.startswith(("_", "stop_", "built")))
+    }
+
+
 def enter(model: Any, functional: Any, inputs: Any) -> list[Tensor]:
     """What calling `model` does to its inputs before the first layer sees them."""
     masks = [get_mask(tensor) for tensor in keras.tree.flatten(inputs)]
@@ -125,12 +140,3 @@ def having_losses(model: Any, losses: Sequence[Tensor]) -> Iterator[None]:
 def global_seed() -> Variable:
     """The state that `keras.random` uses when it is given no seed."""
     return keras.src.random.seed_generator.global_seed_generator().state
-
-
-def compute_loss(model: Any, arguments: tuple, training: bool) -> Tensor:
-    """`arguments` are the inputs, targets, outputs and sample weights."""
-    return model._compute_loss(*arguments, training=training)
-
-
-def track_loss(model: Any, loss: Tensor, rows: int) -> None:
-    model._loss_tracker.update_state(loss, sample_weight=rows)

@@ -26,8 +26,8 @@ class Built:
 
 
 def build_meta(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share) -> Built:
-    backend.check_watching()
-    guard.check()
+    guard.check_training(spec)
+    guard.check_pipeline()
     graphs = []
 
     def first_call(model: Any, inputs: Any, samples: Share) -> Any:

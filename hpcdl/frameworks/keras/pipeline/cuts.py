@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.frameworks.keras import backend
+from hpcdl.frameworks.keras.internals import runtime
 from hpcdl.frameworks.keras.pipeline import costs
 from hpcdl.frameworks.keras.pipeline.balance import Balancer
 from hpcdl.frameworks.keras.pipeline.graph import Graph
@@ -59,7 +59,7 @@ def balanced(graph: Graph, x: Any, stages: int, microbatches: int, ranks_on_node
     started, model = time.perf_counter(), graph.model
     slots, trainable = (sum(map(costs.size_of, v)) for v in (model.optimizer.variables, model.trainable_weights))
     balancer = Balancer(costs.measure(graph, x, 2 + slots / max(1, trainable)), stages, microbatches)
-    memory = _USABLE * (backend.gpu_memory() or psutil.virtual_memory().total / ranks_on_node)
+    memory = _USABLE * (runtime.gpu_memory() or psutil.virtual_memory().total / ranks_on_node)
     cuts = balancer.cuts(memory)
     seconds, needed = zip(*balancer.stages(cuts), strict=True)
     times = ", ".join(f"{value * 1e3:.1f}" for value in seconds)

@@ -5,7 +5,7 @@ from typing import Any
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, keras
-from hpcdl.frameworks.keras.internals import layers
+from hpcdl.frameworks.keras.internals import compiled, layers
 from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.pipeline import segment
 from hpcdl.frameworks.keras.pipeline.graph import Graph
@@ -34,11 +34,11 @@ class Ends:
         if "loss" not in final and self._model.loss is None and self._fields[0] is None:
             raise HpcdlError("the model has no loss: give one to compile, or use add_loss")
         with layers.having_losses(self._model, [final["loss"]] if "loss" in final else []):
-            return layers.compute_loss(self._model, (x, y, self.outputs(final), weights), training)
+            return compiled.compute_loss(self._model, (x, y, self.outputs(final), weights), training)
 
     def update_metrics(self, final: Crossing, loss: Tensor) -> None:
         x, y, weights = self._data(final)
-        layers.track_loss(self._model, loss, final["rows"].shape[0])
+        compiled.track_loss(self._model, loss, final["rows"].shape[0])
         self._model.compute_metrics(x, y, self.outputs(final), sample_weight=weights)
 
     def outputs(self, final: Crossing) -> Any:

@@ -10,7 +10,7 @@ from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, flop, optimizers, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
-from hpcdl.frameworks.keras.internals import layers, meta_variables, updates
+from hpcdl.frameworks.keras.internals import access, layers, meta_variables, updates
 from hpcdl.frameworks.keras.model import Wiring, load_init
 from hpcdl.frameworks.keras.pipeline import cuts
 from hpcdl.frameworks.keras.pipeline.building import Built, build_meta
@@ -86,7 +86,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     start, stop = [0, *places, len(graph.calls)][mesh.stage : mesh.stage + 2]
     stage = Stage(Segment(graph, start, stop), ends, mesh, "xla" if spec.xla is True else "graph", microbatches.split)
     global_seed = backend.storage(layers.global_seed())
-    with backend.watching(reads=True) as used:
+    with access.watching(reads=True) as used:
         if data.validation:
             stage.trace_evaluation(example)
         stage.trace_training(example)
@@ -160,7 +160,7 @@ def _try_whole(uncut: Uncut, ends: Ends, trial: Batch, mesh: Mesh, remote: Remot
                 uncut.trace_evaluation(trial)
         arrays = mesh.group.broadcast({key: np.asarray(tensor) for key, tensor in uncut.final.items()})
         final = {key: backend.as_tensor(array) for key, array in arrays.items()}
-        with backend.watching(reads=True) as used, remote.pretending():
+        with access.watching(reads=True) as used, remote.pretending():
             finish(final)
             backend.trace(backend.compiled(finish, "graph"), final)  # not every eager read can be watched
     model.reset_metrics()

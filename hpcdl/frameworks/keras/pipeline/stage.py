@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcdl.frameworks.keras import backend, losses, optimizers, precision
 from hpcdl.frameworks.keras.backend import Mode, Tensor, Variable, keras, tf
-from hpcdl.frameworks.keras.internals import meta_variables, passes
+from hpcdl.frameworks.keras.internals import access, meta_variables, passes
 from hpcdl.frameworks.keras.internals.passes import Backward, Passes
 from hpcdl.frameworks.keras.packing import Gradients, Packing
 from hpcdl.frameworks.keras.pipeline.ends import Ends
@@ -198,7 +198,7 @@ class Stage(Replica):
         given = {} if mesh.first else arrived[0]
         sources = {key: t for key, t in given.items() if t.dtype.is_floating and self._segment.learns(key)}
         before = [backend.storage(weight).read_value() for weight in self._segment.weights]
-        with backend.watching() as written, tf.GradientTape() as tape:
+        with access.watching() as written, tf.GradientTape() as tape:
             tape.watch(sources)
             leaving, training, loss = self._run_share(arrived, shares, True)
             if mesh.last:

@@ -8,7 +8,7 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Mode, Variable
-from hpcdl.frameworks.keras.internals import updates
+from hpcdl.frameworks.keras.internals import access, updates
 from hpcdl.frameworks.keras.packing import Gradients, Packing
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.state import flatten, unflatten
@@ -29,7 +29,7 @@ class Update:
         self._apply = backend.compiled(
             self._apply_gradients, "graph" if updates.looks_at_all_gradients(optimizer) else mode
         )
-        with backend.watching(reads=True) as used:
+        with access.watching(reads=True) as used:
             zeros = packing.zeros()
             backend.trace(self._apply, zeros.dense, zeros.sparse)
 

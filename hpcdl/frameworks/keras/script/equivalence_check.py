@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras.backend import Variable, keras, tf
+from hpcdl.frameworks.keras.internals import access, compiled, script_hooks
+from hpcdl.frameworks.keras.internals.layers import all_layers, takes_training
+from hpcdl.frameworks.keras.patching import wrapping
 from hpcdl.frameworks.keras.script.batches import ScriptBatch, ScriptShare
-from hpcdl.frameworks.keras.script.patching import wrapping
 from hpcdl.frameworks.keras.script.ranks import Ranks
-from hpcdl.frameworks.keras.script.sharing import WRITES, Known, SharedPass, Term, watching
+from hpcdl.frameworks.keras.script.sharing import Known, SharedPass, Term
 
 _HALF = 4
 _SAME = 1e-4
@@ -37,9 +38,8 @@ class _Outcome:
 
 def is_all_keras(model: Any) -> bool:
     """Then its step is known to be a mean over samples."""
-    config = [model.loss, getattr(model._compile_metrics, "_user_metrics", None)]
-    config += [getattr(model._compile_metrics, "_user_weighted_metrics", None)]
-    layers = list(model._flatten_layers())
+    config = [model.loss, *compiled.given_metrics(model)]
+    layers = all_layers(model)
     parts = [
         *(getattr(model, name) for name in _STEP_METHODS),
         *layers,
@@ -89,7 +89,7 @@ def undone(*, still: bool = False) -> Iterator[None]:
     was_eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        with watching(WRITES, write), wrapping((keras.Layer, "_maybe_build", build), *noises):
+        with access.intercepting(write, made_in_traces=True), wrapping((*script_hooks.LAYER_BUILD, build), *noises):
             yield
     finally:
         tf.config.run_functions_eagerly(was_eager)
@@ -97,21 +97,10 @@ def undone(*, still: bool = False) -> Iterator[None]:
             variable.assign(value)
 
 
-def check_watching() -> None:
-    """Watching rests on TensorFlow's internals, and if it saw nothing the ranks would silently drift apart."""
-    variable = keras.Variable(0.0, name="watched")
-    with undone():
-        variable.assign(1.0)
-    if variable.numpy():
-        raise HpcdlError(
-            f"this hpcdl cannot run scripts with TensorFlow {tf.__version__} and Keras {keras.__version__}"
-        )
-
-
 class EquivalenceCheck:
     def __init__(self, perform: Perform, model: Any, known: Known, ranks: Ranks) -> None:
         self._perform, self._known, self._ranks = perform, known, ranks
-        types = {layer.compute_dtype for layer in model._flatten_layers()}
+        types = {layer.compute_dtype for layer in all_layers(model)}
         self._rounding = _ROUNDING_IN_16_BITS if types & {"float16", "bfloat16"} else _ROUNDING
 
     def check(self, batch: ScriptBatch) -> None:
@@ -197,7 +186,7 @@ def _is_scalar(tensor: Any) -> bool:
 def _in_inference(call: Callable[..., Any], layer: Any, *arguments: Any, **options: Any) -> Any:
     """Batch norm and dropout are known to differ, and would hide all else."""
     is_stock = type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
-    if is_stock and layer._call_has_training_arg and not any(isinstance(argument, bool) for argument in arguments):
+    if is_stock and takes_training(layer) and not any(isinstance(argument, bool) for argument in arguments):
         options["training"] = False
     return call(layer, *arguments, **options)
 

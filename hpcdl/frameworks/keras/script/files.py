@@ -16,7 +16,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hpcdl.frameworks.keras.script.patching import wrap
+from hpcdl.frameworks.keras.patching import wrap
 from hpcdl.frameworks.keras.script.ranks import Ranks
 
 _CHANGES: dict[ModuleType, dict[str, int]] = {

@@ -7,14 +7,15 @@ from typing import Any
 
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras, tf
+from hpcdl.frameworks.keras.internals import access, script_hooks
+from hpcdl.frameworks.keras.patching import wrap, wrap_everywhere
 from hpcdl.frameworks.keras.script import batches
 from hpcdl.frameworks.keras.script.exchange import Exchange
 from hpcdl.frameworks.keras.script.files import Files
 from hpcdl.frameworks.keras.script.fit import FitCall
 from hpcdl.frameworks.keras.script.journal import Journal
-from hpcdl.frameworks.keras.script.patching import wrap, wrap_everywhere
 from hpcdl.frameworks.keras.script.ranks import Ranks
-from hpcdl.frameworks.keras.script.sharing import VARIABLE_KINDS, Known, SharedPass
+from hpcdl.frameworks.keras.script.sharing import Known, SharedPass
 from hpcdl.frameworks.keras.script.step import StepFunction
 
 _HOOKS = [
@@ -53,7 +54,7 @@ class Hook:
         wrap(keras.Model, "make_train_function", partial(self._make_function, "train_function"))
         wrap(keras.Model, "make_test_function", partial(self._make_function, "test_function"))
         wrap(keras.Metric, "__init__", self._note_metric)
-        wrap(keras.src.trainers.epoch_iterator.EpochIterator, "_enumerate_iterator", self._note_epoch)
+        wrap(*script_hooks.EPOCH_START, self._note_epoch)
         for hook in _HOOKS:
             wrap(keras.callbacks.CallbackList, hook, partial(self._dispatch, hook))
         wrap(keras.callbacks.ProgbarLogger, "set_params", _without_a_bar)
@@ -62,13 +63,13 @@ class Hook:
         def refusing(reason: str) -> Function:
             return lambda *_, **__: self._ranks.refuse(reason)
 
-        wrap(keras.src.optimizers.base_optimizer.BaseOptimizer, "apply", self._apply)
+        wrap(*script_hooks.OPTIMIZER_APPLY, self._apply)
         wrap(tf.GradientTape, "gradient", self._note_gradient)
-        for kind in (*VARIABLE_KINDS, keras.Variable):
+        for kind in (*access.VARIABLE_KINDS, keras.Variable):
             for name in ("assign_sub", "assign_add"):
                 wrap(kind, name, self._nudge)
         wrap(tf.compat.v1.train.Optimizer, "apply_gradients", refusing(_OWN_LOOP))
-        wrap(tf.distribute.Strategy.__mro__[-2], "scope", self._enter_strategy)
+        wrap(*script_hooks.STRATEGY_SCOPE, self._enter_strategy)
         wrap_everywhere(keras.config.set_backend, "keras", refusing("it changes the Keras backend"))
 
     def _save_once(self) -> None:
@@ -82,8 +83,8 @@ class Hook:
         wrap_everywhere(keras.saving.load_weights, "keras", partial(files.load, 1))
         wrap_everywhere(keras.utils.get_file, "keras", files.leader_first)
         wrap(tf.saved_model, "save", partial(files.change, 1))
-        for name in ("save", "_write"):
-            wrap(tf.train.Checkpoint, name, partial(files.change, 1))
+        for owner, name in ((tf.train.Checkpoint, "save"), script_hooks.CHECKPOINT_WRITE):
+            wrap(owner, name, partial(files.change, 1))
         wrap(tf.io, "write_file", partial(files.change, 0))
         wrap(tf.data.Dataset, "save", partial(files.change, 1))
         wrap(tf.io.TFRecordWriter, "__init__", files.open_records)
@@ -222,7 +223,7 @@ class Hook:
         return change(variable, *arguments, **options)
 
     def _enter_strategy(self, scope: Function, strategy: Any) -> Any:
-        if type(strategy).__name__ not in ("_DefaultDistributionStrategy", "_DefaultDistributionStrategyV1"):
+        if not script_hooks.is_default_strategy(strategy):
             self._ranks.refuse(f"it shares its batches by itself, with tf.distribute's {type(strategy).__name__}")
         return scope(strategy)
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from hpcdl.frameworks.keras.patching import Around, ImportWatch, wrap
 from hpcdl.frameworks.keras.script.files import Files
 from hpcdl.frameworks.keras.script.journal import Journal
-from hpcdl.frameworks.keras.script.patching import Around, ImportWatch, wrap
 from hpcdl.frameworks.keras.script.ranks import Ranks
 from hpcdl.frameworks.keras.script.task import ScriptTask
 from hpcdl.train.control import StopRequest

@@ -6,22 +6,14 @@ batch's. Metrics are summed before they are read, so between steps every rank ho
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
-
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 
 from hpcdl.frameworks.keras import backend, losses
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras, tf
+from hpcdl.frameworks.keras.internals import access
+from hpcdl.frameworks.keras.patching import Around, wrapping
 from hpcdl.frameworks.keras.script.exchange import Exchange
-from hpcdl.frameworks.keras.script.patching import Around, wrapping
-
-VARIABLE_KINDS = (ResourceVariable, UninitializedVariable)
-"""The second are made while a function is traced, as the weights of a model that `fit` builds are."""
-WRITES = ("assign", "assign_add", "assign_sub", "scatter_update", "scatter_add", "scatter_sub", "scatter_nd_update")
-_READS = ("_read_variable_op", "sparse_read")
 
 Term = tuple[int, int]
 """A call of `add_loss`: the layer's id, and how often the layer had called it before in the step."""
@@ -43,10 +35,6 @@ class Known:
 def counters_of(metrics: Iterable[Any]) -> list[Variable]:
     stored = (backend.storage(variable) for metric in metrics for variable in metric.variables)
     return list({id(variable): variable for variable in stored}.values())
-
-
-def watching(methods: Iterable[str], around: Around) -> AbstractContextManager[None]:
-    return wrapping(*((kind, name, around) for name in methods for kind in VARIABLE_KINDS))
 
 
 class SharedPass:
@@ -80,15 +68,13 @@ class SharedPass:
         places += [(keras.metrics.Mean, "update_state", self._update_mean)]
         places += [(keras.optimizers.LossScaleOptimizer, "apply", self.apply)]
         self._fraction = exchange.fraction.read_value()
-        used: dict[int, Variable] = {}
-        written: dict[int, Variable] = {}
         SharedPass.current = self
         try:
             with (
                 wrapping(*places),
                 losses.corrected(self._fraction, exchange.portion),
-                watching((*WRITES, *_READS), partial(_note, used)),
-                watching(WRITES, partial(_note, written)),
+                access.watching(reads=True, made_in_traces=True) as used,
+                access.watching(made_in_traces=True) as written,
             ):
                 logs = step(data)
         finally:
@@ -172,13 +158,6 @@ class SharedPass:
             counters, self._unsettled = counters_of(self._unsettled.values()), {}
             self._exchange.settle(counters)
         return result(metric)
-
-
-def _note(
-    seen: dict[int, Variable], method: Callable[..., Any], variable: Variable, /, *rest: Any, **options: Any
-) -> Any:
-    seen[id(variable)] = variable
-    return method(variable, *rest, **options)
 
 
 def _is_number(value: Any) -> bool:

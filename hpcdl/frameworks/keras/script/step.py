@@ -8,6 +8,8 @@ from typing import Any
 import xxhash
 
 from hpcdl.frameworks.keras.backend import keras, tf
+from hpcdl.frameworks.keras.internals import guard
+from hpcdl.frameworks.keras.internals.layers import all_layers
 from hpcdl.frameworks.keras.script import equivalence_check
 from hpcdl.frameworks.keras.script.batches import ScriptBatch, ScriptShare
 from hpcdl.frameworks.keras.script.exchange import Exchange
@@ -33,8 +35,8 @@ class StepFunction:
             return
         model, ranks = self.model, self._ranks
         self._metrics = all_metrics
-        equivalence_check.check_watching()
-        if any(getattr(layer, "stateful", False) for layer in model._flatten_layers()) and ranks.size > 1:
+        guard.check_script()
+        if any(getattr(layer, "stateful", False) for layer in all_layers(model)) and ranks.size > 1:
             ranks.refuse("a stateful layer keeps a row for each sample of the whole batch")
         if self.training and batch.rows < ranks.size:
             ranks.warn(
@@ -74,7 +76,7 @@ class StepFunction:
 
     def _agree_on_adapted_layers(self) -> None:
         """They keep what they have learned outside their variables."""
-        layers = list(self.model._flatten_layers())
+        layers = all_layers(self.model)
         words = [layer.get_vocabulary() for layer in layers if hasattr(layer, "get_vocabulary")]
         if not self._ranks.meet("comparing vocabularies", xxhash.xxh3_64_intdigest(repr(words).encode())).alike:
             self._ranks.refuse("the model's vocabulary differs between the ranks; sort it, or seed what it comes from")
