@@ -19,7 +19,7 @@ _LONGEST_TICK = 5.0
 
 
 class Relaunch(Exception):
-    """From a launch that has called `Job.recover` itself, and wants to begin again."""
+    """From a launch that wants to begin again. If something has failed, it has called `Job.recover` itself."""
 
 
 def keep_running(job: Job, launch: Callable[[], tuple[Exit, str]], *, ours: bool = True) -> Exit:

@@ -15,7 +15,7 @@ from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind, S
-from hpcdl.steps.ranks import Watch, keep_running, set_aside
+from hpcdl.steps.ranks import Relaunch, Watch, keep_running, set_aside
 from hpcdl.store.atomic import write_record
 from hpcdl.store.hashes import FileHashes
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
@@ -52,6 +52,7 @@ class OnRanks(Kind[S]):
         folders.version.work.mkdir(exist_ok=True)
         earlier = tuple(sibling.work for sibling in folders.siblings)
         launches, summary = itertools.count(1), ""
+        wanted: dict[str, str] = {}
 
         def once() -> tuple[Exit, str]:
             nonlocal summary
@@ -63,23 +64,28 @@ class OnRanks(Kind[S]):
             task_file = folders.attempt.scratch / f"task-{number}.json"
             task = Task(kind, spec, out, folders.version.work, earlier, progress, folders.attempt.warning)
             task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
-            replace(task, cluster=cluster.folder if cluster else None).write(task_file)
+            replace(task, cluster=cluster.folder if cluster else None, can_relaunch=True).write(task_file)
             command = Command(
                 [sys.executable, "-P", "-m", "hpcdl.train", str(task_file)],
                 str(folders.attempt.output),
-                self.environment(self.lookup(out)),
+                {**self.environment(self.lookup(out)), **wanted},
                 rank_environment(*job.crowding()),
                 stop_code=EXIT_STOPPED,
             )
             watch = Watch(job, progress)
             try:
                 if cluster:
-                    return groups.run_groups(job, cluster, command, task_file, watch.look)
-                subject = "the training" if kind == "train" else "the prediction"
-                return job.run(command, Shape(job.ranks), watch.look), subject
+                    exit, subject = groups.run_groups(job, cluster, command, task_file, watch.look)
+                else:
+                    exit = job.run(command, Shape(job.ranks), watch.look)
+                    subject = "the training" if kind == "train" else "the prediction"
             finally:
                 watch.look()
                 summary = watch.latest["text"]
+            if environment := task.wanted_environment(exit.code):
+                wanted.update(environment)
+                raise Relaunch
+            return exit, subject
 
         job.stage(Path(spec["data"]), whole=self.needs_all_data(job))
         keep_running(job, once)

@@ -13,6 +13,7 @@ from hpcdl.steps.job import Job, Launches, Running, chained
 from hpcdl.steps.ranks import Relaunch, Silence
 from hpcdl.store.atomic import read_record, write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, INCARNATION_VARIABLE, ClusterSpec, MembershipStatus
+from hpcdl.train.task import EXIT_RELAUNCH
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,9 @@ class WorkerGroups:
                 len(ended) == len(helpers) and all(e.ok for e in ended.values())
             ):
                 return self._finish(helpers)
+            for group, exit in exits.items():
+                if exit.code == EXIT_RELAUNCH:
+                    return exit, _subject(group)
             for subject, exit in ended.items():
                 if not exit.ok:
                     return exit, subject

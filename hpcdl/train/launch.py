@@ -13,7 +13,7 @@ from hpcdl.train.loop import Training
 from hpcdl.train.outputs import read_card
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
 from hpcdl.train.predict import Prediction
-from hpcdl.train.task import EXIT_STOPPED, Task
+from hpcdl.train.task import EXIT_RELAUNCH, EXIT_STOPPED, NeedsNewProcesses, Task
 
 
 def perform(task: Task, stop: StopRequest) -> int:
@@ -39,6 +39,10 @@ def perform(task: Task, stop: StopRequest) -> int:
             Training.in_one_group(framework, Setup(spec, task, group), stop).run()
     except Stopped:
         code = EXIT_STOPPED
+    except NeedsNewProcesses as need:
+        code = EXIT_RELAUNCH
+        if group.leads:
+            task.ask_for_environment(need.environment)
     # No rank may leave before the leader's files are whole, since the supervisor acts on the first exit.
     group.barrier()
     return code

@@ -11,8 +11,18 @@ EXIT_DISK_FULL = 74
 EXIT_STOPPED = 75
 """The ranks were asked to stop, and another launch goes on from what they saved."""
 EXIT_NOT_FINITE = 76
+EXIT_RELAUNCH = 77
+"""Before any training, the ranks ask to be started again with `Task.wanted_environment`. Nothing has failed."""
 EXIT_LOST_PEER = 128 + 13
 """A collective failed under the rank, as it does when another one dies. It counts as a kill, like a broken pipe."""
+
+
+class NeedsNewProcesses(Exception):
+    """Raised on all ranks of a group, if the task `can_relaunch`: their framework is loaded with the wrong settings."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        super().__init__(environment)
+        self.environment = environment
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,16 @@ class Task:
     """The folder of the `ClusterSpec`, if this launch is one group of it."""
     failure_interval: float = 86400.0
     """The seconds that the job can expect between two failures."""
+    can_relaunch: bool = False
+    """Whoever starts the ranks does so again after EXIT_RELAUNCH."""
+
+    def ask_for_environment(self, environment: dict[str, str]) -> None:
+        write_record(self.out / _WANTED, {"environment": environment}, durable=False)
+
+    def wanted_environment(self, code: int) -> dict[str, str] | None:
+        """The variables to add for the next launch, if ranks that exited with `code` have asked for one."""
+        record = read_record(self.out / _WANTED) if code == EXIT_RELAUNCH else None
+        return record["environment"] if record else None
 
     def write(self, path: Path) -> None:
         folders = {name: getattr(self, name) for name in _PATHS}
@@ -51,6 +71,7 @@ class Task:
         return cls(**record)
 
 
+_WANTED = "relaunch.json"
 _PATHS = ("out", "work", "progress", "stop", "cluster")
 
 

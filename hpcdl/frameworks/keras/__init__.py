@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpcdl.frameworks.keras import kernels
+
 if TYPE_CHECKING:
     from hpcdl.data.feed import Share
     from hpcdl.spec.train import TrainSpec
@@ -20,7 +22,8 @@ def world(first_rank: int = 0, job_size: int | None = None) -> "Group":
 
 
 def make_learner(setup: "Setup") -> "Learner":
-    _before_import(setup.spec.device)
+    _hide_gpus(setup.spec.device)
+    setup = kernels.take_up(setup)
     from hpcdl.frameworks.keras.learner import KerasLearner
 
     return KerasLearner(setup)
@@ -33,14 +36,16 @@ def make_shard_optimizer(spec: "TrainSpec", groups: int) -> "ShardOptimizer":
 
 
 def make_predictor(folder: Path, card: Mapping[str, Any], samples: "Share") -> "Predictor":
-    _before_import(card["spec"].get("device", "auto"))
+    _hide_gpus(card["spec"].get("device", "auto"))
+    kernels.before_import(card.get("onednn"))
     from hpcdl.frameworks.keras.predictor import KerasPredictor
 
     return KerasPredictor(folder, card, samples)
 
 
 def preload(device: str) -> Callable[[], None]:
-    _before_import(device)
+    _hide_gpus(device)
+    kernels.before_import(kernels.asked_for())
     from hpcdl.frameworks.keras.backend import settings_restorer
 
     return settings_restorer()
@@ -52,6 +57,6 @@ def check_device(group: "Group") -> tuple[str, list[str]]:
     return multiply_and_sum(group)
 
 
-def _before_import(device: str) -> None:
+def _hide_gpus(device: str) -> None:
     if device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")

@@ -1,5 +1,6 @@
 """A Keras model as a `Learner`: Keras's own step, cut where the ranks sum their gradients."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.callbacks import KerasCallbacks
 from hpcdl.frameworks.keras.device import device_in_use
 from hpcdl.frameworks.keras.flat import CompiledFlatWeights
+from hpcdl.frameworks.keras.internals import runtime
 from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms
 from hpcdl.frameworks.keras.packing import Gradients, wire_type
 from hpcdl.frameworks.keras.pipeline import prepare as pipeline
@@ -30,6 +32,8 @@ from hpcdl.train.checkpoint import Position
 from hpcdl.train.learner import WEIGHTS, Arrays, FlatWeights, Learner, Setup, Weight
 from hpcdl.train.mpi_group import MpiGroup
 
+log = logging.getLogger(__name__)
+
 
 class KerasLearner(Learner):
     def __init__(self, setup: Setup) -> None:
@@ -40,7 +44,10 @@ class KerasLearner(Learner):
         self._model = model = parts.replica.model
         self.data, self.flop, self.stage = parts.data, parts.flop, parts.replica.stage
         self.warnings = warnings + parts.warnings
-        self.choices = {"xla": parts.replica.mode == "xla", "cuts": parts.cuts}
+        self.choices = {"xla": parts.replica.mode == "xla", "onednn": runtime.uses_onednn(), "cuts": parts.cuts}
+        if not backend.ON_GPU:
+            xla, onednn = ("with" if self.choices[name] else "without" for name in ("xla", "onednn"))
+            log.info("computing %s XLA and %s oneDNN", xla, onednn)
         self.loss_is_mean_over_samples = parts.replica.loss_is_mean_over_samples
         self.variables = KerasVariables(model, parts.state)
         self.weights, self.divisibility = self._changing_weights(), optimizers.divisibility(model.optimizer)
@@ -133,6 +140,7 @@ class KerasLearner(Learner):
         targets = keras.tree.flatten_with_path(self._wiring.targets) if self._spec.targets else []
         return {
             "xla": self.choices["xla"],
+            "onednn": self.choices["onednn"],
             "inputs": self._wiring.inputs,
             "targets": [{"output": path, "field": name, "classes": rules.get(path)} for path, name in targets if name],
         }

@@ -1,12 +1,13 @@
 """Gets a rank from a spec to its first step: data, model, trial runs and the compiled step."""
 
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, flop, precision, probes, scaling
+from hpcdl.frameworks.keras import backend, flop, kernel_timing, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Mode
 from hpcdl.frameworks.keras.internals import access, guard
 from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, wire
@@ -43,6 +44,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     xla = (setup.choices or {}).get("xla") if spec.xla == "auto" else spec.xla  # None has it chosen by timing
 
     guard.check_training(spec)
+    started = time.monotonic()
     model = build_model(spec, dataset.shapes)
     check_trainable(model, spec.model, group.job_size * spec.accumulate)
     wiring = wire(model, spec, samples)
@@ -74,7 +76,12 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     if group.chief and group.job_size * spec.accumulate > 1:
         warnings = probes.check_splitting(eager, wiring.batch(samples), state, between_ranks=group.job_size > 1)
     if xla is None and replica.mode == "graph":
-        replica = probes.faster_of(replica, example, epochs.steps_before(spec.epochs), state, group)
+        steps = epochs.steps_before(spec.epochs)
+        with probes.undone(state.everything()):
+            timed = probes.faster_of(replica, example, steps, group.all_gather)
+        work = kernel_timing.Workload(spec, dict(dataset.shapes), samples, example, len(dataset), steps)
+        kernel_timing.choose(setup, work, timed, state, time.monotonic() - started)
+        replica = timed.replica
     return Prepared(data, wiring, replica, state, warnings, count.per_trained_sample(samples.total))
 
 

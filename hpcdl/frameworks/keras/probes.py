@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +14,13 @@ from hpcdl.frameworks.keras.backend import Variable, keras
 from hpcdl.frameworks.keras.internals import compiled
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State, flatten, metric_logs, unflatten
-from hpcdl.train.mpi_group import MpiGroup
 
 log = logging.getLogger(__name__)
 
 _TOO_SHORT_FOR_XLA = 10.0
 """Seconds of training that would not win back the time spent on compiling."""
-_XLA_MUST_REACH = 0.9
+MUST_REACH = 0.9
+"""Of the time of a step, for another way to count as faster."""
 _ON_EACH_RANK = "each rank works it out on its share, and the result depends on the number of ranks"
 
 
@@ -81,26 +82,32 @@ def check_splitting(
     ]
 
 
-def faster_of(plain: Replica, example: Batch, steps: int, state: State, group: MpiGroup) -> Replica:
+class Timed(NamedTuple):
+    replica: Replica
+    seconds: float
+    """Of a step."""
+
+
+def faster_of(plain: Replica, example: Batch, steps: int, all_gather: Callable[[float], list[float]]) -> Timed:
     """`plain`, or its like under XLA if that is clearly faster. All ranks time at once, and the slowest counts."""
-    with undone(state.everything()):
-        plain_seconds = max(group.all_gather(_seconds_per_step(plain, example)))
-        if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not compiled.supports_xla(plain.model):
-            return plain
-        backend.start_xla()
-        xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate)
-        try:
-            xla.trace_evaluation(example)
-            xla.trace_training(example)
-            seconds = _seconds_per_step(xla, example)
-        except backend.CompileError:
-            seconds = float("inf")
-        xla_seconds = max(group.all_gather(seconds))
+    plain_seconds = max(all_gather(seconds_per_step(plain, example)))
+    if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not compiled.supports_xla(plain.model):
+        return Timed(plain, plain_seconds)
+    backend.start_xla()
+    xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate)
+    try:
+        xla.trace_evaluation(example)
+        xla.trace_training(example)
+        seconds = seconds_per_step(xla, example)
+    except backend.CompileError:
+        seconds = float("inf")
+    xla_seconds = max(all_gather(seconds))
     log.info("a step takes %.1f ms without XLA and %.1f ms with it", plain_seconds * 1e3, xla_seconds * 1e3)
-    return xla if xla_seconds < _XLA_MUST_REACH * plain_seconds else plain
+    return Timed(xla, xla_seconds) if xla_seconds < MUST_REACH * plain_seconds else Timed(plain, plain_seconds)
 
 
-def _seconds_per_step(replica: Replica, example: Batch) -> float:
+def seconds_per_step(replica: Replica, example: Batch) -> float:
+    """The steps change the variables."""
     add_up, replica.add_up = replica.add_up, lambda own: own
     times: list[float] = []
     try:

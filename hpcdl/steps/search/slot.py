@@ -52,6 +52,8 @@ class TrialSlot:
         self.watch: Watch | None = None
         """None until the run has been handed to a worker."""
         self.mailbox: Mailbox | None = None
+        self.environment: dict[str, str] = {}
+        """What a trial has asked for. Later workers get it too, as their trials are likely to want the same."""
         self._sizes: list[int] = []
         self._groups: list[Running] = []
         self._helpers: dict[str, Running] = {}
@@ -161,7 +163,7 @@ class TrialSlot:
         mailbox, self._sizes = context.channel.open(next(context.numbers)), sizes
         argv = [*context.command.argv, str(mailbox.folder), str(warning)]
         for number, size in enumerate(sizes):
-            env = {**context.command.env, GROUP_VARIABLE: str(number)}
+            env = {**context.command.env, **self.environment, GROUP_VARIABLE: str(number)}
             command = replace(context.command, argv=argv, env=env, first_rank=first)
             self._groups.append(context.launches.start(command, range(first, first + size)))
             first += size

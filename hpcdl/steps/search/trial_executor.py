@@ -88,7 +88,9 @@ class TrialExecutor:
         (folder / "out").mkdir(parents=True)
         work, earlier = self._study.trial_store.work(trial)
         task = Task("train", train.dump(), folder / "out", work, earlier, folder / "progress.json", attempt.warning)
-        task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
+        task = replace(
+            task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval, can_relaunch=True
+        )
         rungs = [rung for rung in spec.rungs if len(trial.curve) < rung < train.epochs]
         order = Assignment(
             trial.trial, str(folder / "task.json"), str(attempt.item_log(trial.name)), spec.metric, rungs
@@ -127,7 +129,8 @@ class TrialExecutor:
             raise failure
         if watch.latest["saved"]:
             self._accidents[trial.trial] = 0
-        self._accidents[trial.trial] += not exit.lost
+        wanted = run.task.wanted_environment(exit.code)
+        self._accidents[trial.trial] += not (exit.lost or wanted)
         has_tries_left = self._accidents[trial.trial] < (MOST_TRIES if exit.is_from_outside else 2)
         self._was_stopped |= exit.stopped
         if not self._is_closing:
@@ -136,6 +139,8 @@ class TrialExecutor:
             pass  # it may have been ended with the job, so it is not blamed
         elif exit.lost or (exit.is_accident and has_tries_left):
             self._leave(set(job.recover(exit, subject)) | set(exit.lost))
+        elif wanted:
+            slot.environment |= wanted
         elif exit.out_of_memory and was_used:
             log.warning("%s ran out of memory after other trials; trying it in new processes", subject)
         elif trial.state == "running":

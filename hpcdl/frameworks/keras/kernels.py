@@ -1,0 +1,58 @@
+"""Whether TensorFlow computes with oneDNN's kernels. It reads that setting once, so it is made before the import."""
+
+import os
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hpcdl.store.atomic import read_record, write_record
+from hpcdl.train.task import NeedsNewProcesses, Task
+
+if TYPE_CHECKING:
+    from hpcdl.train.learner import Setup
+
+SETTING = "TF_ENABLE_ONEDNN_OPTS"
+SET_BY_USER = bool(os.environ.get(SETTING))
+_ASKED_FOR = "HPCDL_ONEDNN"
+"""The setting with which new processes start, for those that load TensorFlow before they know their training."""
+_RECORD = "choices.json"
+"""In a task's `work`, for the launches before the first checkpoint."""
+
+
+def before_import(onednn: bool | None) -> None:
+    """None leaves it to TensorFlow, which goes by the CPU's features."""
+    if onednn is not None and not SET_BY_USER and "tensorflow" not in sys.modules:
+        os.environ[SETTING] = _text(onednn)
+
+
+def asked_for() -> bool | None:
+    return {"1": True, "0": False}.get(os.environ.get(_ASKED_FOR, ""))
+
+
+def take_up(setup: "Setup") -> "Setup":
+    """Gives this process the kernels that the training has chosen. The result has the recorded choices, if any."""
+    task, group = setup.task, setup.group
+    if not setup.choices:
+        setup = replace(setup, choices=group.broadcast(read_record(task.work / _RECORD) if group.leads else None))
+    is_open = not setup.choices and setup.spec.xla == "auto"
+    wanted = asked_for() if is_open else (setup.choices or {}).get("onednn")
+    before_import(wanted)
+    if "tensorflow" in sys.modules and not SET_BY_USER and task.can_relaunch and wanted != asked_for():
+        from hpcdl.frameworks.keras.internals.runtime import uses_onednn
+
+        if any(group.all_gather(wanted != uses_onednn())):
+            raise relaunch(wanted)
+    return setup
+
+
+def record(task: Task, choices: dict[str, Any]) -> None:
+    task.work.mkdir(parents=True, exist_ok=True)
+    write_record(task.work / _RECORD, choices)
+
+
+def relaunch(onednn: bool | None) -> NeedsNewProcesses:
+    return NeedsNewProcesses({_ASKED_FOR: _text(onednn)})
+
+
+def _text(onednn: bool | None) -> str:
+    return "" if onednn is None else str(int(onednn))
