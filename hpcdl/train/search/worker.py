@@ -18,7 +18,7 @@ from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
 from hpcdl.train.search.channel import Mailbox, TrialEvent
 from hpcdl.train.search.pruning_hook import PruningHook
 from hpcdl.train.search.worker_reset import WorkerReset
-from hpcdl.train.task import EXIT_STOPPED, Task
+from hpcdl.train.task import EXIT_RELAUNCH, EXIT_STOPPED, Task
 
 
 def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: str) -> int:
@@ -42,6 +42,8 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
                 note = _train(task, mailbox, pruning_hook, group)
             except BaseException as error:
                 failure.leave(error)
+        if note is None:
+            return EXIT_RELAUNCH
         worker_reset.reset()
         replace_worker = any(group.all_gather(worker_reset.needs_replacing))
         if is_chief:
@@ -49,7 +51,8 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
     return EXIT_STOPPED if group.broadcast(pruning_hook.is_warned()) else 0
 
 
-def _train(task: Task, mailbox: Mailbox, pruning_hook: PruningHook, group: Group) -> TrialEvent:
+def _train(task: Task, mailbox: Mailbox, pruning_hook: PruningHook, group: Group) -> TrialEvent | None:
+    """None if the trial needs new processes."""
     try:
         code = perform(task, pruning_hook)
     except failure.NotFinite as error:
@@ -58,6 +61,8 @@ def _train(task: Task, mailbox: Mailbox, pruning_hook: PruningHook, group: Group
             raise
         print(failure.explain(error), file=sys.stderr)  # noqa: T201
         return TrialEvent(mailbox.worker, "nan", message=str(error))
+    if code == EXIT_RELAUNCH:
+        return None
     if pruning_hook.complaint:
         return TrialEvent(mailbox.worker, "no metric", message=pruning_hook.complaint)
     return TrialEvent(mailbox.worker, "stopped" if code == EXIT_STOPPED else "complete")
