@@ -162,3 +162,26 @@ def test_a_script_starts_anew_when_one_of_its_inputs_changes(project):
         project.write("rate.txt", rate)
         project.run(code=1)
     assert len(list(project.dir.glob("steps/fit/versions/*"))) == 2
+
+
+@pytest.mark.slow
+def test_a_model_that_keras_cannot_save_is_warned_of_in_whole_sentences(project):
+    project.write("train.py", """
+        import keras, numpy as np
+
+        class Wrapper(keras.Model):
+            def __init__(self, inner):
+                super().__init__()
+                self.inner = inner
+
+            def call(self, x):
+                return self.inner(x)
+
+        model = Wrapper(keras.Sequential([keras.layers.Dense(1)]))
+        model.compile("sgd", "mse")
+        model.fit(np.ones((4, 1)), np.ones((4, 1)))
+    """)  # fmt: skip
+    project.workflow("steps: {fit: {train: {script: train.py}, resources: {nodes: 1}}}")
+    project.run()
+    (warning,) = [line for line in project.all_logs().splitlines() if "Keras cannot save the last model" in line]
+    assert "must override `get_config()`" in warning and warning.endswith(".") and "Example" not in warning

@@ -5,6 +5,7 @@ import pytest
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.train import checkpoint
+from hpcdl.train.task import EXIT_NOT_FINITE
 from tests.train.launches import Launch, largest_difference, run_together, spec_for, user
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train_mistakes")]
@@ -24,6 +25,16 @@ REFUSED = {
         {"callbacks": user("poisoning"), "epochs": 3, "checkpoint_every": 6},
     ),
 }
+WITHOUT_DRIVER = """
+import os
+import tensorflow as tf
+
+def no_devices(kind=None):
+    os.write(2, b"E0000 00:00:17.5 42 cuda_platform.cc:51] failed call to cuInit: UNKNOWN ERROR (303)\\n")
+    return []
+
+tf.test.is_built_with_gpu_support, tf.config.list_physical_devices = lambda: True, no_devices
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +47,7 @@ def runs(dataset, tmp_path_factory):
         "batch_norm": spec_for(dataset, "batch_norm", shuffle=False),
         "auto": spec_for(dataset, "plain", xla="auto"),
         "off": spec_for(dataset, "plain"),
+        "broadcast": spec_for(dataset, "plain", targets="flag"),
     }
     made = {name: Launch.of(folder / str(number), spec) for number, (name, spec) in enumerate(specs.items())}
     init = {"init": str(made["off"].out), "args": {"rate": 0.0}, "seed": 5}
@@ -59,6 +71,12 @@ def test_nan_leaves_the_good_checkpoint(runs):
 def test_a_loss_over_the_whole_batch_is_warned_of(runs):
     (warning,) = runs["whole_batch"].record("out/results.json")["warnings"]
     assert warning.startswith("'loss' is not a mean over samples")
+
+
+def test_an_output_that_does_not_fit_its_target_is_warned_of(runs):
+    (warning,) = runs["broadcast"].record("out/results.json")["warnings"]
+    assert warning.startswith("the model gives the shape (2,) for a sample, but its target 'flag' has (1,)")
+    assert "warnings" not in runs["off"].record("out/results.json")
 
 
 def test_ranks_drop_different_units(runs):
@@ -105,6 +123,30 @@ def test_an_exception_on_one_rank_shows_only_the_users_frames(dataset, tmp_path)
     assert result.returncode != 0 and "ZeroDivisionError" in result.stdout
     frames = [line for line in result.stdout.splitlines() if line.startswith("  File")]
     assert len(frames) == 1 and "broken_on_one_rank" in frames[0]
+
+
+def test_a_last_step_that_overflows_the_weights_publishes_nothing(unvalidated, tmp_path):
+    """The loss of the only batch is finite, and no validation looks at the weights."""
+    launch = Launch.of(tmp_path, spec_for(unvalidated, "overflowing", batch_size=41))
+    result = launch.run(1)
+    assert result.returncode == EXIT_NOT_FINITE and "the weights have turned infinite" in result.stdout
+    assert {file.name for file in launch.out.iterdir()} <= {"metrics.jsonl"} and not [*launch.work.rglob("*.bin")]
+
+
+@pytest.mark.parametrize("gpus", ["required", "present"])
+def test_gpus_that_tensorflow_does_not_find(unvalidated, tmp_path, gpus):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_DRIVER)
+    auto, cpu = (Launch.of(tmp_path / kind, spec_for(unvalidated, "plain", device=kind)) for kind in ("auto", "cpu"))
+    run_together(1, [auto, cpu], HPCDL_GPUS=gpus, PYTHONPATH=str(tmp_path))
+    if gpus == "required":
+        words = auto.outcome
+        assert words.startswith("the step asked for GPUs") and not (auto.out / "model.keras").exists()
+    else:
+        (words,) = auto.record("out/results.json")["warnings"]
+        assert words.startswith("it ran on the CPU although the node has GPUs")
+    assert "(it says: failed call to cuInit: UNKNOWN ERROR (303))" in words
+    results = cpu.record("out/results.json")
+    assert results["device"] == "cpu" and "warnings" not in results
 
 
 def test_a_launcher_that_does_not_match_mpi(dataset, tmp_path):

@@ -169,3 +169,11 @@ def heads(custom=False):
         keras.optimizers.SGD(0.1), {"value": "mse", "kind": "sparse_categorical_crossentropy", "flag": binary}
     )
     return model
+
+
+def overflowing():
+    model = keras.Sequential(
+        [keras.Input((5,)), keras.layers.Dense(2, bias_initializer=keras.initializers.Constant(9))]
+    )
+    model.compile(keras.optimizers.SGD(3e38), "mse")
+    return model

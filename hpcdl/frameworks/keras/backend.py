@@ -20,14 +20,20 @@ _WORTH_HANDING_OVER = 2**20
 
 
 @contextmanager
-def _muted() -> Iterator[None]:
-    """Holds back what native code writes to stderr, unless the block fails. No log level covers TF's banners."""
+def _muted() -> Iterator[list[str]]:
+    """Holds back what native code writes to stderr, unless the block fails. No log level covers TF's banners.
+
+    After the block, the list has those lines.
+    """
     sys.stderr.flush()
+    lines: list[str] = []
     original = os.dup(2)
     with tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)
         try:
-            yield
+            yield lines
+            held.seek(0)
+            lines += held.read().decode(errors="replace").splitlines()
         except BaseException:
             held.seek(0)
             os.write(original, held.read())
@@ -52,7 +58,7 @@ if (_cores := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]).isdigit()
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", _cores)
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(int(_cores), 2)))
 
-with _muted():
+with _muted() as START_UP_LINES:
     import keras
     import tensorflow as tf
 

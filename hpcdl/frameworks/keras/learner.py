@@ -17,7 +17,7 @@ from hpcdl.frameworks.keras.callbacks import KerasCallbacks
 from hpcdl.frameworks.keras.device import device_in_use
 from hpcdl.frameworks.keras.flat import CompiledFlatWeights
 from hpcdl.frameworks.keras.internals import runtime
-from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms
+from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms, misfits
 from hpcdl.frameworks.keras.packing import Gradients, wire_type
 from hpcdl.frameworks.keras.pipeline import prepare as pipeline
 from hpcdl.frameworks.keras.prepare import prepare
@@ -43,7 +43,7 @@ class KerasLearner(Learner):
         self.replica, self._wiring, self._state = parts.replica, parts.wiring, parts.state
         self._model = model = parts.replica.model
         self.data, self.flop, self.stage = parts.data, parts.flop, parts.replica.stage
-        self.warnings = warnings + parts.warnings
+        self.warnings = warnings + parts.warnings + misfits(model, parts.wiring, parts.data.dataset.shapes)
         self.choices = {"xla": parts.replica.mode == "xla", "onednn": runtime.uses_onednn(), "cuts": parts.cuts}
         if not backend.ON_GPU:
             xla, onednn = ("with" if self.choices[name] else "without" for name in ("xla", "onednn"))

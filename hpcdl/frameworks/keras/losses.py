@@ -13,6 +13,8 @@ from hpcdl.frameworks.keras.internals import compiled
 
 ops = keras.ops
 _MEANS = ("sum_over_batch_size", "mean")
+_OTHER_TARGETS = ("sparse", "ctc", "circle", "generalized")
+"""In the names of Keras's losses whose targets are labels."""
 
 
 def corrected(fraction: Tensor, portion: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
@@ -42,6 +44,16 @@ def has_sums(model: Any) -> bool:
     """Whether a compiled loss adds its samples up, and so grows with the batch."""
     entries = compiled.losses_by_output(model)
     return any(getattr(loss, "reduction", _MEANS[0]) in ("sum", "none", None) for _, loss in entries)
+
+
+def item_by_item(model: Any) -> list[tuple]:
+    """The paths of the outputs whose loss is known to want a target of the same shape."""
+
+    def is_known(function: Any) -> bool:
+        is_keras = getattr(function, "__module__", "").startswith("keras.")
+        return is_keras and not any(word in getattr(function, "__name__", "") for word in _OTHER_TARGETS)
+
+    return [path for path, loss in compiled.losses_by_output(model) if is_known(getattr(loss, "fn", None))]
 
 
 def class_rules(model: Any) -> dict[tuple, float | str]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.frameworks.keras import backend, precision
+from hpcdl.frameworks.keras import backend, losses, precision
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.internals.layers import all_layers, input_structure
 from hpcdl.frameworks.keras.replica import Batch
@@ -95,6 +95,8 @@ class Wiring:
     inputs: Any
     targets: Any = None
     weights: Any = None
+    output_shapes: Mapping[tuple, tuple[int | None, ...]] = field(default_factory=dict)
+    """For one sample, by the path of each output."""
 
     def batch(self, share: Share) -> Batch:
         x, y, weights = (fill(names, share.arrays) for names in (self.inputs, self.targets, self.weights))
@@ -123,7 +125,25 @@ def wire(model: Any, spec: TrainSpec, samples: Share, call: Callable[[Any, Any, 
     names = list(getattr(model, "output_names", None) or [])
     targets = None if spec.targets is None else _arrange("targets", spec.targets, outputs, names)
     shared = spec.weights is None or isinstance(spec.weights, str)
-    return Wiring(inputs, targets, spec.weights if shared else _arrange("weights", spec.weights, outputs, names))
+    weights = spec.weights if shared else _arrange("weights", spec.weights, outputs, names)
+    listed = keras.tree.flatten_with_path(outputs)
+    return Wiring(inputs, targets, weights, {path: tuple(o.shape[1:]) for path, o in listed if hasattr(o, "shape")})
+
+
+def misfits(model: Any, wiring: Wiring, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """Warnings about outputs that Keras broadcasts against their targets. A loss must have been computed."""
+    targets, found = dict(keras.tree.flatten_with_path(wiring.targets)), []
+    for path in losses.item_by_item(model):
+        name, given = targets.get(path), wiring.output_shapes.get(path)
+        if not name or given is None or None in given:
+            continue
+        wanted = tuple(shapes[name])
+        if wanted not in (given, (*given, 1)) and given != (*wanted, 1):  # Keras itself adds or drops a last axis of 1
+            found.append(
+                f"the model gives the shape {given} for a sample, but its target '{name}' has {wanted}. The loss "
+                "repeats the smaller to fit the larger, which is seldom meant; check the model's last layer"
+            )
+    return found
 
 
 def first_call(model: Any, inputs: Any, samples: Share) -> Any:
@@ -157,7 +177,7 @@ def _arrange(key: str, fields: Any, structure: Any, names: list[str]) -> Any:
     if isinstance(fields, list) and isinstance(structure, dict) and count > 1:
         if not set(fields) <= set(slots):
             raise HpcdlError(f"{key}: the model's {kind} have names, so map them to fields: {', '.join(slots)}")
-        fields = {field: field for field in fields}
+        fields = {name: name for name in fields}
     if isinstance(fields, dict):
         for name in fields:
             if name not in slots:

@@ -138,7 +138,8 @@ class Journal:
             partial.rename(path)
         except (NotImplementedError, TypeError, ValueError) as error:
             partial.unlink(missing_ok=True)
-            self._ranks.warn(f"Keras cannot save the last model as {path.name}: {str(error).strip().splitlines()[0]}")
+            cause = " ".join(str(error).strip().partition("\n\n")[0].split())  # an example may follow
+            self._ranks.warn(f"Keras cannot save the last model as {path.name}: {cause}")
 
     def _write_metrics(self) -> None:
         if self._ranks.leads:
