@@ -1,4 +1,4 @@
-"""Times a two-rank training step: hpcdl, the same step without communication (the limit), and Horovod.
+"""Times a two-rank training step: hpcdl, Horovod, and the limit: the fastest such step without communication.
 
     python -m benchmarks step_time [--model mlp|cnn] [--steps N] [--no-horovod]
 
@@ -23,7 +23,7 @@ from benchmarks.machine import ONE_THREAD, ROOT, need_two_cores
 from benchmarks.results import at_least, at_most, figure, report_ratio
 from hpcdl.data.convert import Conversion, convert
 from hpcdl.spec.convert import ConvertSpec
-from hpcdl.train.task import rank_environment
+from hpcdl.train.task import EXIT_RELAUNCH, rank_environment
 
 HERE = Path(__file__).resolve().parent
 HOROVOD = ROOT / ".peers" / "horovod"
@@ -55,34 +55,32 @@ def time_steps(system, name, folder, steps, tuning):
     programs = HOROVOD / "bin" if system == "horovod" else Path(sys.executable).parent
     command = [programs / "mpiexec", "-n", "2", programs / "python", "-m", "mpi4py", HERE / "step_time_ranks.py"]
     environment = os.environ | ONE_THREAD | tuning
-    done = subprocess.run(
-        [*command, system, name, folder, str(steps)], env=environment, capture_output=True, text=True, timeout=1800
-    )
+    command += [system, name, folder, str(steps)]
+    for _ in range(2):  # as the supervisor does when the ranks have chosen other kernels
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
+        if done.returncode != EXIT_RELAUNCH:
+            break
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return json.loads((folder / "times.json").read_text())
 
 
 def summarize(name, times):
-    medians = {label: statistics.median(seconds) for label, seconds in times.items()}
-    ours = next(median for label, median in medians.items() if "auto" in label)
-    print(f"\n| {name} | median, ms | least, ms | over its limit | over hpcdl |\n|---|---|---|---|---|")
-    for label, median in medians.items():
-        family = "limit" if label.startswith("hpcdl") else "limit in TF 2.15"
-        limit = medians.get(f"{family}, {'XLA' if 'XLA' in label else 'graph'}")
-        over_limit = "" if label.startswith("limit") or "defaults" in label else f"{median / limit:.2f}"
-        print(f"| {label} | {median * 1e3:.1f} | {min(times[label]) * 1e3:.1f} | {over_limit} | {median / ours:.2f} |")
-    ms = {label.removesuffix(" (auto's choice)"): median * 1e3 for label, median in medians.items()}
-    modes = {"XLA": "with XLA", "graph": "without XLA"}
-    chosen, other = modes if "hpcdl, XLA (auto's choice)" in medians else reversed(modes)
-    what, pair = f"{name.upper()}: a step over its limit, {modes[chosen]}", (ours * 1e3, ms[f"limit, {chosen}"])
-    note = f"{modes[other]}: {figure(ms[f'hpcdl, {other}'])} / {figure(ms[f'limit, {other}'])}"
-    report_ratio(what, pair, "ms", at_most(1.15), note)
+    ms = {label: statistics.median(seconds) * 1e3 for label, seconds in times.items()}
+    chosen = next(label for label in ms if "auto" in label)
+    limits = {label.removeprefix("limit, "): value for label, value in ms.items() if label.startswith("limit, ")}
+    ours, best = ms[chosen], min(limits.values())
+    print(f"\n| {name} | median, ms | least, ms | over the limit | over hpcdl |\n|---|---|---|---|---|")
+    for label, median in ms.items():
+        print(f"| {label} | {median:.1f} | {min(times[label]) * 1e3:.1f} | {median / best:.2f} | {median / ours:.2f} |")
+    note = "; ".join(f"{label}: {figure(value)}" for label, value in sorted(limits.items()))
+    note = f"it chose {chosen.removeprefix('hpcdl, ').partition(' (')[0]}. Limits: {note}"
+    report_ratio(f"{name.upper()}: a step over the best limit", (ours, best), "ms", at_most(1.15), note)
     if "Horovod, defaults" in ms:
         tuned = min(value for label, value in ms.items() if "tuned" in label)
         note = f"tuned: {figure(tuned)}; its limit: {figure(ms['limit in TF 2.15, graph'])}"
         aim = at_least(2) if name == "mlp" else None
-        report_ratio(f"{name.upper()}: Horovod over hpcdl", (ms["Horovod, defaults"], ours * 1e3), "ms", aim, note)
+        report_ratio(f"{name.upper()}: Horovod over hpcdl", (ms["Horovod, defaults"], ours), "ms", aim, note)
 
 
 def main():

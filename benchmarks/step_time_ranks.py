@@ -5,47 +5,63 @@ It takes turns between its variants, so that all see the same machine, and write
 
 import json
 import os
+import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from mpi4py import MPI
+from step_time_limit import limit
 
 WORLD = MPI.COMM_WORLD
 WARM_UP = 3
 
 
-def limit(name, xla, data):
-    """Keras's own step as one compiled function, on this rank's share, with no communication at all."""
-    import tensorflow as tf
-    from step_time_models import build
+def limits_with_other_kernels(name, onednn):
+    """In a child on this rank's core, since a process has only one kind of kernels."""
+    command = [sys.executable, Path(__file__).with_name("step_time_limit.py"), name]
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": str(int(onednn))}
+    child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    step = tf.function(build(name).train_step, jit_compile=xla)
-    return lambda: float(step(data)["loss"])
+    def step(mode):
+        print(mode, file=child.stdin, flush=True)
+        return float(child.stdout.readline())
+
+    return {f"limit, {label(xla, onednn)}": partial(step, "XLA" if xla else "graph") for xla in (False, True)}
+
+
+def label(xla, onednn):
+    return ("XLA" if xla else "graph") + ", oneDNN" * onednn
 
 
 def hpcdl_variants(name, folder):
+    from hpcdl.frameworks import keras
+    from hpcdl.spec.train import TrainSpec
     from hpcdl.train.control import StopRequest
+    from hpcdl.train.learner import Setup
     from hpcdl.train.loop import Training
-    from hpcdl.train.mpi_group import MpiGroup
-    from hpcdl.train.task import Task
+    from hpcdl.train.task import EXIT_RELAUNCH, NeedsNewProcesses, Task
 
     def training(xla):
         model = f"{Path(__file__).with_name('step_time_models.py')}:build"
         spec = {"data": str(folder / name), "model": model, "args": {"name": name}, "inputs": "x", "targets": "y"}
         spec |= {"batch_size": 32 * WORLD.size, "epochs": 10**6, "xla": xla, "checkpoint_every": "1h"}
-        task = Task("train", spec, folder, folder / "work", progress=folder / "progress", stop=folder / "stop")
-        made = Training(task, MpiGroup.world(), StopRequest(task.stop))
-        return made, made.parts.wiring.batch(next(made.parts.feed.epoch(spec["batch_size"])))
+        files = {"progress": folder / "progress", "stop": folder / "stop"}
+        task = Task("train", spec, folder, folder / f"work-{xla}", **files, can_relaunch=xla == "auto")
+        setup = Setup(TrainSpec.model_validate(spec), task, keras.world())
+        return Training.in_one_group(keras, setup, StopRequest(task.stop))
 
-    chosen, batch = training("auto")
-    xla = chosen.parts.replica.mode == "xla"
-    other, _ = training(not xla)
-    variants = {}
-    for uses_xla, made in ((xla, chosen), (not xla, other)):
-        label = "XLA" if uses_xla else "graph"
-        variants[f"limit, {label}"] = limit(name, uses_xla, batch.data[:2])
-        variants[f"hpcdl, {label}" + (" (auto's choice)" if made is chosen else "")] = lambda m=made: m.step(batch)
+    try:
+        chosen = training("auto")
+    except NeedsNewProcesses:
+        MPI.Finalize()
+        os._exit(EXIT_RELAUNCH)
+    xla, onednn = (chosen.context.learner.choices[key] for key in ("xla", "onednn"))
+    batch, variants = next(chosen.batches.training()), limits_with_other_kernels(name, not onednn)
+    for uses_xla, made, mark in ((xla, chosen, " (auto's choice)"), (not xla, training(not xla), "")):
+        variants[f"limit, {label(uses_xla, onednn)}"] = limit(name, uses_xla, batch.data[:2])
+        variants[f"hpcdl, {label(uses_xla, onednn)}{mark}"] = partial(made.step, batch)
     return variants
 
 
@@ -108,16 +124,16 @@ def horovod_variants(name, folder):
 def main(system, name, folder, steps):
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[WORLD.rank]})
     variants = {"hpcdl": hpcdl_variants, "horovod": horovod_variants}[system](name, Path(folder))
-    times = {label: [] for label in variants}
+    times = {variant: [] for variant in variants}
     for _ in range(WARM_UP + int(steps)):
-        for label, step in variants.items():
+        for variant, step in variants.items():
             WORLD.Barrier()
             started = time.perf_counter()
             step()
             # A step has ended when the slower rank has ended it.
-            times[label].append(max(WORLD.allgather(time.perf_counter() - started)))
+            times[variant].append(max(WORLD.allgather(time.perf_counter() - started)))
     if WORLD.rank == 0:
-        Path(folder, "times.json").write_text(json.dumps({label: all[WARM_UP:] for label, all in times.items()}))
+        Path(folder, "times.json").write_text(json.dumps({variant: all[WARM_UP:] for variant, all in times.items()}))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ def plan(task, counts):
     from hpcdl.data.feed import Feed
     from hpcdl.frameworks.keras.pipeline import cuts, tracing
     from hpcdl.frameworks.keras.pipeline.building import build_meta
-    from hpcdl.frameworks.keras.prepare import open_split
     from hpcdl.spec.train import TrainSpec
+    from hpcdl.train.inputs import open_split
 
     spec = TrainSpec.model_validate(task.spec)
     dataset = open_split(spec.data, "train")

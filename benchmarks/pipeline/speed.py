@@ -31,6 +31,9 @@ def time_variants(options):
 
     world = MPI.COMM_WORLD
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[world.rank]})
+    from hpcdl.frameworks import keras
+    from hpcdl.spec.train import TrainSpec
+    from hpcdl.train.learner import Setup
     from hpcdl.train.loop import Training
     from hpcdl.train.mpi_group import MpiGroup
 
@@ -45,8 +48,9 @@ def time_variants(options):
         common = {"data": str(options.folder / "data" / "out"), "model": f"{MODELS}:{options.model}", "xla": False}
         spec = common | {"inputs": "x", "targets": "y", "checkpoint_every": 10**9} | keys
         group = MpiGroup(world if len(ranks) == 2 else MPI.COMM_SELF)
-        training = Training(Task("train", spec, folder, folder), group, StopRequest(None))
-        batch = training.parts.wiring.batch(next(training.parts.feed.epoch(keys["batch_size"])))
+        setup = Setup(TrainSpec.model_validate(spec), Task("train", spec, folder, folder), group)
+        training = Training.in_one_group(keras, setup, StopRequest(None))
+        batch = next(training.batches.training())
         training.step(batch)
         return training, batch, group
 

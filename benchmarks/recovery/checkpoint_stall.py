@@ -45,9 +45,11 @@ def copy_time(size):
 
 
 def on_rank(folder):
+    from hpcdl.frameworks import keras
+    from hpcdl.spec.train import TrainSpec
     from hpcdl.train import loop
     from hpcdl.train.control import Stopped, StopRequest
-    from hpcdl.train.mpi_group import MpiGroup
+    from hpcdl.train.learner import Setup
 
     times, may_write = [], threading.Event()
 
@@ -56,7 +58,7 @@ def on_rank(folder):
             # What the writer takes from the steps beside it is counted apart.
             if (len(times) + 1) % EVERY == 0:
                 may_write.clear()
-                self._saver._pool.submit(may_write.wait, 60)
+                self.context.saver._pool.submit(may_write.wait, 60)
             started = time.perf_counter()
             super().step(batch)
             times.append(time.perf_counter() - started)
@@ -65,14 +67,16 @@ def on_rank(folder):
             if len(times) == EVERY * (SAVES + 2) - 1:
                 raise Stopped
 
-    group = MpiGroup.world()
+    group = keras.world()
     keys = {"inputs": "x", "targets": "y", "batch_size": 16, "checkpoint_every": EVERY}
     spec = {"data": str(folder / "run/steps/data/out"), "model": f"{folder}/model.py:build", **keys}
-    training = Timed(Task("train", spec, folder, folder / f"work{group.size}"), group, StopRequest(None))
+    task = Task("train", spec, folder, folder / f"work{group.size}")
+    training = Timed.in_one_group(keras, Setup(TrainSpec.model_validate(spec), task, group), StopRequest(None))
     try:
         training.run()
     except Stopped:
-        size = sum(variable.numpy().nbytes for variable in training.parts.state.shared)
+        variables = training.context.learner.variables
+        size = sum(array.nbytes for array in variables.read(variables.shapes()).values())
     copy = copy_time(size)
     # A row is the step that saves and those up to the next one. The first row also grows the heap.
     rows = np.reshape(times[2 * EVERY - 1 :], (SAVES, EVERY))

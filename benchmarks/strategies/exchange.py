@@ -33,20 +33,19 @@ while True:
 
 
 def measure(task, port):
-    from hpcdl.train.param_server.loop import GroupTraining
-
+    from hpcdl.frameworks import keras
+    from hpcdl.spec.train import TrainSpec
     from hpcdl.train.control import StopRequest
-    from hpcdl.train.mpi_group import MpiGroup
+    from hpcdl.train.learner import Setup
     from hpcdl.train.param_server.batch_dispatcher import Turn
     from hpcdl.train.param_server.cluster_spec import ClusterSpec
     from hpcdl.train.param_server.coordinator_client import CoordinatorClient
+    from hpcdl.train.param_server.member import Member
 
-    group = MpiGroup.world()
-    training = GroupTraining(
-        task, group, StopRequest(None), CoordinatorClient(ClusterSpec.read(task.cluster), 0, group)
-    )
-    strategy, replica = training.strategy, training.parts.replica
-    batch = training.parts.wiring.batch(next(training.parts.feed.epoch(4)))
+    setup = Setup(TrainSpec.model_validate(task.spec), task, keras.world())
+    member = Member(keras, setup, StopRequest(None), CoordinatorClient(ClusterSpec.read(task.cluster), 0, setup.group))
+    strategy, learner = member.strategy, member.training.context.learner
+    replica, batch = learner.replica, learner.load(next(learner.data.feed.epoch(4)))
     gradients, loss = replica.gradients(batch)
     replica.gradients = lambda _: (gradients, loss)
     payload = np.ones(sum(buffer.size for buffer in strategy.layout.buffers), "float32")
