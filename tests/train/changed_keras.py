@@ -6,14 +6,14 @@ from unittest import mock
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras.backend import keras, tf
-from hpcdl.frameworks.keras.internals import guard
+from hpcdl.frameworks.keras.internals import guard, layers
 from hpcdl.spec.train import TrainSpec
 
 reduce = keras.src.losses.loss.reduce_weighted_values
 
 
 def reduced_unseen(loss, true, predicted, weights=None):
-    mask = keras.src.backend.get_keras_mask(predicted)
+    mask = layers.get_mask(predicted)
     return reduce(loss.call(true, predicted), sample_weight=weights, mask=mask, reduction=loss.reduction)
 
 

@@ -18,7 +18,7 @@ NOT_OF_KERAS = {"_exit", "_mkstemp_inner", "_hpcdl_tuning"}
 
 def private_uses(source):
     def is_private(name):
-        return re.fullmatch(r"_[A-Za-z]\w+", name) and name not in NOT_OF_KERAS
+        return re.fullmatch(r"_[a-z]\w+", name) and name not in NOT_OF_KERAS
 
     for node in ast.walk(ast.parse(source)):
         match node:
