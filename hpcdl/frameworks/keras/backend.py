@@ -2,45 +2,19 @@
 
 import ctypes
 import os
-import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from hpcdl.errors import HpcdlError
 from hpcdl.train.learner import ALIGNMENT, aligned_empty
+from hpcdl.train.muting import muted
 
 Tensor = Any
 Variable = Any
 Mode = Literal["eager", "graph", "xla"]
 _WORTH_HANDING_OVER = 2**20
-
-
-@contextmanager
-def _muted() -> Iterator[list[str]]:
-    """Holds back what native code writes to stderr, unless the block fails. No log level covers TF's banners.
-
-    After the block, the list has those lines.
-    """
-    sys.stderr.flush()
-    lines: list[str] = []
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield lines
-            held.seek(0)
-            lines += held.read().decode(errors="replace").splitlines()
-        except BaseException:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
 
 
 def _take_own_gpu() -> bool:
@@ -58,7 +32,7 @@ if (_cores := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]).isdigit()
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", _cores)
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(int(_cores), 2)))
 
-with _muted() as START_UP_LINES:
+with muted() as START_UP_LINES:
     import keras
     import tensorflow as tf
 
@@ -73,7 +47,7 @@ CompileError = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf
 
 def start_xla() -> None:
     """Has XLA print its banners where nobody sees them."""
-    with _muted():
+    with muted():
         tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.zeros(1))
 
 
