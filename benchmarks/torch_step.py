@@ -43,9 +43,7 @@ def time_variants(variants, name, data, steps, ranks, environment):
 
 def on_cpus(name, data, steps):
     tuned, title = ONE_THREAD | rank_environment(2, 2), name.upper()
-    ms = time_variants(["hpcdl", "alone", "tuned_ddp"], name, data, steps, 2, tuned)
-    # The allocator is set as a process starts, so what runs with its defaults has a launch of its own.
-    ms |= time_variants(["stock_ddp"], name, data, steps, 2, ONE_THREAD)
+    ms = time_variants(["hpcdl", "alone", "tuned_ddp", "stock_ddp"], name, data, steps, 2, tuned)
     ms |= time_variants(["hpcdl_epoch", "lightning_epoch"], name, data, max(2, steps // 10), 2, tuned)
     is_large = name == "mlp"
     report_ratio(

@@ -5,6 +5,8 @@ It takes turns between the variants, so that all see the same machine, and write
 
 import json
 import os
+import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -15,7 +17,7 @@ from hpcdl import open_dataset
 from hpcdl.frameworks import torch as framework
 from hpcdl.frameworks.torch.backend import torch
 from hpcdl.frameworks.torch.device import own_device
-from hpcdl.frameworks.torch.distributed import process_group
+from hpcdl.frameworks.torch.distributed import GlooGroup, process_group
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.checkpoint import Position
 from hpcdl.train.control import StopRequest
@@ -53,7 +55,27 @@ class Variants:
         return self._step(build(self._name), fused=True)
 
     def stock_ddp(self):
-        return self._step(torch.nn.parallel.DistributedDataParallel(build(self._name)))
+        """The allocator is set as a process starts, so a child with its defaults makes the steps on this core."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = self._group.broadcast(probe.getsockname()[1])
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "RANK": str(self._group.rank)}
+        environment["WORLD_SIZE"] = str(self._group.size)
+        command = [sys.executable, "-m", __spec__.name, "--stock", self._name, self._data]
+        child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+        def step():
+            child.stdin.write(b"\n")
+            if not child.stdout.readline():
+                sys.exit("the process for stock DDP has ended")
+
+        return step
+
+    def serve_stock_ddp(self):
+        step = self._step(torch.nn.parallel.DistributedDataParallel(build(self._name)))
+        for _ in sys.stdin:
+            step()
+            print(flush=True)
 
     def tuned_ddp(self):
         model = torch.nn.parallel.DistributedDataParallel(build(self._name), gradient_as_bucket_view=True)
@@ -153,4 +175,4 @@ def main(name, data, steps, *labels):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    Variants(*sys.argv[2:], GlooGroup()).serve_stock_ddp() if sys.argv[1] == "--stock" else main(*sys.argv[1:])

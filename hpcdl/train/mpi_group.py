@@ -139,6 +139,14 @@ class MpiGroup(Group):
             for target, source in self._partners():
                 self._comm.Sendrecv(own[piece], target, recvbuf=parts[source][piece], source=source)
 
+    def sum_in_pieces(self, flat: np.ndarray) -> None:
+        """In place. Each piece is added up and sent back while it is in the cache, which MPI's own sum does not do."""
+        length = _CACHED_ITEMS * self.size
+        for start in range(0, flat.size, length):
+            piece = flat[start : start + length]
+            self.sum_slices(piece)
+            self.share_slices(piece[self.slices(piece.size)[self.rank]], piece)
+
     def gather_slices(self, own: np.ndarray, length: int) -> np.ndarray | None:
         """On the leader, a new array of every rank's `own` slice."""
         if not self.leads:

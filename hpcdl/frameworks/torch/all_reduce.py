@@ -63,7 +63,6 @@ class AllReduce:
             return
         array = flat.numpy()
         if mpi.on_one_node and mpi.size <= _MOST_RANKS_IN_SLICES and array.size >= LARGE:
-            mpi.sum_slices(array)  # in pieces that stay in the cache, which MPI's own sum does not
-            mpi.share_slices(array[mpi.slices(array.size)[mpi.rank]], array)
+            mpi.sum_in_pieces(array)
         else:
             mpi.sum_by_node(array, compressed=compressed)
