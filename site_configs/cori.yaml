@@ -3,6 +3,7 @@ description: "NERSC Cori (retired): KNL nodes, with DataWarp"
 extends: slurm
 detect: {env: {NERSC_HOST: cori}}
 directives: ["--constraint=knl"]
+whole_nodes: true
 queues:
   - {name: regular, qos: true, nodes: [1, 9489], walltime: 48h, jobs: 5000}
   - {name: debug, qos: true, nodes: [1, 512], walltime: 30m, jobs: 5, chain: false}

@@ -5,6 +5,7 @@ extends: lsf
 detect: {env: {LMOD_SYSTEM_NAME: summit}}
 account: $(env.PROJECT)
 exclusive: true
+whole_nodes: true
 queues:
   - {name: batch, nodes: [1, 45], walltime: 2h, jobs: 100}
   - {name: batch, nodes: [46, 91], walltime: 6h, jobs: 100}

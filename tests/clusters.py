@@ -12,7 +12,7 @@ import pytest
 
 SLURM_CLUSTER = Path(__file__).resolve().parents[2] / "shared" / "slurm-cluster"
 STANDINS = Path(__file__).resolve().parent / "standins"
-SLURM_FIXTURES = ("slurm", "slurm_with_accounting")
+SLURM_FIXTURES = ("slurm", "slurm_with_accounting", "slurm_with_gpus")
 QUICK = {"poll_interval": "0.2s", "file_grace": "2s"}
 
 
@@ -57,20 +57,26 @@ class SlurmCluster:
         self.is_ours = False
         self.problem = None
 
-    def ensure(self, accounting):
+    def ensure(self, accounting, gpus):
         if not SLURM_CLUSTER.exists():
             self._unavailable(f"there is no {SLURM_CLUSTER}")
         if self.problem:
             self._unavailable(self.problem)
         is_up = _run(SLURM_CLUSTER, "status").returncode == 0
-        if is_up and (_run("sacct", "-X").returncode == 0) != accounting:
+        if is_up and ("gpu:" in _run("sinfo", "--noheader", "--format=%G").stdout) != gpus:
+            if not self.is_ours:
+                self._unavailable(
+                    f"it is already up {'without' if gpus else 'with'} GPUs; run `slurm-cluster down` first"
+                )
+            _run(SLURM_CLUSTER, "down")
+        elif is_up and (_run("sacct", "-X").returncode == 0) != accounting:
             if self.is_ours:
                 _run(SLURM_CLUSTER, "down")
             elif accounting:
                 self._unavailable("it is already up without accounting; run `slurm-cluster down` first")
         self.is_ours |= not is_up
         # On a cluster that is up, this revives the nodes that a test has killed.
-        result = _run(SLURM_CLUSTER, "up", *["--accounting"] * accounting)
+        result = _run(SLURM_CLUSTER, "up", *["--accounting"] * accounting, *["--gpus", "2"] * gpus)
         if result.returncode:
             self.problem = result.stderr.strip()[-500:]
             self._unavailable(self.problem)
@@ -144,10 +150,10 @@ def _slurm_cluster():
         _run(SLURM_CLUSTER, "down")
 
 
-def _slurm(cluster, tmp_path_factory, monkeypatch, accounting):
+def _slurm(cluster, tmp_path_factory, monkeypatch, accounting, gpus=False):
     if SLURM_CLUSTER.exists():
         monkeypatch.setenv("SLURM_CONF", _run(SLURM_CLUSTER, "env").stdout.strip().partition("=")[2])
-    cluster.ensure(accounting)
+    cluster.ensure(accounting, gpus)
     keys = {"extends": "slurm", "storage": {"nvme": {"scope": "node", "path": "/mnt/nvme"}}}
     slurm = Slurm(_write_site(tmp_path_factory.mktemp("site"), "testslurm", keys), tmp_path_factory.getbasetemp())
     yield slurm
@@ -162,6 +168,12 @@ def slurm(_slurm_cluster, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def slurm_with_accounting(_slurm_cluster, tmp_path_factory, monkeypatch):
     yield from _slurm(_slurm_cluster, tmp_path_factory, monkeypatch, accounting=True)
+
+
+@pytest.fixture
+def slurm_with_gpus(_slurm_cluster, tmp_path_factory, monkeypatch):
+    """Each node has four CPUs and two stand-in GPUs, which Slurm deals out and no framework can use."""
+    yield from _slurm(_slurm_cluster, tmp_path_factory, monkeypatch, accounting=False, gpus=True)
 
 
 def _standin(keys, id_format, tmp_path_factory, monkeypatch):

@@ -18,8 +18,8 @@ def pytest_collection_modifyitems(config, items):
 def _place(item):
     fixtures = fixtures_of(item)
     if item.get_closest_marker("slurm"):
-        # The cluster has to start again whenever accounting is turned on or off.
-        return 0, "slurm_with_accounting" in fixtures
+        # The cluster has to start again whenever accounting or GPUs are turned on or off.
+        return 0, ("slurm_with_accounting" in fixtures) + 2 * ("slurm_with_gpus" in fixtures)
     if "little_memory" in fixtures:
         # Kills for memory are counted for the whole machine, so a `kill -9` in a test beside it would look like one.
         # While the other worker starts the cluster, there is none.

@@ -31,7 +31,11 @@ def show_dry_run(draft: Draft) -> None:
         print("\nNothing to do.")
     elif limited := [wish for wish in jobs.values() if wish.fit.walltime]:
         which = "" if len(limited) == len(jobs) else f" of the {len(limited)} with a walltime"
-        print(f"\nAt most {_hours(sum(map(_node_hours, limited)))} node-hours for one job of each step{which}.")
+        gpu_hours = sum(map(_gpu_hours, limited))
+        cost = f"{_hours(sum(map(_node_hours, limited)))} node-hours" + f" and {_hours(gpu_hours)} GPU-hours" * bool(
+            gpu_hours
+        )
+        print(f"\nAt most {cost} for one job of each step{which}.")
     for name, wish in jobs.items():
         print(
             f"\n----- job script of {name} -----\n{job_script(run, wish, len(run.states[name].attempts) + 1)}", end=""
@@ -52,6 +56,8 @@ def _resources(wish: Wish) -> str:
         parts.append(f"queue {wish.fit.queue}")
     if wish.fit.walltime:
         parts.append(f"{format_duration(wish.fit.walltime)}, {_hours(_node_hours(wish))} node-hours")
+    if wish.gpus:
+        parts.append(count(wish.gpus, "GPU") + f", {_hours(_gpu_hours(wish))} GPU-hours" * bool(wish.fit.walltime))
     if wish.tier:
         parts.append(f"staged to {wish.tier}")
     return ", ".join(parts)
@@ -59,6 +65,10 @@ def _resources(wish: Wish) -> str:
 
 def _node_hours(wish: Wish) -> float:
     return wish.all_nodes * (wish.fit.walltime or 0) / 3600
+
+
+def _gpu_hours(wish: Wish) -> float:
+    return wish.gpus * (wish.fit.walltime or 0) / 3600
 
 
 def _hours(hours: float) -> str:

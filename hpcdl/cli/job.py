@@ -18,7 +18,7 @@ def job(dir: Path, step: str, token: str) -> None:
     if entry is None:
         leave_report_from_job(Run(RunDir(dir)))  # a successor may have found that the step failed for good
         return
-    supervisor = Supervisor(entry.run.dir, entry.folder, entry.task, entry.allocation)
+    supervisor = Supervisor(entry.run.dir, entry.folder, entry.task, entry.allocation, entry.resources)
     result = supervisor.supervise(
         lambda: entry.prepare(supervisor.kind), lambda result: entry.look_back(supervisor.kind, result)
     )

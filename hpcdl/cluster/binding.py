@@ -10,6 +10,7 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID", "JSM_NAMES
 _CUDA, _ROCR, _LEVEL_ZERO = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 _COUNTED_WITHIN_ROCR = (_CUDA, "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _CPU_FOLDER = "/sys/devices/system/cpu"
+_DEVICE_FOLDER = "/dev"
 _AMD_FOLDER = "/sys/class/kfd/kfd/topology/nodes"
 
 
@@ -44,22 +45,37 @@ def visible_gpus(environ: Mapping[str, str]) -> list[str]:
     return _gpus(environ)[1]
 
 
-def gpu_environment(
-    environ: Mapping[str, str], local_rank: int, local_size: int, gpus_per_rank: int, order: Sequence[int] | None
-) -> dict[str, str]:
-    """The variables that leave this rank its own GPUs, of those that it sees. With too few, ranks take turns."""
+def gpu_maker(environ: Mapping[str, str]) -> str | None:
+    """`nvidia`, `amd` or `intel`. None if the process sees no GPU."""
     variable, gpus = _gpus(environ)
-    if not 0 < gpus_per_rank < len(gpus):
-        return {}
+    return {_CUDA: "nvidia", _ROCR: "amd", _LEVEL_ZERO: "intel"}[variable] if gpus else None
+
+
+def rank_gpus(
+    gpus: Sequence[str], local_rank: int, local_size: int, want: int, order: Sequence[int] | None
+) -> list[str]:
+    """This rank's share of a node's GPUs. With too few, ranks take turns."""
+    if want >= len(gpus):
+        return list(gpus)
     # With GPUs to spare, ranks spread over them as they do over the cores, and so stay beside their own.
     is_ordered = order is not None and len(order) == len(gpus)
     if order and is_ordered:
         gpus = [gpus[index] for index in order]
-    first = local_rank * max(gpus_per_rank, len(gpus) // local_size if is_ordered else 0)
-    own = {variable: ",".join(gpus[(first + index) % len(gpus)] for index in range(gpus_per_rank))}
+    first = local_rank * max(want, len(gpus) // local_size if is_ordered else 0)
+    return [gpus[(first + index) % len(gpus)] for index in range(want)]
+
+
+def gpu_environment(environ: Mapping[str, str], own: Sequence[str]) -> dict[str, str]:
+    """The variables that leave a process these of the GPUs that it sees, in this order."""
+    variable, gpus = _gpus(environ)
+    if list(own) == gpus:
+        return {}
+    if not own and variable == _LEVEL_ZERO:
+        return {"ONEAPI_DEVICE_SELECTOR": "!*:gpu"}  # an empty mask hides nothing
+    changed = {variable: ",".join(own)}
     if variable == _ROCR:
-        own |= {name: ",".join(map(str, range(gpus_per_rank))) for name in _COUNTED_WITHIN_ROCR if name in environ}
-    return own
+        changed |= {name: ",".join(map(str, range(len(own)))) for name in _COUNTED_WITHIN_ROCR if name in environ}
+    return changed
 
 
 def _gpus(environ: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -70,7 +86,9 @@ def _gpus(environ: Mapping[str, str]) -> tuple[str, list[str]]:
             return variable, [name for name in names if name not in ("", "-1", "NoDevFiles")]
     if count := _count_amd():
         return _ROCR, list(map(str, range(count)))
-    count = sum(name.startswith("nvidia") and name[6:].isdecimal() for name in _list("/dev"))
+    # A job's cgroup leaves the devices of other jobs listed, but closed.
+    devices = [name for name in _list(_DEVICE_FOLDER) if name.startswith("nvidia") and name[6:].isdecimal()]
+    count = sum(os.access(f"{_DEVICE_FOLDER}/{name}", os.R_OK) for name in devices)
     return _CUDA, list(map(str, range(count)))
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from hpcdl.spec.site import Site
@@ -24,6 +25,11 @@ def bundled_mpiexec() -> Path | None:
     return next(paths, None)
 
 
+def has_mpi4py() -> bool:
+    """Whether hpcdl's own environment has it, which a light install need not."""
+    return find_spec("mpi4py") is not None
+
+
 def mpi_environment(site: Site, environ: Mapping[str, str]) -> dict[str, str]:
     """Variables to add for the ranks. What the user has set stays."""
     wanted = {"MPICH_GPU_SUPPORT_ENABLED": "1"} if site.gpu_aware_mpi else {}
@@ -39,5 +45,8 @@ def _system_libraries(environ: Mapping[str, str]) -> list[str]:
     """
     own = Path(sys.prefix, "lib")
     folders = [Path(folder) for folder in environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
+    if "CRAY_MPICH_DIR" in environ:
+        # Cray's own libraries are named after the compiler. This folder has them under MPICH's name.
+        folders.append(Path(environ["CRAY_MPICH_DIR"], "lib-abi-mpich"))
     found = [folder / name for folder in folders if folder != own for name in _LIBRARIES]
     return [*(str(path) for path in found if os.path.exists(path)), *_LIBRARIES]

@@ -15,6 +15,8 @@ def script_body(site: Site, request: JobRequest) -> str:
     lines = [f"exec >>{quote(request.folder / 'job.log')} 2>&1", "set -e"]
     lines += _search_path(site, request.folder)
     lines += datawarp.commands(site, request)
+    if any("HPCDL_PATH" in part for part in site.setup):
+        lines.append(f"HPCDL_PATH={_own_folders(site, request.folder)}")
     lines += [part.rstrip("\n") for part in site.setup]
     lines.append(" ".join(["exec", *map(quote, request.command)]))
     return "\n".join(lines) + "\n"
@@ -23,6 +25,12 @@ def script_body(site: Site, request: JobRequest) -> str:
 def quote(word: str | Path) -> str:
     """One word on one line: LSF reads a `#BSUB` line anywhere in a script, even within quotes."""
     return shlex.quote(str(word)).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
+
+
+def _own_folders(site: Site, folder: Path) -> str:
+    """What the script puts in front of PATH. A `setup` that loads another Python can put it there again."""
+    hides_wheel = site.mpi == "system" and bundled_mpiexec()
+    return ":".join(map(quote, [*[folder / "site-mpi"] * bool(hides_wheel), Path(sys.executable).parent]))
 
 
 def _search_path(site: Site, folder: Path) -> list[str]:
@@ -38,5 +46,5 @@ def _search_path(site: Site, folder: Path) -> list[str]:
         f'  own=$(type -aP $tool | grep -vxF {python_folder}/$tool | grep -v "/site-mpi/$tool$" | head -n 1)',
         f'  [ -z "$own" ] || ln -sf "$own" {links}',
         "done",
-        f'export PATH={links}:{python_folder}:"$PATH"',
+        f'export PATH={_own_folders(site, folder)}:"$PATH"',
     ]

@@ -24,10 +24,8 @@ class Fit:
     """How many jobs a user may have in the queue."""
 
 
-def fit_job(site: Site, nodes: int, walltime: float | None, queue: str | None, gpus_per_node: int = 0) -> Fit:
+def fit_job(site: Site, nodes: int, walltime: float | None, queue: str | None) -> Fit:
     """Raises Refused, naming the limit."""
-    if site.node.gpus is not None and gpus_per_node > site.node.gpus:
-        raise Refused(f"site {site.name}: a node has {site.node.gpus} GPUs, and the step needs {gpus_per_node} on each")
     name = queue or site.queue
     if not site.queues:
         if site.is_local:

@@ -8,6 +8,7 @@ from pathlib import Path
 from hpcdl.cluster.commands import Invocation, run
 from hpcdl.cluster.nodelists import expand
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.document import read_document
 from hpcdl.spec.site import Site
 
 _log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def parse_topology(text: str) -> _Paths:
             paths |= dict.fromkeys(expand(words[0]), tuple(words[1:]))
             continue
         fields = {key.lower(): value for key, _, value in (word.partition("=") for word in words) if value != "(null)"}
-        switch = fields.get("switchname") or fields.get("blockname")
+        switch = fields.get("switchname") or fields.get("blockname") or fields.get("ringname")
         if switch and "switches" in fields:
             for child in expand(fields["switches"]):
                 parents.setdefault(child, switch)
@@ -84,7 +85,31 @@ def _from_command(site: Site, nodes: Sequence[str]) -> _Paths:
 
 
 def _from_file(site: Site, nodes: Sequence[str]) -> _Paths:
-    return parse_topology(Path(site.topology.file or "").read_text())
+    file = Path(site.topology.file or "")
+    return parse_topology(_yaml_as_lines(file) if file.suffix in (".yaml", ".yml") else file.read_text())
+
+
+def _yaml_as_lines(file: Path) -> str:
+    """The default topology of Slurm's topology.yaml, in the form of topology.conf."""
+    try:
+        topologies = read_document(file).data
+        chosen = next((one for one in topologies if one.get("cluster_default")), topologies[0])
+        units = [
+            (unit[kind], unit)
+            for plugin, key, kind in (
+                ("tree", "switches", "switch"),
+                ("block", "blocks", "block"),
+                ("ring", "rings", "ring"),
+            )
+            for unit in chosen.get(plugin, {}).get(key, ())
+        ]
+        return "\n".join(
+            f"SwitchName={name} "
+            + (f"Switches={unit['children']}" if "children" in unit else f"Nodes={unit.get('nodes', '(null)')}")
+            for name, unit in units
+        )
+    except (AttributeError, LookupError, TypeError):
+        raise ValueError(f"{file} is not a list of topologies, as Slurm's topology.yaml is") from None
 
 
 def _from_groups(site: Site, nodes: Sequence[str]) -> _Paths:

@@ -16,6 +16,8 @@ from hpcdl.engine.submit import queue_successor
 from hpcdl.engine.versions import changes, choose_version, usable_commit
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
+from hpcdl.job.slots import JobResources, find_resources
+from hpcdl.spec.site import Site
 from hpcdl.steps.job import Folders, StepFailed
 from hpcdl.steps.kind import Kind
 from hpcdl.store.hashes import FileHashes
@@ -37,6 +39,7 @@ class Entry:
     folder: AttemptDir
     task: TaskRecord
     allocation: Allocation
+    resources: JobResources
     identity: Identity
     """As last seen, with all its hashes."""
 
@@ -101,7 +104,11 @@ def enter(folder: RunDir, name: str, token: str) -> Entry | None:
     own = folder.step(name).attempt(attempt)
     task = TaskRecord.require(own.task)
     nodes = task.choose_nodes(allocation.nodes)
-    if not Claim(token=token, job=allocation.job, nodes=nodes, time=time.time()).create(own.claim):
+    resources = find_resources(Site.model_validate(task.site), allocation)
+    gpus = resources.gpus * len(nodes)
+    if resources.one_machine:
+        gpus = min(resources.gpus, task.step.spec.get("resources", {}).get("gpus", gpus) * len(nodes)) * attempt.gpus
+    if not Claim(token=token, job=allocation.job, nodes=nodes, gpus=gpus, time=time.time()).create(own.claim):
         if (claim := Claim.read(own.claim)) and claim.job == allocation.job:
             Result.of_requeue(claim.job).create(own.verdict)
         return None
@@ -110,7 +117,7 @@ def enter(folder: RunDir, name: str, token: str) -> Entry | None:
         threading.Thread(
             target=_insist_on_successor, args=(Run(folder), name, token, allocation.job), daemon=True
         ).start()
-    return Entry(run, name, attempt, own, task, allocation, task.identity)
+    return Entry(run, name, attempt, own, task, allocation, resources, task.identity)
 
 
 def _provide_successor(run: Run, name: str, token: str, job: str) -> bool:

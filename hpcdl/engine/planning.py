@@ -176,11 +176,17 @@ def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
         kind = kind_for(resolved, run.dir)
         try:
             wish = draft.wishes[name] = wish_of(run, kind)
-            if wish.tier and not run.on_this_machine:
-                job_script(run, wish)  # a burst buffer's directives cannot take every path
+            if (wish.tier or wish.site.parsl) and not run.on_this_machine:
+                job_script(run, wish)  # a burst buffer's directives cannot take every path, nor Parsl every request
         except HpcdlError as error:
             yield (
-                ("steps", name, "resources" if name not in draft.wishes and "storage" not in str(error) else "stage"),
+                (
+                    "steps",
+                    name,
+                    "stage"
+                    if "storage" in str(error) or (name in draft.wishes and draft.wishes[name].tier)
+                    else "resources",
+                ),
                 str(error),
             )
         # After another step, a script without a suffix may be one that it builds.

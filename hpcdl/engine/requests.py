@@ -1,11 +1,13 @@
 """What a step asks of the site."""
 
+import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hpcdl.cluster.binding import visible_gpus
+from hpcdl.cluster.node_request import NodeRequest, node_request, stated_gpus
 from hpcdl.cluster.providers.base import JobRequest, Refused, Staging
 from hpcdl.cluster.providers.here import held_allocation
 from hpcdl.cluster.sizing import Fit, choose_tier, filled_by_scheduler, fit_job
@@ -13,8 +15,9 @@ from hpcdl.data.sources import folder_size
 from hpcdl.engine.run import Run
 from hpcdl.job.binding import usable_cores
 from hpcdl.spec.document import read_document
-from hpcdl.spec.site import Site
+from hpcdl.spec.site import Node, Site
 from hpcdl.spec.site_files import site_files
+from hpcdl.spec.steps import Resources, SearchStep
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.records import JobRecord
@@ -26,6 +29,7 @@ class Wish:
 
     kind: Kind[Any]
     site: Site
+    node: NodeRequest
     nodes: int
     ranks_per_node: int
     fit: Fit
@@ -38,10 +42,25 @@ class Wish:
         return self.nodes + self.kind.step.resources.spare_nodes
 
     @property
+    def job_site(self) -> Site:
+        """The site as the job sees it: of a shared node, only the part that it asked for."""
+        if self.node.exclusive:
+            return self.site
+        part = {"gpus": self.node.gpus} | ({} if self.node.asked == Node() else {"cores": self.node.cores})
+        return self.site.model_copy(update={"exclusive": False, "node": self.site.node.model_copy(update=part)})
+
+    @property
+    def gpus(self) -> int:
+        """All that the job holds, where that is known before it starts."""
+        return self.all_nodes * (self.node.gpus or 0)
+
+    @property
     def shape(self) -> str:
         """Equal for jobs that can stand in for each other."""
         data = self.tier and str(self.kind.data())
-        size = [self.all_nodes, self.ranks_per_node]
+        size: list[Any] = [self.all_nodes, self.ranks_per_node]
+        if self.node.asked != Node():
+            size.append([self.node.cores, self.node.gpus, self.node.memory])
         return hash_value([self.site.dump(), *size, vars(self.fit), self.tier, data])[:12]
 
 
@@ -53,12 +72,17 @@ def wish_of(run: Run, kind: Kind[Any]) -> Wish:
     """Raises HpcdlError, naming the limit, if the site cannot grant it."""
     resources = kind.step.resources
     site, nodes = run.site.for_pool(resources.pool), resources.nodes
-    gpus = site.node.gpus
-    if gpus is None and run.on_this_machine:
-        gpus = len(visible_gpus(os.environ))
-    ranks_per_node = resources.ranks_per_node or max(1, (gpus or 0) // (nodes if site.is_local else 1))
+    gpus = _gpus_to_use(run, site, resources)
+    is_dealt_out = site.is_local and resources.gpus is None
+    ranks_per_node = resources.ranks_per_node or max(1, (gpus or 0) // (nodes if is_dealt_out else 1))
     demand = kind.demand(nodes * ranks_per_node)
-    _check_demand(site, nodes, resources.ranks_per_node, demand, gpus)
+    node = _node_request(site, resources, demand)
+    _check_demand(site, resources, demand, gpus)
+    _check_launches(site, kind, demand)
+    if site.is_local and resources.cores:
+        demand = replace(demand, least=nodes * resources.cores, most=nodes * resources.cores)
+    elif run.plan.here:
+        node = replace(node, exclusive=True)  # the allocation is as it is
     if run.plan.here:
         fit = Fit(None, None, chain=False)
         if nodes > (held := len(held_allocation(site).nodes)):
@@ -72,7 +96,45 @@ def wish_of(run: Run, kind: Kind[Any]) -> Wish:
     tier = choose_tier(site, "auto" if is_foreign and kind.step.stage in _tiers_elsewhere() else kind.step.stage)
     if kind.data() is None or (tier and run.plan.here and filled_by_scheduler(site.storage[tier])):
         tier = None
-    return Wish(kind, site, nodes, ranks_per_node, fit, tier, demand, bool(gpus) and demand.gpus != 0)
+    uses_gpus = bool(resources.gpus or (gpus and demand.gpus != 0))
+    return Wish(kind, site, node, nodes, ranks_per_node, fit, tier, demand, uses_gpus)
+
+
+def _gpus_to_use(run: Run, site: Site, resources: Resources) -> int | None:
+    """Of each node, or on `local` of the machine. None if only the job can find out."""
+    gpus = stated_gpus(site)
+    if gpus is None and run.on_this_machine:
+        granted = run.provider(resources.pool).granted().gpus
+        gpus = len(visible_gpus(os.environ)) if granted is None else granted
+    if run.on_this_machine and (resources.gpus or 0) > (gpus or 0):
+        where = "this machine" if site.is_local else "a node of this allocation"
+        raise Refused(f"gpus is {resources.gpus} for each node, and {where} has {gpus}")
+    if resources.gpus is None and resources.cores and not (site.whole_nodes or run.on_this_machine):
+        return None  # of a shared node, it gets only the GPUs that its commands name
+    return gpus if resources.gpus is None else resources.gpus
+
+
+def _node_request(site: Site, resources: Resources, demand: Demand) -> NodeRequest:
+    asked = Node.model_validate(resources.model_dump(include={"gpus", "cores", "memory"}, exclude_none=True))
+    processes = math.ceil(demand.ranks / resources.nodes) or 1
+    cores = max(processes, math.ceil(demand.least / (resources.nodes if demand.ranks else 1)))
+    gpus = demand.gpus and demand.gpus * processes
+    if site.is_local:
+        return NodeRequest(True, None, resources.gpus, None, Node())
+    if gpus and site.node.gpus:
+        # With all the cores of a node, items can run side by side on all its GPUs.
+        gpus = min(gpus, site.node.gpus) if resources.cores else site.node.gpus
+    return node_request(site, asked, max(cores, resources.ranks_per_node or 1), gpus)
+
+
+def _check_launches(site: Site, kind: Kind[Any], demand: Demand) -> None:
+    if site.max_launches and isinstance(kind.step, SearchStep):
+        search = kind.step.search
+        if (launches := min(search.count, demand.ranks // search.ranks)) > site.max_launches:
+            raise Refused(
+                f"the search would run {launches:,} trials at a time, each in a launch of its own, and {site.name} "
+                f"allows {site.max_launches:,} (max_launches); ask for fewer nodes, or raise search.ranks"
+            )
 
 
 def _tiers_elsewhere() -> set[str]:
@@ -80,10 +142,17 @@ def _tiers_elsewhere() -> set[str]:
     return {tier for data in documents if isinstance(data, dict) for tier in data.get("storage") or ()}
 
 
-def _check_demand(site: Site, nodes: int, ranks_per_node: int | None, demand: Demand, gpus: int | None) -> None:
+def _check_demand(site: Site, resources: Resources, demand: Demand, gpus: int | None) -> None:
+    nodes, ranks_per_node = resources.nodes, resources.ranks_per_node
     where = "this machine" if site.is_local else f"a node of {site.name}"
+    gpus = site.node.gpus if gpus is None else gpus
     if gpus is not None and (demand.gpus or 0) > gpus:
-        raise Refused(f"a process needs {demand.gpus} GPU{'s' * (demand.gpus != 1)}, and {where} has {gpus}")
+        limit = f"{where} has {gpus}" if resources.gpus is None else f"resources.gpus is {gpus}"
+        raise Refused(f"a process needs {demand.gpus} GPU{'s' * (demand.gpus != 1)}, and {limit}")
+    if resources.cores and demand.least > resources.cores * (nodes if demand.ranks else 1):
+        raise Refused(
+            f"its processes need {demand.least} cores, and resources.cores is {resources.cores} for each node"
+        )
     if ranks_per_node and demand.ranks > nodes * ranks_per_node:
         raise Refused(f"{demand.ranks} ranks do not fit on {nodes} nodes with ranks_per_node: {ranks_per_node}")
     if site.is_local or not site.node.cores:
@@ -113,6 +182,7 @@ def job_request(run: Run, wish: Wish, job: JobRecord, after: str | None = None) 
         after=after,
         avoid=run.states[name].failed_nodes if name in run.states else (),
         epilogue=command,  # outside a job it only turns the engine, as a successor would
+        node=wish.node,
     )
 
 

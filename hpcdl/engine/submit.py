@@ -39,7 +39,7 @@ def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> No
     TaskRecord(
         step=wish.kind.resolved,
         identity=ready.identity,
-        site=wish.site.dump(),
+        site=wish.job_site.dump(),
         here=run.plan.here,
         nodes=wish.nodes,
         ranks_per_node=wish.ranks_per_node,

@@ -4,7 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hpcdl.cluster.binding import gpu_environment, rank_cores
+from hpcdl.cluster.binding import gpu_environment, rank_cores, rank_gpus, visible_gpus
+
+GPUS_VARIABLE = "HPCDL_GPUS"
+"""`required` if the step asked for GPUs, `present` if the process has some all the same, and otherwise unset."""
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
@@ -21,16 +24,28 @@ class Binding:
     count: int = 1
     threads: int | None = None
     """None: as many as the share has cores."""
-    gpus: int = 0
+    gpus: int | None = None
+    """None: all that the step has on the machine."""
     gpu_order: Sequence[int] | None = None
+    step_gpus: int | None = None
+    """How many of the machine's GPUs the step asked for."""
 
     def cores(self) -> list[int]:
         return rank_cores(usable_cores(), self.index, self.count, self.threads)
 
-    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+    def apply(self, environ: Mapping[str, str], with_gpus_of: range | None = None) -> dict[str, str]:
+        """`environ` as this share's process gets it. It sees its own GPUs, or else those of the given shares."""
+        gpus = visible_gpus(environ)[: self.step_gpus]
+        if self.gpus is not None:
+            shares = (rank_gpus(gpus, n, self.count, self.gpus, self.gpu_order) for n in with_gpus_of or [self.index])
+            gpus = list(dict.fromkeys(gpu for share in shares for gpu in share))
+        bound = {**environ, **self.thread_environment(environ), **gpu_environment(environ, gpus)}
+        bound.pop(GPUS_VARIABLE, None)
+        if 0 not in (self.gpus, self.step_gpus) and (self.step_gpus or self.gpus or gpus):
+            bound[GPUS_VARIABLE] = "required" if self.step_gpus else "present"
+        return bound
+
+    def thread_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         """What to add to `environ`. A thread count that the user set wins."""
         threads = environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(self.threads or len(self.cores()))
-        added = {name: threads for name in _THREAD_VARIABLES if name not in environ}
-        if self.gpus:
-            added |= gpu_environment(environ, self.index, self.count, self.gpus, self.gpu_order)
-        return added
+        return {name: threads for name in _THREAD_VARIABLES if name not in environ}

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hpcdl.cluster.binding import visible_gpus
 from hpcdl.cluster.launchers import Launch, launch_command
 from hpcdl.cluster.mpi import mpi_environment
 from hpcdl.cluster.providers.base import Allocation
@@ -21,13 +20,14 @@ from hpcdl.job.binding import usable_cores
 from hpcdl.job.launch_watch import LaunchWatch
 from hpcdl.job.node_health import NodeHealth
 from hpcdl.job.process import run_process
-from hpcdl.job.slots import JobResources, Slot
+from hpcdl.job.slots import JobResources, Slot, find_resources
 from hpcdl.job.stop_signal import StopSignal
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Exit, GiveUp, Shape, log_tail
 from hpcdl.store.atomic import write_record
 
 _WRAPPER = "import sys; sys.path.append(sys.argv[1]); from hpcdl.job.rank import main; main(sys.argv[2])"
+_GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
 _NODE_FAILURE = "srun: error: Node failure on"
 
 
@@ -40,11 +40,16 @@ class ProcessContext:
 
 
 class Launcher:
-    def __init__(self, site: Site, allocation: Allocation, scratch: Path, stop_signal: StopSignal) -> None:
+    def __init__(
+        self,
+        site: Site,
+        allocation: Allocation,
+        scratch: Path,
+        stop_signal: StopSignal,
+        resources: JobResources | None = None,
+    ) -> None:
         self.site, self.job, self.scratch, self.stop_signal = site, allocation.job, scratch, stop_signal
-        gpus = len(visible_gpus(os.environ)) if site.node.gpus is None else site.node.gpus
-        cores = site.node.cores or len(usable_cores())
-        self.resources = JobResources(allocation.nodes, cores, gpus, None, site.is_local, site.node.gpu_order)
+        self.resources = resources or find_resources(site, allocation)
         self.process_context = ProcessContext(os.getcwd(), dict(os.environ))
         self.data: dict[str, str] = {}
         """Where each node finds the step's data."""
@@ -99,7 +104,7 @@ class Launcher:
             return self._blame_nodes(self._launch(command, slot, None, False, give_up), slot, give_up)
         environ = {**command.defaults, **self.process_context.environ, **command.env, **self.node_environment(node)}
         if binding:
-            environ |= binding.environment(environ)
+            environ = binding.apply(environ)
         if command.stop_code is not None:
             environ |= rank.python_hooks(environ)
         exit = run_process(command, environ, self.process_context.folder, self.stop_signal, give_up)
@@ -113,7 +118,11 @@ class Launcher:
         first = slot.bindings[0][0]
         meeting = {"MASTER_ADDR": "127.0.0.1" if self.site.is_local else first, "MASTER_PORT": str(self._port(slot))}
         meeting |= {name: value for name, value in self._added_by_step().items() if name in meeting}
-        env = {**meeting, **mpi_environment(self.site, self.process_context.environ), **command.env}
+        env = {**meeting, **mpi_environment(self.site, self.process_context.environ)}
+        if sys.executable in command.argv and not self.site.gpu_aware_mpi and _GPU_SUPPORT in os.environ:
+            # A centre's modules turn it on, and Cray's MPI then aborts in an mpi4py that was linked without it.
+            env[_GPU_SUPPORT] = self._added_by_step().get(_GPU_SUPPORT, "0")
+        env |= command.env
         exit = self._launch(dataclasses.replace(command, env=env), slot, launcher_name, True, give_up)
         return self._blame_nodes(exit, slot, give_up)
 
@@ -141,7 +150,10 @@ class Launcher:
         self._describe(folder, command, slot, mpi)
         environ = self.process_context.environ
         wrapper = [sys.executable, "-I", "-S", "-c", _WRAPPER, str(Path(__file__).parents[2]), str(folder)]
-        launch = Launch(hosts, wrapper, folder, launcher=launcher_name, path=environ.get("PATH"), mpi=mpi)
+        cores = max(processes * ((binding and binding.threads) or 1) for _, processes, binding in slot.bindings)
+        launch = Launch(
+            hosts, wrapper, folder, launcher_name, environ.get("PATH"), mpi, self.resources.granted_gpus, cores
+        )
         start = launch_command(self.site, launch)
         watch = LaunchWatch(folder, give_up, mpi, self.stop_signal.for_many(len(hosts)).period)
 
@@ -152,7 +164,7 @@ class Launcher:
         outer = Command(
             start.argv, command.log, timeout=command.timeout, stop_code=0 if command.saves_when_warned else None
         )
-        environ = {**environ, **start.env}
+        environ = start.environment(environ)
         # The ranks may be among the launcher's children, and their wrappers can say more.
         exit = run_process(
             outer, environ, self.process_context.folder, self.stop_signal, is_stuck, frozen_after=3 * FROZEN_AFTER

@@ -42,13 +42,7 @@ def command_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: st
 
     nodes = len(launcher.resources.nodes)
     workers = min(processes_per_machine(launcher.resources, shape), math.ceil(count / nodes))
-    binding = Binding(
-        0,
-        workers,
-        shape.cores or max(1, launcher.resources.cores // workers),
-        shape.gpus or 0,
-        launcher.resources.gpu_order,
-    )
+    binding = launcher.resources.binding(0, workers, shape)
     stop_signal = launcher.stop_signal.for_many(workers * nodes)
     with executor_across_nodes(launcher, workers, {}) as executor:
         yield _Pool(
@@ -58,6 +52,8 @@ def command_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: st
 
 @contextmanager
 def _slot_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: str | None) -> Iterator[CommandPool]:
+    if shape.ranks:
+        count = min(count, launcher.site.max_launches or count)
     slots = cut_slots(launcher.resources, shape, count)
     free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
     for slot in slots:
@@ -115,7 +111,7 @@ def _exit_of(task: Future[Exit]) -> Future[Exit]:
 
 def _run_in_worker(command: Command, binding: Binding, stop_signal: StopSignal) -> Exit:
     environ = {**command.defaults, **os.environ, **command.env}
-    environ |= replace(binding, index=int(os.environ["PARSL_WORKER_RANK"])).environment(environ)
+    environ = replace(binding, index=int(os.environ["PARSL_WORKER_RANK"])).apply(environ)
     # Should this worker die, its command must not work on beside the one that takes its place.
     with subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
 
@@ -135,7 +131,7 @@ def function_pool(
     launcher: Launcher, env: Mapping[str, str], on_loss: Callable[[Exit], None] = lambda exit: None
 ) -> Iterator[tuple[Executor, int]]:
     cores, nodes = launcher.resources.cores, launcher.resources.nodes
-    env = {**env, **Binding(threads=1).environment({**launcher.process_context.environ, **env})}
+    env = {**env, **Binding(threads=1).thread_environment({**launcher.process_context.environ, **env})}
     if all(map(launcher.is_here, nodes)):
         with _process_pool(launcher, env) as executor:
             yield Repeating(executor, on_loss), cores

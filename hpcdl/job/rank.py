@@ -88,7 +88,8 @@ def _bind(launch: dict[str, Any], command: Command, rank: int) -> tuple[str, dic
     if node["binding"]:
         first = Binding(**node["binding"])
         binding = dataclasses.replace(first, index=first.index + local_rank)
-        environ |= binding.environment(environ)
+        neighbours = range(first.index, first.index + node["ranks"])
+        environ = binding.apply(environ, neighbours if command.gpu_binding == "local_rank" else None)
         cores = binding.cores()
         if launch["bind"] and hasattr(os, "sched_setaffinity") and environ["OMP_NUM_THREADS"] == str(len(cores)):
             os.sched_setaffinity(0, cores)

@@ -2,10 +2,16 @@
 
 import collections
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from hpcdl.job.binding import Binding
+from hpcdl.cluster.binding import visible_gpus
+from hpcdl.cluster.providers.base import Allocation
+from hpcdl.cluster.providers.table import provider_for
+from hpcdl.job.binding import Binding, usable_cores
+from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Shape, even_parts
 
 
@@ -19,6 +25,27 @@ class JobResources:
     """A limit that the user gave."""
     one_machine: bool = False
     gpu_order: Sequence[int] | None = None
+    step_gpus: int | None = None
+    """Of one machine, if the step asked for a number."""
+    granted_gpus: int = 0
+    """Those that the scheduler has dealt out on each node, which a launch may have to ask it for again."""
+
+    def binding(self, index: int, count: int, shape: Shape) -> Binding:
+        """For one of `count` processes on a machine."""
+        threads = shape.cores_each or max(1, self.cores // count)
+        return Binding(index, count, threads, _gpus_each(self, shape), self.gpu_order, self.step_gpus)
+
+
+def find_resources(site: Site, allocation: Allocation) -> JobResources:
+    """What the site says of a node; else what the scheduler has granted; else what this machine has."""
+    granted = provider_for(site, Path()).granted()
+    gpus = next(n for n in (site.node.gpus, granted.gpus, len(visible_gpus(os.environ))) if n is not None)
+    cores = site.node.cores or len(usable_cores())
+    if not (site.exclusive or site.whole_nodes or site.node.cores):
+        cores = min(cores, granted.cores or cores)
+    return JobResources(
+        allocation.nodes, cores, gpus, None, site.is_local, site.node.gpu_order, granted_gpus=granted.gpus or 0
+    )
 
 
 @dataclass(frozen=True)
@@ -50,17 +77,15 @@ def cut_slots(resources: JobResources, shape: Shape, count: int) -> list[Slot]:
     for number, spread in enumerate(spreads):
         bindings = []
         for node, processes in spread:
-            total = totals[machine[node]]
-            threads = shape.cores_each or max(1, resources.cores // total)
-            binding = Binding(taken[machine[node]], total, threads, _gpus_each(resources, shape), resources.gpu_order)
+            binding = resources.binding(taken[machine[node]], totals[machine[node]], shape)
             bindings.append((node, processes, binding))
             taken[machine[node]] += processes
         slots.append(Slot(number, bindings))
     return slots
 
 
-def _gpus_each(resources: JobResources, shape: Shape) -> int:
-    return min(resources.gpus, 1) if shape.ranks and shape.gpus is None else shape.gpus_each or 0
+def _gpus_each(resources: JobResources, shape: Shape) -> int | None:
+    return min(resources.gpus, 1) if shape.ranks and shape.gpus is None else shape.gpus_each
 
 
 def _node_sets(resources: JobResources, shape: Shape, count: int) -> list[Sequence[str]]:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdl.cluster.mpi import has_mpi4py
 from hpcdl.cluster.providers.local import virtual_node_folder
 from hpcdl.cluster.sizing import filled_by_scheduler, staged_path
 from hpcdl.data.staging.nodes import DOES_NOT_FIT
@@ -86,7 +87,7 @@ def copy_to_nodes(launcher: Launcher, source: Path, slot: Slot, options: list[st
     output = launcher.scratch / "staging.log"
     argv = [sys.executable, "-P", "-m", "hpcdl.data.staging", str(source), *options]
     defaults = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"} if launcher.site.is_local else {}
-    if len(slot.bindings) == 1:
+    if len(slot.bindings) == 1 or not has_mpi4py():  # each node then reads its whole copy by itself
         exit = launcher.run_plain(Command(argv, str(output), {"WORLD_SIZE": "1"}), slot)
     else:
         exit = launcher.run_ranks(Command(argv, str(output), {}, defaults), slot)

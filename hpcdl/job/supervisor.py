@@ -22,7 +22,7 @@ from hpcdl.job.launches import JobLaunches, RunningCommand
 from hpcdl.job.pools import command_pool, function_pool
 from hpcdl.job.recovery import Recovery
 from hpcdl.job.setup import keeping_limits, run_setup
-from hpcdl.job.slots import cut_slots
+from hpcdl.job.slots import JobResources, cut_slots
 from hpcdl.job.staging import Interrupted, Supply, remove_leftovers
 from hpcdl.job.stop_signal import StopSignal, warning_time
 from hpcdl.job.supervisor_watchdog import supervisor_watchdog
@@ -54,11 +54,12 @@ class Supervisor:
 
     folders: Folders
 
-    def __init__(self, run: RunDir, attempt: AttemptDir, task: TaskRecord, allocation: Allocation) -> None:
+    def __init__(
+        self, run: RunDir, attempt: AttemptDir, task: TaskRecord, allocation: Allocation, found: JobResources
+    ) -> None:
         self.run_dir, self.attempt, self.task = run, attempt, task
         self.site = Site.model_validate(task.site)
         self.kind: Kind[Any] = kind_for(task.step, run)
-        self.ranks = task.nodes * task.ranks_per_node
         self._saved = self.hangs = 0
         self._saved_at: float | None = None
         self.hang_timeout = self.kind.step.hang_timeout
@@ -70,19 +71,29 @@ class Supervisor:
         self._ends = ends = allocation.ends or (now + task.walltime if task.walltime and not task.here else None)
         attempt.scratch.mkdir(exist_ok=True)
         self.stop_signal = StopSignal(str(attempt.warning), ends and warning_time(now, ends))
-        self.launcher = Launcher(self.site, allocation, attempt.scratch, self.stop_signal)
+        self.launcher = Launcher(self.site, allocation, attempt.scratch, self.stop_signal, found)
         resources = self.kind.step.resources
         nodes = task.choose_nodes(allocation.nodes)
         self._watchers = [] if task.here else nodes
         working = len(nodes) if self.kind.elastic else task.nodes
         self._min_nodes = resources.min_nodes or (1 if self.kind.elastic else task.nodes)
         self.recovery = Recovery(self.launcher, attempt.events, nodes[working:], self._min_nodes)
+        gpus = found.gpus
+        if resources.gpus is not None:
+            gpus = min(found.gpus, resources.gpus * task.nodes) if found.one_machine else resources.gpus
         self.launcher.resources = dataclasses.replace(
-            self.launcher.resources,
+            found,
             nodes=nodes[:working],
-            cores=task.cores or self.launcher.resources.cores,
+            cores=task.cores or resources.cores or found.cores,
+            gpus=gpus,
             ranks_per_node=resources.ranks_per_node,
+            step_gpus=None if resources.gpus is None else gpus,
         )
+        self._ranks_per_node = task.ranks_per_node
+        if not (resources.ranks_per_node or found.one_machine):
+            # Where the site does not state its GPUs, only the job knows how many ranks that makes.
+            self._ranks_per_node = max(task.ranks_per_node, min(gpus, self.launcher.resources.cores))
+        self.ranks = task.nodes * self._ranks_per_node
 
     def supervise(self, prepare: Callable[[], Folders | None], review: Callable[[Result], None]) -> Result | None:
         """Returns None if only the scheduler knows the outcome.
@@ -213,7 +224,7 @@ class Supervisor:
 
     def _count_ranks(self) -> None:
         nodes = min(len(self.launcher.resources.nodes), self.task.nodes)
-        self.ranks = self.kind.ranks_in(nodes * self.task.ranks_per_node)
+        self.ranks = self.kind.ranks_in(nodes * self._ranks_per_node)
         if not self.ranks:
             raise StepFailed(f"the job has lost nodes, and the {nodes} that are left are too few", "node_failure")
 
@@ -251,7 +262,7 @@ class Supervisor:
         return placed
 
     def crowding(self) -> tuple[int, int]:
-        return self.ranks if self.site.is_local else self.task.ranks_per_node, self.launcher.resources.cores
+        return self.ranks if self.site.is_local else self._ranks_per_node, self.launcher.resources.cores
 
     def stage(self, source: Path, *, whole: bool) -> None:
         self._supply = Supply(self.launcher, self.task, self._owner, source, whole, self.kind.step.stage == "auto")

@@ -1,4 +1,4 @@
-"""The node-hours of a run, by step and by what came of them."""
+"""The node-hours and GPU-hours of a run, by step and by what came of them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ def headline(view: RunView, jobs: list[JobHistory]) -> Element:
     entries = [("steps done", f"{done:,} of {len(view.steps):,}"), ("jobs", number(len(jobs)))]
     if total := _node_hours(jobs):
         entries += [("node-hours", _rounded(total)), ("of them useful", percent(_node_hours(jobs, "useful"), total))]
+    if gpu_hours := _gpu_hours(jobs):
+        entries.append(("GPU-hours", _rounded(gpu_hours)))
     failures = [failure for job in jobs for failure in job.failures if failure.outcome not in ("walltime", "cancelled")]
     return facts([*entries, ("failures", number(len(failures)))])
 
@@ -40,7 +42,12 @@ def node_hours(view: RunView, jobs: list[JobHistory]) -> Iterator[Element]:
     names = list(dict.fromkeys([*view.steps, *own]))
     dearest = set(sorted(names, key=lambda name: weight(own[name]), reverse=True)[:_MOST_ROWS])
     head = ["step", "state", "jobs", "nodes", "queued", "ran", "node-hours", "useful", ""]
-    yield table(head, (_row(view, name, own[name]) for name in names if name in dearest))
+    rows = {name: _row(view, name, own[name]) for name in names if name in dearest}
+    if _gpu_hours(jobs):
+        head.insert(-1, "GPU-hours")
+        for name, row in rows.items():
+            row.insert(-1, _rounded(hours) if (hours := _gpu_hours(own[name])) else "")
+    yield table(head, rows.values())
     if len(names) > _MOST_ROWS:
         yield note(
             f"The {_MOST_ROWS} of {len(names):,} steps with failures or the most node-hours. The totals are of all."
@@ -64,6 +71,10 @@ def _row(view: RunView, name: str, jobs: list[JobHistory]) -> list[str | Element
 
 def _node_hours(jobs: list[JobHistory], use: Use | None = None) -> float:
     return sum(job.node_hours(use) for job in jobs)
+
+
+def _gpu_hours(jobs: list[JobHistory]) -> float:
+    return sum(job.gpus * job.hours() for job in jobs)
 
 
 def _rounded(hours: float) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from hpcdl.engine.status import RunView
 from hpcdl.store.events import Event, read_events
-from hpcdl.store.records import HEARTBEAT, Attempt, ProgressRecord
+from hpcdl.store.records import HEARTBEAT, Attempt, Claim, ProgressRecord
 from hpcdl.store.run_dir import AttemptDir, lineage_of
 
 Use = Literal["useful", "overhead", "lost", "replaced"]
@@ -37,12 +37,15 @@ class Failure:
 class JobHistory:
     step: str
     attempt: Attempt
+    gpus: int = 0
     spans: list[TimeSpan] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
     def node_hours(self, use: Use | None = None) -> float:
-        seconds = sum(span.end - span.start for span in self.spans if span.use and use in (None, span.use))
-        return len(self.attempt.nodes) * seconds / 3600
+        return len(self.attempt.nodes) * self.hours(use)
+
+    def hours(self, use: Use | None = None) -> float:
+        return sum(span.end - span.start for span in self.spans if span.use and use in (None, span.use)) / 3600
 
 
 def weight(jobs: list[JobHistory]) -> tuple[bool, float]:
@@ -59,7 +62,8 @@ def read_history(view: RunView, now: float) -> list[JobHistory]:
     for name, attempts in steps.items():
         lineage, free_from = _current_lineage(view, name), 0.0
         for attempt in attempts:
-            job = JobHistory(name, attempt)
+            claim = Claim.read(view.folder.step(name).attempt(attempt).claim)
+            job = JobHistory(name, attempt, claim.gpus if claim else 0)
             # A successor waits in the queue while the job before it runs, and that delays nothing.
             queued, started = max(attempt.submitted, free_from), attempt.started or attempt.ended or now
             if attempt.submitted and queued < started:

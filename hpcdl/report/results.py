@@ -1,9 +1,10 @@
 """What a step has left to draw, by its kind."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 from xml.etree.ElementTree import Element
 
-from hpcdl.report.markup import note, tag
+from hpcdl.report.markup import facts, note, tag
 from hpcdl.report.outputs import Outputs
 from hpcdl.report.placement import groups_on_switches, pipeline_stages
 from hpcdl.report.predictions import prediction_facts, prediction_figures
@@ -12,12 +13,18 @@ from hpcdl.report.training import training_facts, training_figures
 from hpcdl.report.wording import is_number
 
 
+def _device(record: dict[str, Any]) -> Iterator[Element]:
+    if device := record.get("device"):
+        yield facts([("device", str(device))])
+
+
 def _training(outputs: Outputs) -> Iterator[Element]:
     lines = [line for line in outputs.lines("metrics.jsonl") if is_number(line.get("epoch"))]
     if len(fits := {line.get("fit") for line in lines}) > 1:
         lines = [line for line in lines if line.get("fit") == lines[-1].get("fit")]
         yield note(f"The last of the script's {len(fits):,} calls of fit.")
     yield training_facts(lines) if lines else note("No epoch has ended in this run.")
+    yield from _device(outputs.record("results.json"))
     layout = outputs.record("layout.json")
     yield tag("div.figures", lines and training_figures(lines), groups_on_switches(layout), pipeline_stages(layout))
 
@@ -31,6 +38,7 @@ def _search(outputs: Outputs) -> Iterator[Element]:
 def _prediction(outputs: Outputs) -> Iterator[Element]:
     if results := outputs.record("results.json"):
         yield from prediction_facts(results)
+        yield from _device(results)
     if comparison := outputs.record("comparison.json"):
         yield tag("div.figures", prediction_figures(comparison))
 

@@ -11,6 +11,7 @@ from pydantic import (
     PlainSerializer,
     StrictBool,
     ValidationError,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -66,7 +67,12 @@ Arguments = Annotated[list[Annotated[str, BeforeValidator(_number_as_text)]], Be
 Directives = Annotated[list[Annotated[str, AfterValidator(_check_directive)]], BeforeValidator(as_list)]
 Pattern = Annotated[str, AfterValidator(_check_pattern)]
 Launcher = Annotated[str, AfterValidator(_check_launcher)]
-Size = Annotated[int, BeforeValidator(_parse_size), PlainSerializer(lambda size: f"{size}B", return_type=str)]
+Size = Annotated[
+    int,
+    BeforeValidator(_parse_size),
+    PlainSerializer(lambda size: f"{size}B", return_type=str),
+    WithJsonSchema({"type": "string", "examples": ["32GB", "1.5TiB"]}),
+]
 """Bytes."""
 
 
@@ -106,6 +112,7 @@ class Node(Model):
 
     cores: Count | None = None
     gpus: Natural | None = None
+    memory: Size | None = None
     gpu_order: list[Natural] | None = None
     """The GPU beside each equal block of cores."""
 
@@ -193,6 +200,7 @@ class Pool(Model):
     queues: list[Queue] | None = None
     directives: Directives | None = None
     exclusive: bool | None = None
+    whole_nodes: bool | None = None
     select: Word | None = None
     setup: Texts | None = None
     launcher_args: Arguments | None = None
@@ -216,7 +224,9 @@ class Site(Model):
     default_walltime: Duration = 3600.0
     directives: Directives = Field(default_factory=list)
     exclusive: bool = True
-    """Whether a job has its nodes to itself."""
+    """Whether a job has its nodes to itself, unless its step asks for `gpus` or `cores`."""
+    whole_nodes: bool = False
+    """Whether the scheduler gives every job whole nodes, whatever it asks for."""
     select: Word | None = None
     """On PBS, what each node of the `select` statement asks for."""
     submit_from_jobs: bool = True
@@ -225,6 +235,8 @@ class Site(Model):
 
     launcher: Launcher = "mpiexec"
     launcher_args: Arguments = Field(default_factory=list)
+    max_launches: Count | None = None
+    """How many launches a job may have at a time, where each is a load on the scheduler."""
     mpi: Literal["bundled", "system"] = "bundled"
     gpu_aware_mpi: bool = False
     address_interface: Word | None = None

@@ -14,6 +14,7 @@ from hpcdl.spec.foreach import Foreach
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import ScriptSpec
 from hpcdl.spec.search import SearchSpec
+from hpcdl.spec.site import Size
 from hpcdl.spec.train import PredictSpec, TrainSpec
 
 TEMPLATE_KEYS = ("run", "setup", "env", "inputs")
@@ -54,6 +55,10 @@ Word = Annotated[str, BeforeValidator(_word, json_schema_input_type=str | float 
 
 class Resources(Model):
     nodes: Count = 1
+    gpus: Natural | None = None
+    """Of each node, like `cores` and `memory`."""
+    cores: Count | None = None
+    memory: Size | None = None
     ranks_per_node: Count | None = None
     walltime: Duration | None = None
     queue: str | None = None
@@ -87,6 +92,7 @@ class RunStep(Step):
     ranks: Count | Literal["all"] | None = None
     cores: Count | None = None
     gpus: Natural | None = None
+    gpu_binding: Literal["own", "local_rank"] | None = None
     timeout: Duration | None = None
     allow_failures: Natural | Annotated[str, AfterValidator(_share)] = 0
     resumable: bool = False
@@ -105,6 +111,8 @@ class RunStep(Step):
             raise ValueError("hang_timeout is for a single command; `timeout` limits an item")
         if self.signal and not self.resumable:
             raise ValueError("signal needs resumable: true, or what the command saves would not be kept")
+        if self.gpu_binding == "local_rank" and not self.ranks:
+            raise ValueError("gpu_binding: local_rank is for a command with ranks")
         if self.launcher and not self.ranks:
             raise ValueError("launcher starts ranks, so it needs ranks")
         return self

@@ -54,6 +54,8 @@ class Command:
     """The command watches the job's warning file by itself, and exits with this code once it has saved its work."""
     first_rank: int | None = None
     """If it is one of several launches of a step: the number that its rank 0 has in logs and messages."""
+    gpu_binding: str = "own"
+    """With `local_rank`, a rank sees the GPUs of all the launch's ranks on its node, in their order."""
 
     @property
     def saves_when_warned(self) -> bool:

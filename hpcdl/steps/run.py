@@ -1,7 +1,9 @@
 """A `run` step with one command."""
 
 import itertools
+import logging
 import os
+import re
 import time
 from collections.abc import Iterable
 from functools import cached_property
@@ -21,9 +23,28 @@ from hpcdl.usercode import with_local_imports
 
 BASH = ("bash", "-e", "-o", "pipefail", "-c")
 
+_PICKS_ITS_GPU = re.compile(
+    r"[\"']LOCAL_RANK[\"']"
+    r"|^\s*(from|import)\s+(lightning|pytorch_lightning|lightning_fabric|accelerate|deepspeed|horovod)\b"
+    r"|^\s*from\s+transformers\s+import\s[^=:]*?Trainer\b",
+    re.MULTILINE,
+)
+
+log = logging.getLogger(__name__)
+
 
 class RunKind(Kind[RunStep]):
-    outside_lineage = ("foreach", "cores", "gpus", "timeout", "allow_failures", "resumable", "signal", "show")
+    outside_lineage = (
+        "foreach",
+        "cores",
+        "gpus",
+        "gpu_binding",
+        "timeout",
+        "allow_failures",
+        "resumable",
+        "signal",
+        "show",
+    )
 
     def inputs(self) -> Iterable[str]:
         for pattern in self.step.inputs:
@@ -88,7 +109,23 @@ class RunKind(Kind[RunStep]):
 
     def command(self, lookup: Lookup, log: Path) -> Command:
         env = self.environment(lookup) | self._script.environment(lookup)
-        return Command([*BASH, self._script.text], str(log), env, {}, self.step.timeout, self.step.signal_number)
+        argv, step = [*BASH, self._script.text], self.step
+        return Command(argv, str(log), env, {}, step.timeout, step.signal_number, gpu_binding=self._gpu_binding)
+
+    @cached_property
+    def _gpu_binding(self) -> str:
+        """Code that was written for torchrun or Horovod takes its local rank as the index of its GPU."""
+        if not self.step.ranks:
+            return "own"
+        files = [name for name in self.scripts() if name.endswith(".py")]
+        files += [word for word in self.words if word.endswith(".py") and self.is_made_upstream(word)]
+        code = {name: self.path(name).read_text(errors="replace") for name in files if self.path(name).is_file()}
+        code["the command"] = self._script.text
+        user = next((name for name, text in code.items() if _PICKS_ITS_GPU.search(text)), None)
+        binding = self.step.gpu_binding or ("local_rank" if user else "own")
+        why = "" if self.step.gpu_binding or not user else f", as {user} picks its GPU by local rank"
+        log.info("gpu_binding: %s%s", binding, why)
+        return binding
 
     def with_imports(self, script: str) -> list[str]:
         return self.spelt(with_local_imports(self.path(script), [self.folder]))

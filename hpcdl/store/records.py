@@ -178,6 +178,8 @@ class Claim(Record):
     token: str
     job: str | None = None
     nodes: list[str] = Field(default_factory=list)
+    gpus: int = 0
+    """All that the job holds, and so is charged for."""
     time: float
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hpcdl.cluster.providers.base import JobRequest, JobStatus, QueueFull, Refused, Unanswered
+from hpcdl.cluster.providers.lsf import parse_seconds_left
 from hpcdl.cluster.providers.table import provider_for
 from tests.clusters import wait_until
 from tests.support import has_ended
@@ -207,3 +208,42 @@ def test_lsf_states(provider, fake, state, why, expected):
     fake("bjobs", answer(f'{{"RECORDS": [{{"JOBID": "3", "STAT": "{state}", "EXIT_REASON": "{why}"}}]}}'))
     status = provider("lsf").status(["3"])["3"]
     assert (status.state, status.reason) == expected
+
+
+@pytest.mark.parametrize(("name", "reply"), [("slurm", "12"), ("pbs", "12.pbs1")])
+def test_a_number_in_a_banner_is_not_taken_for_the_job(provider, job, fake, name, reply):
+    fake(COMMANDS[name][0], answer(f"Hours left:\n4000\n{reply}\n"))
+    assert provider(name).submit(job) == reply
+    fake(COMMANDS[name][0], answer("Hours left:\n4000\n", "error: invalid account", 1))
+    with pytest.raises(Refused, match="invalid account"):
+        provider(name).submit(job)
+
+
+@pytest.mark.parametrize("limit", ["queue prod's per-group limit", "complex's per-group limit", "group a's limit"])
+def test_a_full_queue_of_pbs_is_waited_for(provider, job, fake, limit):
+    fake("qsub", answer(err=f"qsub: would exceed {limit}", code=38))
+    with pytest.raises(QueueFull):
+        provider("pbs").submit(job)
+
+
+def test_an_exclusive_pbs_job_asks_for_a_whole_node_unless_the_queue_refuses_that(provider, job, fake, replay):
+    replay("pbsnodes")
+    fake("qsub", answer("1.pbs1"))
+    provider("pbs").submit(job)
+    assert "#PBS -l select=1:ncpus=8:mem=24102mb\n" in (job.folder / "job.sh").read_text()
+    fake("qsub", "! grep -q mem= job.sh && echo 2.pbs1 || { echo qsub: Job violates queue limits >&2; exit 188; }")
+    assert provider("pbs").submit(job) == "2.pbs1"
+
+
+@pytest.mark.parametrize(("limit", "used"), [("10.0/host", "65 second(s)"), ("00:10:00", "00:01:05"), ("0:10", "65")])
+def test_lsf_writes_times_in_several_ways(limit, used):
+    assert parse_seconds_left({"RUNTIMELIMIT": limit, "RUN_TIME": used}) == 535
+
+
+def test_a_slurm_job_has_the_gpus_of_its_poorest_node(provider, fake, monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "5", "SLURM_GPUS_ON_NODE": "4", "SLURM_JOB_NUM_NODES": "3"}.items():
+        monkeypatch.setenv(name, value)
+    rich = "   JOB_GRES=gpu:10\n     Nodes=a[1-2] CPU_IDs=0-63 Mem=0 GRES=gpu:a100:4(IDX:0-3),nvme:9\n"
+    for poor, gpus in (("", 4), ("GRES=gpu:2080ti:2(IDX:0,1)", 2), ("GRES=", 0)):
+        fake("scontrol", answer(rich + f"     Nodes=b CPU_IDs=0-7 Mem=0 {poor}\n" * bool(poor)))
+        assert provider("slurm").granted().gpus == gpus

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.cluster.launchers import Launch, launch_command
+from hpcdl.cluster.launchers import Launch, launch_command, srun
 from hpcdl.cluster.mpi import bundled_mpiexec, mpi_environment
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site_files import load_site
@@ -92,3 +92,31 @@ def test_with_system_mpi_mpi4py_loads_the_sites_library(site_from, tmp_path):
 
     assert loaded(site_from("mpi: bundled")) == {wheel.resolve()}
     assert loaded(site_from("mpi: system")) == {tmp_path.resolve()}
+
+
+def test_crays_library_is_found_under_mpichs_name(site_from, tmp_path):
+    (tmp_path / "lib-abi-mpich").mkdir()
+    (tmp_path / "lib-abi-mpich/libmpi.so.12").touch()
+    found = mpi_environment(site_from("mpi: system"), {"CRAY_MPICH_DIR": str(tmp_path)})["MPI4PY_LIBMPI"]
+    assert found.startswith(f"{tmp_path}/lib-abi-mpich/libmpi.so.12:")
+
+
+def test_hydras_remote_shell_takes_slurms_extra_option_before_the_host(site_from, fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "n1,n3")
+    older = fake("mpiexec", "echo HYDRA")
+    fake("srun", f'echo "$@" >> {tmp_path}/calls; exit 1')
+    launch = launch_command(site_from("extends: slurm"), Launch(HOSTS, ["true"], tmp_path, launcher=str(older)))
+    remote_shell = launch.argv[launch.argv.index("-launcher-exec") + 1]
+    subprocess.run([remote_shell, "--external-launcher", "n3", '"/bin/proxy"', "--id", "0"], timeout=30)
+    expected = "--external-launcher --nodes=1 --ntasks=1 --nodelist=n3 --input=none /bin/proxy --id 0\n"
+    assert (tmp_path / "calls").read_text() == expected
+
+
+def test_on_slingshot_a_step_reserves_only_its_own_share_of_the_card(site_from, fake, tmp_path, monkeypatch):
+    fake("srun", "")
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    monkeypatch.setenv("SLURM_NETWORK", "disable_rdzv_get")
+    site, launch = site_from("extends: slurm\nmpi: system"), Launch(HOSTS, ["true"], tmp_path, cores=14)
+    assert "SLURM_NETWORK" not in launch_command(site, launch).env
+    monkeypatch.setattr(srun, "_SLINGSHOT", str(tmp_path))
+    assert launch_command(site, launch).env["SLURM_NETWORK"] == "disable_rdzv_get,depth=14"

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from hpcdl.cluster.placement import place
-from hpcdl.cluster.topology import switch_paths
+from hpcdl.cluster.topology import parse_topology, switch_paths
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site_files import load_site
 
@@ -106,3 +106,15 @@ def test_a_source_that_fails_gives_a_warning_and_a_flat_network(site_from, caplo
     site = site_from(f"topology: {topology}\ncommand_timeout: 0.3s")
     assert switch_paths(site, NODES) == dict.fromkeys(NODES, ())
     assert "topology" in caplog.text
+
+
+def test_slurms_newer_topologies_are_read(site_from, tmp_path):
+    shown = "BlockName=b1 BlockIndex=0 Nodes=n[1-2]\nAggregatedBlock=b1,b2 BlockIndex=2 Nodes=n[1-4] BlockSize=4"
+    assert parse_topology(shown + "\nRingName=r Nodes=n5 RingSize=1") == {"n1": ("b1",), "n2": ("b1",), "n5": ("r",)}
+    (tmp_path / "topology.yaml").write_text(
+        "- {topology: blocks, block: {blocks: [{block: b1, nodes: 'n[1-2]'}]}}\n"
+        "- topology: tree\n  cluster_default: true\n  tree:\n    switches:\n"
+        "      - {switch: root, children: 's[1-2]'}\n      - {switch: s1, nodes: n1}\n      - {switch: s2, nodes: n2}\n"
+    )
+    paths = switch_paths(site_from("topology: {file: topology.yaml}"), ["n1", "n2"])
+    assert paths == {"n1": ("root", "s1"), "n2": ("root", "s2")}

@@ -55,7 +55,6 @@ def test_a_job_gets_the_first_queue_that_fits(site, nodes, walltime, queue, expe
         ("frontier", (100, 7 * HOUR, None), r"at most 6h \(queue batch\), not 7h"),
         ("polaris", (2, HOUR, "prod"), "prod takes 10 to 24"),
         ("cori", (1, HOUR, "regulr"), "did you mean 'regular'"),
-        ("summit", (1, HOUR, None, 8), "has 6 GPUs"),
         ("slurm", (1, HOUR, "a --uid=0"), "one word"),
     ],
 )
@@ -74,7 +73,7 @@ def test_a_refusal_names_the_limit(site, asked, message):
         ("perlmutter", 64, "#SBATCH", "--qos=regular|--constraint=gpu|--gpus-per-node=4"),
         ("polaris", 64, "#PBS", "-l select=64|-l walltime=02:00:00|-l place=scatter|-l filesystems=home:eagle|-q prod"),
         ("aurora", 512, "#PBS", "-A <PROJECT>|-l filesystems=flare:home|-r n"),
-        ("pbs", 4, "#PBS", "-l select=4|-l place=scatter:excl"),
+        ("pbs", 4, "#PBS", "-l select=4:ncpus=1|-l place=scatter:excl"),
         ("lsf", 4, "#BSUB", '-n 4|-R "span[ptile=1]"'),
     ],
 )
@@ -82,7 +81,7 @@ def test_directives(site, nodes, prefix, options):
     lines = script_lines(shipped(site), nodes, 2 * HOUR)
     header = lines[: next(number for number, line in enumerate(lines) if not line.startswith("#"))]
     assert {f"{prefix} {option}" for option in options.split("|")} <= set(header)
-    assert lines[0] == ("#!/bin/bash -l" if site in ("polaris", "aurora") else "#!/bin/bash")
+    assert lines[0] == ("#!/bin/bash -l" if site in ("polaris", "aurora", "frontier", "perlmutter") else "#!/bin/bash")
     assert lines[-1] == "exec supervise"
 
 
@@ -171,3 +170,23 @@ def test_with_system_mpi_a_job_finds_our_python_but_the_sites_mpiexec(site_from,
     request = JobRequest("fit-1", ["bash", "-c", "mpiexec; type -P python"], odd_folder, 1, 1, 60)
     subprocess.run(["bash", "-c", script_body(site_from("mpi: system"), request)], check=True)
     assert (odd_folder / "job.log").read_text() == f"of the site\n{Path(sys.executable).parent / 'python'}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "variable"),
+    [
+        ("perlmutter", "pytorch", ""),
+        ("frontier", "rocm/", "MPICH_OFI_NIC_POLICY=BLOCK"),
+        ("polaris", "conda", "TMPDIR=/tmp"),
+        ("aurora", "frameworks", "TMPDIR=/tmp"),
+    ],
+)
+def test_a_centres_modules_are_loaded_and_hpcdls_python_stays_first(name, module, variable, fake, odd_folder):
+    theirs = fake("python", "").parent
+    stand_ins = f'module() {{ echo "module $*"; PATH={theirs}:$PATH; }}; conda() {{ :; }}\n'
+    request = JobRequest("fit-1", ["bash", "-c", "type -P python; env"], odd_folder, 1, 1, 60)
+    subprocess.run(["bash", "-c", stand_ins + script_body(shipped(name), request)], check=True)
+    lines = (odd_folder / "job.log").read_text().splitlines()
+    assert any(line.startswith("module load") and module in line for line in lines)
+    assert str(Path(sys.executable).parent / "python") in lines
+    assert not variable or variable in lines

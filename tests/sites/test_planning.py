@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from hpcdl.job.slots import Room, cut_slots
+from hpcdl.job.slots import JobResources, cut_slots
 from hpcdl.steps.commands import Shape
 from tests.clusters import wait_until
 from tests.support import send
@@ -98,8 +98,10 @@ def test_an_output_that_shows_up_late_is_waited_for_and_a_missing_one_is_named(p
     ],
 )
 def test_slots_never_share_a_seat(shape, count, expected):
-    slots = cut_slots(Room("abc", cores=8, gpus=4), shape, count)
-    assert [[node for node, ranks, _ in slot.seats for _ in range(ranks)] for slot in slots] == expected
-    seats = [(node, seat.index + rank) for slot in slots for node, ranks, seat in slot.seats for rank in range(ranks)]
+    slots = cut_slots(JobResources("abc", cores=8, gpus=4), shape, count)
+    assert [[node for node, ranks, _ in slot.bindings for _ in range(ranks)] for slot in slots] == expected
+    seats = [
+        (node, seat.index + rank) for slot in slots for node, ranks, seat in slot.bindings for rank in range(ranks)
+    ]
     assert len(seats) == len(set(seats))
-    assert all(seat.count * seat.threads <= 8 for slot in slots for _, _, seat in slot.seats)
+    assert all(seat.count * seat.threads <= 8 for slot in slots for _, _, seat in slot.bindings)

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import jobs
@@ -22,7 +24,10 @@ def mpiexec(arguments):
     if arguments == ["--version"]:
         return print("mpiexec version 1.2.12 revision standin")
     with_value = ("-n", "--ppn", "--hostfile", "--cpu-bind")
-    options, command = jobs.parse_options(arguments, with_value, ("--no-abort-on-failure",))
+    options, command = jobs.parse_options(arguments, with_value, ("--no-abort-on-failure", "--no-transfer"))
+    if "--no-transfer" not in options:
+        # PALS runs a copy of the program, in a folder of its own.
+        command[0] = shutil.copy(shutil.which(command[0]), tempfile.mkdtemp(dir=jobs.state_folder().parent))
     lines = Path(options["--hostfile"][-1]).read_text().split()
     hosts = [host for host in lines for _ in range(int(options["--ppn"][-1]))]
     if len(hosts) < int(options["-n"][-1]):

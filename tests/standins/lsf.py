@@ -19,7 +19,7 @@ EXIT_REASONS = {
 def bsub(arguments):
     script = Path(arguments[-1]).read_text(errors="surrogateescape") if arguments else sys.stdin.read()
     words = jobs.directive_words(script.split("\n"), "#BSUB")
-    with_value = ("-J", "-nnodes", "-n", "-R", "-W", "-o", "-P", "-q", "-w", "-alloc_flags")
+    with_value = ("-J", "-nnodes", "-n", "-R", "-W", "-o", "-P", "-q", "-w", "-alloc_flags", "-gpu")
     every, rest = jobs.parse_options(words, with_value, ("-rn", "-x"))
     options = {option: values[-1] for option, values in every.items()}
     after = re.fullmatch(r"ended\((\d+)\)", options["-w"])[1] if "-w" in options else None
@@ -34,10 +34,12 @@ def bsub(arguments):
     if "-nnodes" in options:
         first, nodes, slots = "127.0.2.254\n", int(options["-nnodes"]), 2
     else:
-        slots = int(re.fullmatch(r"span\[ptile=(\d+)\]", options["-R"])[1])
+        slots = int(re.search(r"span\[ptile=(\d+)\]", " ".join(every["-R"]))[1])
         first, nodes = "", int(options["-n"]) // slots
     (folder / "hosts").write_text(first + "".join(f"127.0.2.{node + 1}\n" * slots for node in range(nodes)))
     environ = os.environ | {"LSB_JOBID": str(number), "LSB_DJOB_HOSTFILE": str(folder / "hosts")}
+    if "-gpu" in options:
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(re.search(r"num=(\d+)", options["-gpu"])[1]))))
     hours, _, minutes = options["-W"].rpartition(":")
     walltime = (int(hours or 0) * 60 + int(minutes)) * float(os.environ.get("STANDIN_MINUTE", 60))
     job = {"name": options["-J"], "walltime": walltime, "after": after, "log": options["-o"], "cwd": os.getcwd()}

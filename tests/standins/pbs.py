@@ -35,6 +35,10 @@ def qsub(arguments):
     environ = dict(os.environ) if "-V" in options else {key: os.environ[key] for key in ("PATH", "HOME")}
     environ |= {"PBS_JOBID": f"{number}.{SERVER}", "PBS_JOBNAME": name, "PBS_NODEFILE": str(folder / "nodes")}
     environ |= {"PBS_O_WORKDIR": os.getcwd(), "PBS_ENVIRONMENT": "PBS_BATCH", "OMP_NUM_THREADS": "1", "NCPUS": "1"}
+    chunk = dict(part.split("=") for part in resources["select"].split(":")[1:])
+    environ["NCPUS"] = chunk.get("ncpus", "1")
+    if "ngpus" in chunk:
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(chunk["ngpus"]))))
     hours, minutes, seconds = map(int, resources["walltime"].split(":"))
     after = re.fullmatch(rf"depend=afterany:(\d+)\.{SERVER}", options["-W"][-1])[1] if "-W" in options else None
     job = {"name": name, "walltime": hours * 3600 + minutes * 60 + seconds, "limit": resources["walltime"]}

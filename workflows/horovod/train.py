@@ -17,7 +17,7 @@ args = parser.parse_args()
 
 hvd.init()
 if gpus := tf.config.list_physical_devices("GPU"):
-    tf.config.set_visible_devices(gpus[hvd.local_rank() % len(gpus)], "GPU")
+    tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
 keras.utils.set_random_seed(0)
 
 arrays = np.load(args.data / "spectra.npz")

@@ -18,7 +18,7 @@ parser.add_argument("--epochs", type=int, default=20)
 args = parser.parse_args()
 
 on_gpu = torch.cuda.is_available()
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()) if on_gpu else "cpu"
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else "cpu"
 dist.init_process_group("nccl" if on_gpu else "gloo")
 torch.manual_seed(0)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hpcdl.cluster.binding import RANK_VARIABLE
-from hpcdl.cluster.launchers import jsrun, mpiexec, srun
+from hpcdl.cluster.launchers import fork, jsrun, mpiexec, srun
 from hpcdl.cluster.launchers.launch import Launch, LaunchCommand, LauncherOptions
 from hpcdl.cluster.mpi import bundled_mpiexec
 from hpcdl.errors import HpcdlError
@@ -28,10 +28,19 @@ def launch_command(site: Site, launch: Launch) -> LaunchCommand:
         name, is_sites = "mpiexec", False
     elif _is_better_through_hydra(site, launch):
         name = "mpiexec"
-    program = _find(site, launch, name)
+    try:
+        program = _find(site, launch, name)
+    except HpcdlError:
+        if site.is_local and name == "mpiexec":
+            return fork.command(launch)
+        raise
     options = _OF_A_SCHEDULER.get(Path(name).name, mpiexec.options)(site, launch, program)
     argv = [program, *options.arguments, *(site.launcher_args if is_sites else ()), *options.wrapper, *launch.command]
-    return LaunchCommand(argv, {**options.env, RANK_VARIABLE: options.rank_variable})
+    env = {**options.env, RANK_VARIABLE: options.rank_variable}
+    if site.is_local:
+        return LaunchCommand(argv, env)
+    # Under Slurm, mpiexec too starts its helpers with srun.
+    return LaunchCommand(argv, env | srun.step_environment(site, launch), srun.OF_THE_BATCH_TASK)
 
 
 def _is_better_through_hydra(site: Site, launch: Launch) -> bool:

@@ -1,7 +1,7 @@
 """What a launcher is asked for, and what it answers."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +21,10 @@ class Launch:
     """Where launchers are looked up. None is this process's PATH."""
     mpi: bool = True
     """False for helpers that don't depend on each other: where it can, the launcher then lets them fail alone."""
+    gpus: int = 0
+    """Those that the scheduler has dealt out to the job on each node."""
+    cores: int = 1
+    """The most that its processes use on one node."""
 
     def ranks_by_host(self) -> list[tuple[str, int]]:
         return [(host, len(list(ranks))) for host, ranks in itertools.groupby(self.hosts)]
@@ -36,6 +40,10 @@ class LaunchCommand:
     argv: list[str]
     env: dict[str, str] = field(default_factory=dict)
     """To add to the environment."""
+    unset: Sequence[str] = ()
+
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in environ.items() if name not in self.unset} | self.env
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,10 @@ _ABORT_ON_FAILURE = (
 _OF_ONE_HOST = re.compile(r"^(SLURM|PBS_|LSB_|PMI|OMPI_|PRTE_|SSH_|HOST|TMPDIR$|_$)|VISIBLE_DEVICES|DEVICE_ORDINAL")
 _SRUN_AS_REMOTE_SHELL = (
     "#!/bin/sh",
+    # Since 23.11, Slurm has Hydra put --external-launcher before the host.
+    'while [ "${1#-}" != "$1" ]; do options="$options $1"; shift; done',
     """host=$1 proxy=$(echo "$2" | tr -d '"'); shift 2""",
-    'exec srun --nodes=1 --ntasks=1 --nodelist="$host" --input=none "$proxy" "$@"',
+    'exec srun $options --nodes=1 --ntasks=1 --nodelist="$host" --input=none "$proxy" "$@"',
 )
 
 
@@ -115,4 +117,5 @@ def _pals(site: Site, launch: Launch, program: str) -> LauncherOptions:
     hosts, per_line = (dict.fromkeys(launch.hosts), counts.pop()) if len(counts) == 1 else (launch.hosts, 1)
     arguments = ["-n", str(len(launch.hosts)), "--ppn", str(per_line), "--hostfile", launch.write("hosts", hosts)]
     arguments += ["--cpu-bind", "none", *([] if launch.mpi else ["--no-abort-on-failure"])]
-    return LauncherOptions(arguments, "PALS_RANKID")
+    # A copy of Python in PALS's own folder on the node would find neither its library nor its environment.
+    return LauncherOptions([*arguments, "--no-transfer"], "PALS_RANKID")

@@ -1,10 +1,20 @@
 """Slurm's launcher."""
 
 import os
+import re
 
 from hpcdl.cluster.launchers.launch import Launch, LauncherOptions
 from hpcdl.cluster.nodelists import expand
 from hpcdl.spec.site import Site
+
+OF_THE_BATCH_TASK = (
+    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU"),
+    "SLURM_NTASKS_PER_NODE",
+)
+"""What a site's directives leave in the job's environment. srun would multiply them by the ranks, or confine a pool."""
+
+_ASKS_FOR_GPUS = ("SLURM_GRES", "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET")
+_SLINGSHOT = "/dev/cxi0"
 
 
 def options(site: Site, launch: Launch, program: str) -> LauncherOptions:
@@ -15,6 +25,22 @@ def options(site: Site, launch: Launch, program: str) -> LauncherOptions:
     else:
         arguments += ["--kill-on-bad-exit=1", *(["--mpi=pmi2"] if site.mpi == "bundled" else [])]
     return LauncherOptions(arguments, "SLURM_PROCID")
+
+
+def step_environment(site: Site, launch: Launch) -> dict[str, str]:
+    """The variables that give a step the job's GPUs, and no more than its share of a Slingshot network card."""
+    env: dict[str, str] = {}
+    if "SLURM_JOB_ID" not in os.environ:
+        return env
+    own = site.launcher_args if launch.launcher in (None, site.launcher) else []
+    is_asked = any(name in os.environ for name in _ASKS_FOR_GPUS) or any(re.match(r"--gres|--gpus|-G", w) for w in own)
+    if launch.gpus and not is_asked:
+        # A step inherits the GPUs that its job asked for, but not those that came with an exclusive node.
+        env["SLURM_GRES"] = f"gpu:{launch.gpus}"
+    if os.path.exists(_SLINGSHOT) and "depth=" not in (network := os.environ.get("SLURM_NETWORK", "")):
+        # Slurm reserves the card's queues for each CPU of a step, and each overlapping step has all CPUs.
+        env["SLURM_NETWORK"] = f"{network},depth={launch.cores}".lstrip(",")
+    return env
 
 
 def hides_neighbours(launch: Launch) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from hpcdl.cluster.node_request import NodeRequest
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.site import Site
+from hpcdl.spec.site import Node, Site
 
 Reason = Literal["walltime", "preempted", "node_failure", "hang", "oom", "error", "cancelled"]
 
@@ -55,6 +56,8 @@ class JobRequest:
     """Nodes to keep out of the job, where the scheduler can."""
     epilogue: Sequence[str] = ()
     """On `local`, a command to run after a job that did not end well."""
+    node: NodeRequest | None = None
+    """None: what the site gives a step that asks for nothing."""
 
 
 @dataclass(frozen=True)
@@ -122,3 +125,7 @@ class Provider(ABC):
     @abstractmethod
     def allocation(self) -> Allocation | None:
         """None outside a job."""
+
+    def granted(self) -> Node:
+        """Inside a job: the cores and GPUs that it has on every one of its nodes, as far as the scheduler tells."""
+        return Node()

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from hpcdl.cluster import datawarp
 from hpcdl.cluster.commands import Answer, Invocation, NotInstalled, run
+from hpcdl.cluster.node_request import GPUS_PER_NODE, NodeRequest, node_request
 from hpcdl.cluster.providers.base import JobRequest, Provider, QueueFull, Refused
 from hpcdl.cluster.script import script_body
 from hpcdl.errors import HpcdlError
@@ -24,7 +25,7 @@ _NO_VERDICT = re.compile(
     re.IGNORECASE,
 )
 _TOO_MANY_JOBS = re.compile(
-    r"MaxSubmitJob|maximum number of jobs|would exceed .*(per-user|per-project|generic) limit|job threshold reached",
+    r"MaxSubmitJob|maximum number of jobs|would exceed .*limit|job threshold reached",
     re.IGNORECASE,
 )
 _OF_ANY_JOB = ("PMI_", "PMIX_", "PALS_", "JSM_", "HYDRA_PROXY", "DW_", "HPCDL_DATAWARP_", "HPCDL_STAGE_OUT")
@@ -40,6 +41,9 @@ class BatchProvider(Provider):
     """Matches the variables that would change a new job, or the answer to a query."""
     submitted: ClassVar[re.Pattern[str]]
     """Finds the id in what a submission prints."""
+    gpu_option: ClassVar[re.Pattern[str]]
+    """Matches a directive that asks for GPUs."""
+    memory_option: ClassVar[re.Pattern[str]]
     preamble: ClassVar[tuple[str, ...]] = ()
     """Commands for the top of the script."""
 
@@ -50,6 +54,10 @@ class BatchProvider(Provider):
     @abstractmethod
     def _policy_options(self, request: JobRequest) -> list[str]:
         """Name, account, queue, dependency, and what happens on a failure."""
+
+    @abstractmethod
+    def _node_options(self, node: NodeRequest, gpus: int | None, memory: int | None) -> list[str]:
+        """Cores, and those GPUs and MiB of memory that no directive of the site asks for. 0 MiB: all that there is."""
 
     @abstractmethod
     def _submit_command(self, request: JobRequest, script: str) -> Invocation: ...
@@ -71,12 +79,32 @@ class BatchProvider(Provider):
         except ValueError as error:
             raise Refused(f"in a job's directives, {error}") from None
         of_tier = self.site.storage[request.staging.tier].directives if request.staging else []
-        options = [*self._policy_options(request), *self.site.directives, *of_tier]
+        options = [*self._policy_options(request), *self._resource_options(self.node(request)), *of_tier]
         return [
             *(f"{self.prefix} {option}" for option in options if not option.startswith("#")),
             *(line for line in options if line.startswith("#")),
             *datawarp.directives(self.site, request),
         ]
+
+    def node(self, request: JobRequest) -> NodeRequest:
+        return request.node or node_request(self.site, cores=request.ranks_per_node)
+
+    def _resource_options(self, node: NodeRequest) -> list[str]:
+        """With the site's directives. Where the step asks for GPUs, a directive keeps only its type of GPU."""
+        directives = list(self.site.directives)
+        if gpus := node.asked.gpus:
+            directives = [GPUS_PER_NODE.sub(rf"\g<1>{gpus}", line) for line in directives]
+        if gpus is not None:
+            directives = [
+                line for line in directives if not self.gpu_option.search(line) or (gpus and GPUS_PER_NODE.search(line))
+            ]
+        if node.asked.memory:
+            directives = [line for line in directives if not self.memory_option.search(line)]
+        memory = mebibytes(node.memory) if node.memory else None
+        if node.exclusive and not (node.asked.memory or self.site.whole_nodes):
+            memory = 0
+        has_gpus, has_memory = (any(map(kind.search, directives)) for kind in (self.gpu_option, self.memory_option))
+        return [*self._node_options(node, None if has_gpus else node.gpus, None if has_memory else memory), *directives]
 
     def submit(self, request: JobRequest) -> str:
         script = self.script(request)
@@ -85,8 +113,9 @@ class BatchProvider(Provider):
             answer = self._run(self._submit_command(request, script))
         except NotInstalled as error:
             raise Refused(f"site {self.site.name}: {error}") from None
-        if found := self.submitted.search(answer.out):
-            return found[1]
+        # A login banner may come first, with lines that look like an id.
+        if not answer.code and (found := self.submitted.findall(answer.out)):
+            return str(found[-1])
         if answer.code <= 0 or is_inconclusive(answer.err + answer.out):
             raise answer.failure()
         raise refusal(f"{answer.program} refused {request.folder / SCRIPT}: {answer.complaint}")
@@ -109,9 +138,9 @@ class BatchProvider(Provider):
         """In units of so many seconds, rounded up: zero would mean no limit."""
         return max(1, math.ceil((request.walltime or self.site.default_walltime) / unit))
 
-    def _cores(self, request: JobRequest) -> int:
-        """To ask for on each node, where the scheduler wants a number."""
-        return self.site.node.cores or request.ranks_per_node
+
+def mebibytes(size: int) -> int:
+    return math.ceil(size / 2**20)
 
 
 def write_script(request: JobRequest, script: str) -> None:

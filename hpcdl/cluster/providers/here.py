@@ -8,7 +8,7 @@ from hpcdl.cluster.providers.base import Allocation, JobRequest
 from hpcdl.cluster.providers.local import LocalProvider
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.site import Site
+from hpcdl.spec.site import Node, Site
 from hpcdl.spec.site_files import default_site, load_site
 
 _JOB_VARIABLES = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
@@ -40,3 +40,6 @@ class HereProvider(LocalProvider):
 
     def allocation(self) -> Allocation | None:
         return held_allocation(self.site)
+
+    def granted(self) -> Node:
+        return provider_for(self.site, Path()).granted()

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcdl.cluster.commands import Answer, Invocation
+from hpcdl.cluster.node_request import NodeRequest
 from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Unanswered
 from hpcdl.cluster.providers.batch import SCRIPT, BatchProvider, read_host_file, require_success, scheduler_log
 
@@ -28,6 +29,8 @@ class LsfProvider(BatchProvider):
     job_variable = "LSB_JOBID"
     inherited = re.compile(r"LSB_(?!DEFAULT|CONFDIR|SHAREDIR)|CSM_|LS_(JOBPID|SUBCWD|EXECCWD)|BSUB_QUIET")
     submitted = re.compile(r"Job <(\d+)> is submitted")
+    gpu_option = re.compile(r"^-gpu\b|ngpus_")
+    memory_option = re.compile(r"rusage\[[^]]*\bmem=")
 
     @property
     def _has_launch_nodes(self) -> bool:
@@ -38,9 +41,16 @@ class LsfProvider(BatchProvider):
         if self._has_launch_nodes:
             size = [f"-nnodes {request.nodes}"]
         else:
-            slots = self._cores(request)
-            size = [f"-n {request.nodes * slots}", f'-R "span[ptile={slots}]"', *["-x"] * self.site.exclusive]
+            node = self.node(request)
+            slots = node.cores or request.ranks_per_node
+            size = [f"-n {request.nodes * slots}", f'-R "span[ptile={slots}]"', *["-x"] * node.exclusive]
         return [*size, f"-W {hours}:{minutes:02}", f"-o {scheduler_log(request)}"]
+
+    def _node_options(self, node: NodeRequest, gpus: int | None, memory: int | None) -> list[str]:
+        if self._has_launch_nodes or self.site.whole_nodes:
+            return []
+        options = [f'-gpu "num={gpus}"'] if gpus else []
+        return options + ([f'-R "rusage[mem={memory}MB/host]"'] if memory else [])
 
     def _policy_options(self, request: JobRequest) -> list[str]:
         values = {"-P": self.site.account, "-q": request.queue, "-w": request.after and f'"ended({request.after})"'}
@@ -113,5 +123,12 @@ def parse_status(record: Mapping[str, str]) -> JobStatus:
 
 
 def parse_seconds_left(record: Mapping[str, str]) -> float:
-    """The limit reads `120.0` or `120.0/host`, in minutes, and the time used `65 second(s)`."""
-    return float(record["RUNTIMELIMIT"].partition("/")[0]) * 60 - float(record["RUN_TIME"].partition(" ")[0])
+    """The limit reads `120.0` or `120.0/host`, in minutes, and the time used `65 second(s)`; or either `02:00:00`."""
+
+    def seconds(text: str, unit: int) -> float:
+        parts = [float(part) for part in re.split(r"[/ ]", text)[0].split(":")]
+        return (
+            parts[0] * unit if len(parts) == 1 else sum(n * size for n, size in zip(parts, (3600, 60, 1), strict=False))
+        )
+
+    return seconds(record["RUNTIMELIMIT"], 60) - seconds(record["RUN_TIME"], 1)

@@ -1,6 +1,7 @@
 """PBS Pro and OpenPBS, with or without job history."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -9,9 +10,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hpcdl.cluster.commands import Answer, Invocation
-from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Unanswered
-from hpcdl.cluster.providers.batch import SCRIPT, BatchProvider, read_host_file, require_success, scheduler_log
+from hpcdl.cluster.node_request import NodeRequest
+from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Refused, Unanswered
+from hpcdl.cluster.providers.batch import (
+    SCRIPT,
+    BatchProvider,
+    mebibytes,
+    read_host_file,
+    require_success,
+    scheduler_log,
+)
 from hpcdl.spec.base import parse_duration
+from hpcdl.spec.site import Node
 
 _WAITING = {"Q": "queued", "H": "held", "W": "waiting for its start time", "T": "being moved"}
 _BY_EXIT_STATUS: dict[int, Reason] = {-29: "walltime", -27: "oom", -26: "oom", -20: "node_failure", -14: "node_failure"}
@@ -24,23 +34,55 @@ class PbsProvider(BatchProvider):
     job_variable = "PBS_JOBID"
     inherited = re.compile(r"PBS_(O_|JOB|ARRAY|NODE|TASKNUM|MOMPORT|QUEUE|ENVIRONMENT|DPREFIX)|NCPUS$")
     submitted = re.compile(r"^(\d+(?:\.\S+)?)\s*$", re.MULTILINE)
+    gpu_option = re.compile(r"\bngpus=")
+    memory_option = re.compile(r"\bmem=")
     # PBS sets it to the CPUs of one chunk, which would pass for the user's choice.
     preamble = ("unset OMP_NUM_THREADS",)
 
     def _shape_options(self, request: JobRequest) -> list[str]:
         minutes, seconds = divmod(self._walltime(request, 1), 60)
-        chunk = self.site.select or (None if self.site.exclusive else f"ncpus={self._cores(request)}")
         return [
-            f"-l select={request.nodes}" + (f":{chunk}" if chunk else ""),
+            f"-l select={request.nodes}" + "".join(f":{key}={value}" for key, value in self.chunk(request).items()),
             f"-l walltime={minutes // 60:02}:{minutes % 60:02}:{seconds:02}",
             "-j oe",
             f"-o {scheduler_log(request)}",
         ]
 
+    def chunk(self, request: JobRequest) -> dict[str, str]:
+        """What each node of the `select` statement asks for: the step's keys, then the site's, then the defaults."""
+        node = self.node(request)
+        own = dict(part.partition("=")[::2] for part in (self.site.select or "").split(":") if part)
+        if self.site.whole_nodes:
+            return own
+        memory = node.memory and f"{mebibytes(node.memory)}mb"
+        amounts = {"ncpus": node.cores or request.ranks_per_node, "ngpus": node.gpus, "mem": memory}
+        asked = {"ncpus": node.asked.cores or node.asked.gpus, "ngpus": node.asked.gpus, "mem": node.asked.memory}
+        for key, amount in amounts.items():
+            if asked[key] == 0:
+                own.pop(key, None)
+            elif amount and (asked[key] or key not in own) and not any(f"{key}=" in d for d in self.site.directives):
+                own[key] = str(amount)
+        return own
+
+    def _node_options(self, node: NodeRequest, gpus: int | None, memory: int | None) -> list[str]:
+        return []
+
+    def submit(self, request: JobRequest) -> str:
+        """PBS confines even an exclusive job to what it asks for, so a node's size is looked up if it is not stated."""
+        node = self.node(request)
+        if node.exclusive and not (self.site.whole_nodes or self.site.select or (node.cores and node.memory)):
+            whole = None
+            with contextlib.suppress(Unanswered, ValueError, KeyError):
+                whole = smallest_node(self._ask("pbsnodes", "-a", "-F", "json").out, node)
+            with contextlib.suppress(Refused):  # a queue may allow less than a node has
+                if whole:
+                    return super().submit(dataclasses.replace(request, node=whole))
+        return super().submit(request)
+
     def _policy_options(self, request: JobRequest) -> list[str]:
         options = [f"-N {request.name}", "-r n"]
         if not any("place=" in directive for directive in self.site.directives):
-            options.append("-l place=scatter" + (":excl" if self.site.exclusive else ""))
+            options.append("-l place=scatter" + (":excl" if self.node(request).exclusive else ""))
         values = {"-A ": self.site.account, "-q ": request.queue, "-W depend=afterany:": request.after}
         return options + [option + value for option, value in values.items() if value]
 
@@ -77,10 +119,30 @@ class PbsProvider(BatchProvider):
             ends = parse_end(parse_jobs(self._ask("qstat", "-f", "-F", "json", job), [job])[job])
         return Allocation(job, tuple(dict.fromkeys(read_host_file("PBS_NODEFILE"))), ends)
 
+    def granted(self) -> Node:
+        return Node(cores=int(os.environ.get("NCPUS") or 0) or None)
+
     def _with_history(self, program: str, *arguments: str) -> Answer:
         answer = self._ask(program, "-x", *arguments)
         has_none = "not configured to maintain job history" in answer.err + answer.out
         return self._ask(program, *arguments) if has_none else answer
+
+
+def smallest_node(listing: str, node: NodeRequest) -> NodeRequest | None:
+    """`node`, with what it leaves open filled in from `pbsnodes -a -F json`, so that every node can grant it."""
+    listed = json.loads(listing[listing.index("{") :], strict=False)["nodes"].values()
+    offers = [offer for entry in listed if (offer := entry["resources_available"]).get("ncpus") and offer.get("mem")]
+    if not offers:
+        return None
+    cores, gpus = (min(int(offer.get(key, 0)) for offer in offers) for key in ("ncpus", "ngpus"))
+    memory = min(_bytes(str(offer["mem"])) for offer in offers) >> 20 << 20
+    gpus = gpus if node.gpus is None else node.gpus
+    return dataclasses.replace(node, cores=node.cores or cores, gpus=gpus, memory=node.memory or memory)
+
+
+def _bytes(size: str) -> int:
+    unit = size.lower().lstrip("0123456789")
+    return int(size[: len(size) - len(unit)]) * 1024 ** ("b", "kb", "mb", "gb", "tb").index(unit or "b")
 
 
 def parse_jobs(answer: Answer, jobs: Sequence[str]) -> dict[str, Mapping[str, Any]]:

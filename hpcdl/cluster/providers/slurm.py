@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 
 from hpcdl.cluster.commands import Invocation
+from hpcdl.cluster.node_request import NodeRequest
 from hpcdl.cluster.nodelists import expand
 from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Reason, Unanswered
 from hpcdl.cluster.providers.batch import SCRIPT, BatchProvider, require_success
+from hpcdl.spec.site import Node
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _ENDED: dict[str, Reason | None] = {
@@ -33,6 +35,8 @@ class SlurmProvider(BatchProvider):
     job_variable = "SLURM_JOB_ID"
     inherited = re.compile(r"SLURM_(?!CONF|JWT$|CLUSTERS$)|SLURMD_|SBATCH_|SRUN_|SQUEUE_|SACCT_|SCANCEL_")
     submitted = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", re.MULTILINE)
+    gpu_option = re.compile(r"^(--gres[= ](none|(\S*,)?gpu)|--gpus\b|-G|--tres-per-task[= ]\S*gpu)")
+    memory_option = re.compile(r"^--mem(-per-cpu|-per-gpu)?[= ]")
 
     def _shape_options(self, request: JobRequest) -> list[str]:
         hours, minutes = divmod(self._walltime(request, 60), 60)
@@ -41,7 +45,7 @@ class SlurmProvider(BatchProvider):
         return [
             f"--nodes={request.nodes}",
             f"--time={hours:02}:{minutes:02}:00",
-            "--exclusive" if self.site.exclusive else f"--mincpus={self._cores(request)}",
+            *["--exclusive"] * self.node(request).exclusive,
             f"--output={os.devnull if is_pattern else 'job.log'}",
             "--open-mode=append",
         ]
@@ -55,6 +59,17 @@ class SlurmProvider(BatchProvider):
         if (seconds := self._walltime(request, 1)) >= _SHORTEST_WARNED:
             options.append(f"--signal=B:USR1@{min(120, seconds // 20)}")
         return options
+
+    def _node_options(self, node: NodeRequest, gpus: int | None, memory: int | None) -> list[str]:
+        options = [] if node.exclusive else [f"--mincpus={node.cores}"]
+        if gpus:
+            # Of two --gres options, only the last counts.
+            has_gres = any(line.startswith("--gres") for line in self._all_directives())
+            options.append(f"--gpus-per-node={gpus}" if has_gres else f"--gres=gpu:{gpus}")
+        return options + ([] if memory is None else [f"--mem={memory}M" if memory else "--mem=0"])
+
+    def _all_directives(self) -> list[str]:
+        return [*self.site.directives, *(line for tier in self.site.storage.values() for line in tier.directives)]
 
     def _queue_options(self, request: JobRequest) -> list[str]:
         name = request.queue
@@ -118,6 +133,15 @@ class SlurmProvider(BatchProvider):
                 ends, nodes, outdated = listed_end, listed_nodes or nodes, False
         return Allocation(job, tuple(expand(nodes)), float(ends) if ends.isdecimal() else None, outdated)
 
+    def granted(self) -> Node:
+        """Slurm's variables describe only the node that this process is on, so it is asked about the others."""
+        cores, gpus = (int(os.environ.get(f"SLURM_{name}_ON_NODE") or 0) for name in ("CPUS", "GPUS"))
+        job = os.environ.get(self.job_variable)
+        if job and ("SLURMD_NODENAME" not in os.environ or (gpus and os.environ.get("SLURM_JOB_NUM_NODES") != "1")):
+            with contextlib.suppress(Unanswered):
+                gpus = min(parse_gpus(self._ask("scontrol", "--details", "show", "job", job).out), default=gpus)
+        return Node(cores=cores or None, gpus=gpus or (0 if "SLURM_GPUS_ON_NODE" in os.environ else None))
+
     def _queue(self, columns: str, *filters: str) -> list[list[str]]:
         argv = ["squeue", *self._cluster(), "--noheader", "--all", "--states=all", f"--format={columns}", *filters]
         answer = self._run(Invocation(argv, env={"SLURM_TIME_FORMAT": "%s"}))
@@ -145,6 +169,12 @@ class SlurmProvider(BatchProvider):
 
 def _values(options: Sequence[str], long: str, short: str) -> list[str]:
     return [match[1] for option in options if (match := re.fullmatch(rf"(?:--{long}[= ]|-{short} ?)(\S+)", option))]
+
+
+def parse_gpus(details: str) -> list[int]:
+    """For each set of like nodes in `scontrol --details show job`, the GPUs that the job has on one of them."""
+    lines = re.findall(r"^\s*Nodes=\S+ CPU_IDs=.*", details, re.MULTILINE)
+    return [sum(map(int, re.findall(r"[=,]gpu(?::[^:,(\s]+)?:(\d+)(?![\w:])", line))) for line in lines]
 
 
 def parse_state(state: str, why: str = "", batch_host: str = "", nodes: str = "") -> JobStatus:

@@ -26,7 +26,7 @@ from hpcdl.cluster.providers.pbs import PbsProvider
 from hpcdl.cluster.providers.slurm import SlurmProvider
 from hpcdl.cluster.script import quote, script_body
 from hpcdl.errors import suggest
-from hpcdl.spec.site import Site
+from hpcdl.spec.site import Node, Site
 
 _OWN: dict[str, type[BatchProvider]] = {
     "SlurmProvider": SlurmProvider,
@@ -63,6 +63,11 @@ class ParslProvider(Provider):
         self._jobs_by_name: dict[str, list[str]] = {}
 
     def script(self, request: JobRequest) -> str:
+        if not self._direct and request.node and request.node.asked != Node():
+            raise Refused(
+                f"site {self.site.name}: hpcdl cannot ask Parsl's {self._name} for gpus, cores or memory; "
+                "ask for them in the site's parsl arguments, and set whole_nodes: true"
+            )
         header = [
             "#!/bin/bash -l" if self.site.login_shell else "#!/bin/bash",
             f"# Parsl's {self._name} asks for {request.nodes} nodes for {self._walltime(request)}, and runs this.",
@@ -127,6 +132,9 @@ class ParslProvider(Provider):
             return Allocation(os.environ["JOB_ID"], tuple(dict.fromkeys(read_host_file("PE_HOSTFILE"))), None)
         return Allocation(os.environ.get("JOB_ID") or str(os.getpid()), (socket.gethostname(),), None)
 
+    def granted(self) -> Node:
+        return self._direct.granted() if self._direct else Node()
+
     def _walltime(self, request: JobRequest) -> str:
         """Parsl drops seconds, and knows no days."""
         hours, minutes = divmod(math.ceil((request.walltime or self.site.default_walltime) / 60), 60)
@@ -147,7 +155,14 @@ class ParslProvider(Provider):
         arguments: dict[str, Any] = {"cmd_timeout": math.ceil(self.site.command_timeout), **ours}
         if self._direct:
             options = [*self._direct.policy_directives(request), self._arguments.get("scheduler_options", "")]
-            arguments |= {"exclusive": self.site.exclusive, **self._arguments, "scheduler_options": "\n".join(options)}
+            if isinstance(self._direct, PbsProvider) and (chunk := self._direct.chunk(request)):
+                arguments["cpus_per_node"] = int(chunk.pop("ncpus", 1))
+                arguments["select_options"] = ":".join(f"{key}={value}" for key, value in chunk.items())
+            arguments |= {
+                "exclusive": self._direct.node(request).exclusive,
+                **self._arguments,
+                "scheduler_options": "\n".join(options),
+            }
         else:
             arguments |= {"account": self.site.account, "queue": request.queue, **self._arguments}
         try:
