@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
-.PHONY: install demo lint test quick bench gpu-check examples
+.PHONY: install demo lint test quick bench gpu-check examples containers lowest
 
 # Compiling is what pip does for a wheel. Without it, every start may compile the sources again.
 install: .venv/installed
@@ -22,7 +22,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint .peers/apptainer
 	$(PYTEST)
 
 quick: lint
@@ -39,6 +39,25 @@ gpu-check:
 # Runs the PyTorch and Horovod examples, each in an environment of its own. Needs micromamba.
 examples: install .peers/pytorch/installed .peers/horovod
 	HPCDL_TEST_PYTORCH="$(CURDIR)/.peers/pytorch" HPCDL_TEST_HOROVOD="$(CURDIR)/.peers/horovod" $(BIN)/pytest tests/scripts/test_examples.py
+
+# Trains on the test Slurm inside an Apptainer image that has another Python and no hpcdl. Needs micromamba.
+containers: install .peers/apptainer .peers/torch-image
+	HPCDL_TEST_TORCH_IMAGE="$(CURDIR)/.peers/torch-image" $(BIN)/pytest tests/sites/test_software_trainings.py
+
+# Installs the lowest versions that pyproject.toml allows, and runs the demo and the readers' tests on them.
+lowest:
+	$(PYTHON) -m venv --clear .peers/lowest
+	$(PYTHON) tests/lowest_versions.py > .peers/lowest/pins.txt
+	.peers/lowest/bin/python -m pip install --quiet --constraint .peers/lowest/pins.txt --editable '.[examples]' pytest pytest-timeout pytest-xdist hypothesis
+	.peers/lowest/bin/hpcdl run workflows/climate_forecast/workflow.yaml --dir .peers/lowest/demo
+	.peers/lowest/bin/pytest tests/data/test_readers.py tests/data/test_text.py tests/data/test_corpus.py
+
+# Without it, the tests of real containers skip.
+.peers/apptainer:
+	-command -v apptainer || micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge apptainer
+
+.peers/torch-image:
+	micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge python=3.12 pytorch-cpu "libblas=*=*openblas" numpy h5py python-xxhash pydantic pyzmq psutil
 
 .peers/pytorch/installed:
 	$(PYTHON) -m venv $(@D)

@@ -14,6 +14,8 @@ queues:
 setup:
   - module load pytorch                          # with NCCL's plugin for Slingshot
   - export PATH="$HPCDL_PATH:$PATH"
+container_runtime: shifter
+container_args: ["--module=gpu,nccl-plugin"]
 launcher_args: ["--gpu-bind=none"]
 mpi: system
 node: {cores: 64, gpus: 4, memory: 256GB, gpu_order: [3, 2, 1, 0]}
@@ -32,5 +34,6 @@ pools:
       - {name: regular, qos: true, nodes: [1, 3072], walltime: 48h, jobs: 5000}
       - {name: debug, qos: true, nodes: [1, 8], walltime: 30m, jobs: 5, chain: false}
       - {name: preempt, qos: true, nodes: [1, 128], walltime: 48h, jobs: 5000}
+    container_args: []
     launcher_args: []
     node: {cores: 128, gpus: 0, memory: 512GB}

@@ -1,5 +1,6 @@
 """`hpcdl doctor`."""
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,14 +10,25 @@ from hpcdl.cli.common import STEP_FAILED, SiteOption, short_path
 from hpcdl.report.wording import count
 
 
+class Framework(enum.StrEnum):
+    keras = "keras"
+    torch = "torch"
+    none = "none"
+
+
 def doctor(
+    workflow: Annotated[Path | None, typer.Argument(metavar="[WORKFLOW]", show_default=False)] = None,
+    step: Annotated[str | None, typer.Argument(metavar="[STEP]", help="Try its resources, setup and software.")] = None,
     site: SiteOption = None,
     dir: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that the compute nodes see.")] = None,
     wait: Annotated[str, typer.Option(metavar="TIME", help="How long to wait for the job.")] = "30m",
+    framework: Annotated[
+        Framework | None, typer.Option(help="The one to load. Default: each that is installed.")
+    ] = None,
 ) -> None:
     """Try a site with a tiny job.
 
-    It checks the scheduler, launcher, MPI and storage.
+    It checks the scheduler, launcher, MPI, storage and GPUs.
     """
     from hpcdl.engine.doctor import Examination
     from hpcdl.spec.base import parse_duration
@@ -25,7 +37,11 @@ def doctor(
         patience = parse_duration(wait)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--wait") from None
-    examination = Examination(site, dir, patience)
+    if workflow and not step:
+        raise typer.BadParameter("name the step whose software to try", param_hint="STEP")
+    examination = Examination(
+        site, dir, patience, framework and framework.value, (workflow, step) if workflow and step else None
+    )
     print(f"Trying site {examination.site.name}")
     failed = 0
     for check in examination.checks():

@@ -4,6 +4,7 @@ from hpcdl.cli.common import short_path
 from hpcdl.engine.planning import Draft
 from hpcdl.engine.preview import preview
 from hpcdl.engine.requests import Wish, job_script
+from hpcdl.job.step_context import software_of
 from hpcdl.report.wording import count
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.steps import TrainStep
@@ -58,6 +59,8 @@ def _resources(wish: Wish) -> str:
         parts.append(f"{format_duration(wish.fit.walltime)}, {_hours(_node_hours(wish))} node-hours")
     if wish.gpus:
         parts.append(count(wish.gpus, "GPU") + f", {_hours(_gpu_hours(wish))} GPU-hours" * bool(wish.fit.walltime))
+    if software := software_of(wish.kind.step, wish.site):
+        parts.append(f"in the {software}")
     if wish.tier:
         parts.append(f"staged to {wish.tier}")
     return ", ".join(parts)

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,11 +27,12 @@ def logs(
     """Show what a step printed."""
     from hpcdl.engine.status import view_run
     from hpcdl.store.run_dir import RunDir
+    from hpcdl.store.secrets import Secrets
 
     folder = RunDir(dir)
     if step not in (steps := folder.read_plan().needs):
         raise HpcdlError(f"{dir} has no step '{step}'{suggest(step, steps)}")
-    printer = _Printer(rank)
+    printer = _Printer(rank, Secrets.load(folder.secrets).hide)
     while True:
         view = view_run(folder)
         attempts = [folder.step(step).attempt(one) for one in view.steps[step].attempts]
@@ -65,8 +67,8 @@ def _files(attempts: "list[AttemptDir]", item: int | None) -> list[tuple[Path, s
 
 
 class _Printer:
-    def __init__(self, rank: int | None) -> None:
-        self.rank = rank
+    def __init__(self, rank: int | None, hide: Callable[[str], str]) -> None:
+        self.rank, self.hide = rank, hide
         self.offsets: dict[Path, int] = {}
         self.heading = ""
         self.has_printed = False
@@ -89,4 +91,4 @@ class _Printer:
         if heading and heading != self.heading:
             sys.stdout.write(f"----- {heading} -----\n")
         self.heading, self.has_printed = heading, True
-        sys.stdout.write(line + "\n")
+        sys.stdout.write(self.hide(line) + "\n")

@@ -88,7 +88,7 @@ class _Events:
             if commit and attempt.token == commit.id and output.exists():
                 with output.open("rb") as file:
                     file.seek(max(0, output.stat().st_size - _SHOWN_BYTES))
-                    for line in file.read().decode(errors="replace").splitlines():
+                    for line in run.secrets.hide(file.read().decode(errors="replace")).splitlines():
                         self.say(f"    {line}")
 
 

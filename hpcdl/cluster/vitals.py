@@ -12,6 +12,7 @@ FROZEN_AFTER = 5
 """Seconds."""
 
 _MEMORY_PERIOD = 10.0
+_MOUNT_HELPERS = (b"squashfuse", b"fuse-overlayfs", b"fuse2fs", b"gocryptfs")
 
 
 def family(pid: int, parents: dict[int, int] | None = None) -> list[int]:
@@ -31,9 +32,18 @@ def family(pid: int, parents: dict[int, int] | None = None) -> list[int]:
 
 
 def signal_family(pid: int, number: int) -> None:
+    """Only a kill reaches the processes that keep a container's image mounted, as any signal would end them."""
     for member in family(pid):
         with suppress(ProcessLookupError):
-            os.kill(member, number)
+            if number == signal.SIGKILL or not _name(member).startswith(_MOUNT_HELPERS):
+                os.kill(member, number)
+
+
+def _name(pid: int) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/comm").read_bytes()
+    except OSError:
+        return b""
 
 
 def ask_for_stacks(pid: int) -> bool:

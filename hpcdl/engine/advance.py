@@ -102,7 +102,7 @@ def _prepare(run: Run, name: str) -> Ready | None:
     if commit:
         if name in run.plan.keep:
             commit.write(step.version(commit.version).commit)
-        if Identity.read(step.identity) != identity:
+        if (stored := Identity.read(step.identity)) is None or stored.model_dump() != identity.model_dump():
             identity.write(step.identity)
         adopt(run, name, commit)
         state.message = state.message or kind.review(step.committed_out(commit))

@@ -27,12 +27,20 @@ def begin(draft: Draft) -> None:
             old = Plan.read(folder.plan)
             ending = _clear_the_way(Run(folder, old), new) if old else []
             if not ending:
+                _store_secrets(old, new)
                 new.plan.write(folder.plan)
                 folder.cancelled.unlink(missing_ok=True)
                 return
         if time.monotonic() > end_by:
             raise HpcdlError(f"the job of step {ending[0]} was cancelled but has not ended; try again in a while")
         time.sleep(new.site.poll_interval)
+
+
+def _store_secrets(old: Plan | None, new: Run) -> None:
+    exposed = [old.environ[name] for name in new.secrets.values if name in old.environ] if old else []
+    new.secrets.model_copy(update={"former": sorted({*new.secrets.former, *exposed})}).store(new.dir.secrets)
+    for name in new.dir.stored_steps() if exposed else ():
+        new.dir.step(name).make_private()
 
 
 def _clear_the_way(old: Run, new: Run) -> list[str]:

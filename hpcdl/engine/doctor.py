@@ -10,21 +10,43 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hpcdl.cluster.node_request import node_request, stated_gpus
 from hpcdl.cluster.providers.base import JobRequest, Refused, Staging, Unanswered
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.cluster.sizing import choose_tier, fit_job
+from hpcdl.engine.planning import Order, draft_plan
+from hpcdl.engine.requests import Wish
+from hpcdl.errors import HpcdlError
 from hpcdl.job.probe import Check, ProbeFiles, read_checks
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site_files import load_site
 from hpcdl.steps.commands import log_tail
 from hpcdl.store.atomic import write_record
+from hpcdl.store.run_dir import RunDir
+from hpcdl.store.secrets import Secrets
 
-_WALLTIME = 300.0
+_WALLTIME = 600.0
 
 
 class Examination:
-    def __init__(self, site: str | None, parent: Path | None, patience: float) -> None:
-        self.site, self.patience = load_site(site), patience
+    def __init__(
+        self,
+        site: str | None,
+        parent: Path | None,
+        patience: float,
+        framework: str | None,
+        step: tuple[Path, str] | None,
+    ) -> None:
+        """`step` is a workflow and a step of it, whose kind of node, setup and software the job is to have."""
+        self.patience, self.framework = patience, framework
+        self.wish: Wish | None = None
+        self.secrets = Secrets()
+        if step:
+            draft = draft_plan(Order(step[0], site, steps=[step[1]]))
+            if step[1] not in draft.wishes:
+                raise HpcdlError(f"the keys of step {step[1]} are not known until the steps before it have run")
+            self.wish, self.secrets = draft.wishes[step[1]], draft.run.secrets
+        self.site = self.wish.site if self.wish else load_site(site)
         self.name = f"hpcdl-doctor-{secrets.token_hex(4)}"
         self.folder = (parent or Path(os.path.expanduser(self.site.run_root or "."))).absolute() / self.name
         self.files = ProbeFiles(self.folder)
@@ -32,6 +54,9 @@ class Examination:
 
     def checks(self) -> Iterator[Check]:
         self.files.data.mkdir(parents=True)
+        if self.secrets.values:
+            self.folder.chmod(0o700)
+            self.secrets.store(RunDir(self.folder).secrets)
         (self.files.data / "sample").write_bytes(os.urandom(1 << 20))
         try:
             request = self._request()
@@ -57,11 +82,16 @@ class Examination:
         smallest = min((queue.nodes[0] if queue.nodes else 1 for queue in self.site.queues), default=1)
         largest = max((queue.nodes[1] if queue.nodes else 2 for queue in self.site.queues), default=2)
         nodes = max(smallest, min(2, largest))
-        fit = fit_job(self.site, nodes, _WALLTIME, None)
+        wish = self.wish
+        queue = wish.kind.step.resources.queue if wish and not self.site.queues else None
+        fit = fit_job(self.site, nodes, _WALLTIME, queue)
         tier = choose_tier(self.site, "auto")
+        node = wish.node if wish else node_request(self.site, cores=stated_gpus(self.site) or 1)
         command = [sys.executable, "-P", "-m", "hpcdl.job.probe", str(self.folder)]
-        request = JobRequest(self.name, command, self.folder, nodes, 1, fit.walltime, fit.queue)
-        write_record(self.files.order, {"site": self.site.dump(), "nodes": nodes, "tier": tier, **vars(fit)})
+        request = JobRequest(self.name, command, self.folder, nodes, 1, fit.walltime, fit.queue, node=node)
+        order = {"site": (wish.job_site if wish else self.site).dump(), "nodes": nodes, "tier": tier, **vars(fit)}
+        step = wish.kind.resolved.model_dump(exclude={"items"}) if wish else None
+        write_record(self.files.order, {**order, "step": step, "framework": self.framework})
         return replace(request, staging=Staging(tier, self.files.data, 1 << 20) if tier else None)
 
     def _follow(self, job: str) -> Iterator[Check]:

@@ -15,8 +15,10 @@ from hpcdl.engine.versions import describe
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.check import Checked, check_workflow, is_deferred
 from hpcdl.spec.document import Document, read_document
+from hpcdl.spec.hidden import check_secrets, hidden_variables, secret_variables
 from hpcdl.spec.params import merge_overrides, parse_settings
 from hpcdl.spec.references import BadReference, references_in
+from hpcdl.spec.site import Site
 from hpcdl.spec.site_files import default_site, load_site
 from hpcdl.spec.validation import Mistakes
 from hpcdl.spec.workflow import Problem, Workflow
@@ -26,6 +28,7 @@ from hpcdl.store.atomic import replacing
 from hpcdl.store.hashes import hash_file, hash_value
 from hpcdl.store.records import FrozenFunction, Plan
 from hpcdl.store.run_dir import RunDir
+from hpcdl.store.secrets import Secrets
 from hpcdl.usercode import with_local_imports
 
 
@@ -60,8 +63,12 @@ def draft_plan(order: Order) -> Draft:
     file, last = _source(order)
     document = read_document(file)
     overrides = merge_overrides(last.overrides if last else {}, order.params, parse_settings(order.settings, document))
-    environ = {**os.environ, **(last.environ if last else {})}
+    stored = Secrets.load(RunDir(order.path).secrets).values if last else {}
+    environ = {**os.environ, **stored, **(last.environ if last else {})}
     workflow = Workflow(document, Path(os.path.abspath(file)), overrides, environ)
+    # A run goes on with the variables that it began with, but a secret may have been renewed.
+    environ |= {name: os.environ[name] for name in secret_variables(workflow) & os.environ.keys()}
+    hidden = {name: environ[name] for name in sorted(hidden_variables(workflow) & environ.keys())}
     checked = check_workflow(workflow)
     site_source = order.site or (last.site_source if last else None)
     site_source = site_source or (site_here() if order.here else default_site())
@@ -82,7 +89,8 @@ def draft_plan(order: Order) -> Draft:
         file_from_run=os.path.relpath(workflow.file, folder.path),
         text=document.text,
         overrides=overrides,
-        environ=_used_variables(document, environ),
+        environ={name: value for name, value in _used_variables(document, environ).items() if name not in hidden},
+        hidden=list(hidden),
         site=site.dump(),
         site_source=_lasting(site_source),
         needs={name: list(source.needs) for name, source in workflow.steps.items()},
@@ -93,9 +101,10 @@ def draft_plan(order: Order) -> Draft:
     )
     run = Run(folder, plan)
     run.workflow, run.site, run.warnings = workflow, site, checked.warnings
+    run.secrets = Secrets.load(folder.secrets).replaced_by(hidden)
     draft = Draft(run, {}, {})
-    if problems := [*checked.problems, *_fit_steps(draft, checked)]:
-        raise Mistakes(document, problems)
+    if problems := [*checked.problems, *check_secrets(workflow, plan.targets), *_fit_steps(draft, checked)]:
+        raise Mistakes(document, [(place, run.secrets.hide(problem)) for place, problem in problems])
     plan.functions = {reference: _freeze(reference, workflow.folder, draft) for reference in sorted(checked.functions)}
     return draft
 
@@ -194,6 +203,7 @@ def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
         run.plan.scripts[name] = {script: hash_file(kind.path(script)) for script in pinned}
         if name not in checked.late:
             yield from _missing_inputs(kind, run.workflow)
+            yield from _missing_software(kind, run.site)
 
 
 def _missing_inputs(kind: Kind[Any], workflow: Workflow) -> Iterator[Problem]:
@@ -208,6 +218,16 @@ def _missing_inputs(kind: Kind[Any], workflow: Workflow) -> Iterator[Problem]:
             key, problem = f"{source.kind}.files", str(error)
         hint = "; if an earlier step makes it, name that step in after" if source.needs else ""
         yield (*source.place, *key.split(".")), problem + hint
+
+
+def _missing_software(kind: Kind[Any], site: Site) -> Iterator[Problem]:
+    """A site's default is left to the job, since a dry run may be made on another machine."""
+    software = kind.step.software
+    if software and not is_deferred(software.dump()):
+        try:
+            software.locate(kind.folder, site.container_runtime)
+        except HpcdlError as error:
+            yield ("steps", kind.resolved.name, "software"), str(error)
 
 
 def _freeze(reference: str, folder: Path, draft: Draft) -> FrozenFunction:

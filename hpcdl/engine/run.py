@@ -12,6 +12,7 @@ from hpcdl.spec.site import Site
 from hpcdl.spec.workflow import Workflow
 from hpcdl.store.records import Attempt, Plan, StepState
 from hpcdl.store.run_dir import RunDir
+from hpcdl.store.secrets import Secrets
 
 
 class Run:
@@ -29,9 +30,15 @@ class Run:
         return Site.model_validate(self.plan.site)
 
     @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets.load(self.dir.secrets)
+
+    @cached_property
     def workflow(self) -> Workflow:
         plan = self.plan
-        return Workflow(parse_document(plan.text, plan.file), Path(plan.file), plan.overrides, plan.environ)
+        return Workflow(
+            parse_document(plan.text, plan.file), Path(plan.file), plan.overrides, plan.environ | self.secrets.values
+        )
 
     @property
     def on_this_machine(self) -> bool:

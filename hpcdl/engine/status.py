@@ -1,5 +1,6 @@
 """How a run stands. It only reads, so it works on a run directory that belongs to someone else."""
 
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -72,7 +73,9 @@ def view_run(folder: RunDir, plan: Plan | None = None, states: dict[str, StepSta
             state, ran = StepState(attempts=state.attempts), []
         blocked_by = [need for need in needs if view.steps[need].state != "done" and state.state != "done"]
         progress = ProgressRecord.read(folder.step(name).attempt(live).progress) if live else None
-        view.steps[name] = StepView(state.state, blocked_by, state.reason, state.message, state.attempts, ran, progress)
+        # A plan from before variables were hidden has their values in its reasons.
+        reason = state.reason if plan.hidden is not None else re.sub(r"(env\.\w+ changed) from .*", r"\1", state.reason)
+        view.steps[name] = StepView(state.state, blocked_by, reason, state.message, state.attempts, ran, progress)
     return view
 
 

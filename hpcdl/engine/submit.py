@@ -35,7 +35,7 @@ def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> No
         state.successor = None
     job, state.successor = state.successor or _new_job(wish, len(state.attempts) + 1), None
     attempt = Attempt(**job.model_dump(), version=ready.version, cores=cores, gpus=wish.uses_gpus)
-    step.attempt(attempt).path.mkdir(parents=True, exist_ok=True)
+    step.attempt(attempt).create(private_logs=bool(run.secrets.pattern))
     TaskRecord(
         step=wish.kind.resolved,
         identity=ready.identity,
@@ -97,7 +97,7 @@ def queue_successor(run: Run, name: str, attempt: Attempt) -> None:
     job = state.successor = state.successor or _new_job(wish, attempt.number + 1)
     job.submissions, job.submitted = job.submissions + 1, time.time()
     run.save(name)
-    run.dir.step(name).attempt(job).path.mkdir(exist_ok=True)
+    run.dir.step(name).attempt(job).create(private_logs=bool(run.secrets.pattern))
     try:
         job.job = provider.submit(job_request(run, wish, job, after=attempt.job))
     except Unanswered:

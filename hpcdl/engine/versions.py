@@ -62,6 +62,7 @@ def describe(run: Run, name: str, step: Step, values: Mapping[str, Any]) -> Reso
         values=_as_stored(values),
         file_keys=[key for key, axis in axes.items() if isinstance(axis, Generated) and axis.glob],
         folder=str(run.workflow.folder),
+        hidden=[f"env.{variable}" for variable in run.plan.hidden or () if f"env.{variable}" in values],
     )
 
 
@@ -124,7 +125,7 @@ def usable_commit(run: Run, name: str, version: str | None, hashes: FileHashes) 
 
 
 def _own_lineage(identity: Identity) -> str:
-    return hash_value(identity.lineage)[:16]
+    return hash_value(identity.lineage | identity.unhidden)[:16]
 
 
 def reason_to_run(run: Run, name: str, identity: Identity, version: str | None) -> str:
@@ -152,15 +153,18 @@ def reason_to_run(run: Run, name: str, identity: Identity, version: str | None) 
 def changes(before: Identity, after: Identity) -> str:
     """In words; empty if nothing is known to differ."""
     old, new = before.lineage | before.extent, after.lineage | after.extent
+    new |= {key: text for key, text in after.unhidden.items() if old.get(key) == text}  # stored before it was hidden
     keys = [key for key in new | old if old.get(key) != new.get(key) and UNKNOWN not in (old.get(key), new.get(key))]
     if "the number of items" in keys:
         keys = [key for key in keys if key != "the set of items"]
-    phrases = [_change(key, old.get(key), new.get(key)) for key in keys[:_SHOWN_CHANGES]]
+    phrases = [
+        _change(key, old.get(key), new.get(key), before.hides(key) or after.hides(key)) for key in keys[:_SHOWN_CHANGES]
+    ]
     return "; ".join(phrases) + (f"; and {len(keys) - len(phrases)} more changes" if len(keys) > len(phrases) else "")
 
 
-def _change(key: str, old: str | None, new: str | None) -> str:
-    is_hash = key.startswith(("the file ", "the output of ", "the set of "))
+def _change(key: str, old: str | None, new: str | None, is_hidden: bool) -> str:
+    is_hash = is_hidden or key.startswith(("the file ", "the output of ", "the set of "))
     if old is None:
         return f"{key} is new"
     if new is None:

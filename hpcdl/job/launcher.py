@@ -17,6 +17,7 @@ from hpcdl.cluster.providers.table import provider_for
 from hpcdl.cluster.vitals import FROZEN_AFTER
 from hpcdl.job import rank
 from hpcdl.job.binding import usable_cores
+from hpcdl.job.enter_software import OWN_VARIABLES
 from hpcdl.job.launch_watch import LaunchWatch
 from hpcdl.job.node_health import NodeHealth
 from hpcdl.job.process import run_process
@@ -25,6 +26,7 @@ from hpcdl.job.stop_signal import StopSignal
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Exit, GiveUp, Shape, log_tail
 from hpcdl.store.atomic import write_record
+from hpcdl.store.secrets import Secrets
 
 _WRAPPER = "import sys; sys.path.append(sys.argv[1]); from hpcdl.job.rank import main; main(sys.argv[2])"
 _GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
@@ -55,6 +57,9 @@ class Launcher:
         """Where each node finds the step's data."""
         self.leftovers: list[str] = []
         """Folders to remove from every node at the end."""
+        self.software: Sequence[str] = ()
+        """The words that start a command in the step's software."""
+        self.secrets = Secrets()
         self._allocated = allocation.nodes
         self.health = NodeHealth(self._listed_nodes, self._answering_nodes)
         self._launches = itertools.count(1)
@@ -82,6 +87,16 @@ class Launcher:
         answers = {word.removeprefix("present:") for word in log.read_text(errors="replace").split()}
         return set(nodes) if exit.ok or self.stop_signal.ending.is_set() else answers & set(nodes)
 
+    def in_software(self, command: Command) -> Command:
+        """For the step's own commands. The job's helpers, such as staging, stay in hpcdl's environment."""
+        if not self.software:
+            return command
+        env = {**command.env, OWN_VARIABLES: " ".join(command.env)}
+        return dataclasses.replace(command, env=env, software=self.software)
+
+    def without_secrets(self, exit: Exit) -> Exit:
+        return dataclasses.replace(exit, tail=self.secrets.hide(exit.tail))
+
     def node_environment(self, node: str) -> dict[str, str]:
         return {"HPCDL_NODE": node, **({"HPCDL_DATA": self.data[node]} if node in self.data else {})}
 
@@ -93,6 +108,7 @@ class Launcher:
             # When the job is ending, commands have their time to save.
             return not self.stop_signal.ending.is_set() and give_up()
 
+        command = self.in_software(command)
         if shape.ranks:
             return self.run_ranks(command, slot, launcher_name, unless_ending)
         return self.run_plain(command, slot, unless_ending)
@@ -108,7 +124,7 @@ class Launcher:
         if command.stop_code is not None:
             environ |= rank.python_hooks(environ)
         exit = run_process(command, environ, self.process_context.folder, self.stop_signal, give_up)
-        return exit if exit.ok else dataclasses.replace(exit, node=node)
+        return exit if exit.ok else dataclasses.replace(self.without_secrets(exit), node=node)
 
     def run_aside(self, command: Command, node: str, give_up: GiveUp) -> Exit:
         """For a process whose failure says nothing of its node."""
@@ -117,11 +133,11 @@ class Launcher:
     def run_ranks(self, command: Command, slot: Slot, launcher_name: str | None = None, give_up: GiveUp = bool) -> Exit:
         first = slot.bindings[0][0]
         meeting = {"MASTER_ADDR": "127.0.0.1" if self.site.is_local else first, "MASTER_PORT": str(self._port(slot))}
-        meeting |= {name: value for name, value in self._added_by_step().items() if name in meeting}
+        meeting |= {name: value for name, value in self.added_by_step().items() if name in meeting}
         env = {**meeting, **mpi_environment(self.site, self.process_context.environ)}
         if sys.executable in command.argv and not self.site.gpu_aware_mpi and _GPU_SUPPORT in os.environ:
             # A centre's modules turn it on, and Cray's MPI then aborts in an mpi4py that was linked without it.
-            env[_GPU_SUPPORT] = self._added_by_step().get(_GPU_SUPPORT, "0")
+            env[_GPU_SUPPORT] = self.added_by_step().get(_GPU_SUPPORT, "0")
         env |= command.env
         exit = self._launch(dataclasses.replace(command, env=env), slot, launcher_name, True, give_up)
         return self._blame_nodes(exit, slot, give_up)
@@ -132,7 +148,7 @@ class Launcher:
             return exit
         return dataclasses.replace(exit, lost=self.lost_among([node for node, _, _ in slot.bindings]))
 
-    def _added_by_step(self) -> dict[str, str]:
+    def added_by_step(self) -> dict[str, str]:
         return dict(self.process_context.environ.items() - os.environ.items())
 
     def _port(self, slot: Slot) -> int:
@@ -171,7 +187,7 @@ class Launcher:
         )
         if exit.ok and not self._has_really_ended(watch, hosts, command.log):
             exit = Exit(-signal.SIGKILL, tail="the launcher ended well, but not all of its processes did")
-        return watch.conclude(exit)
+        return self.without_secrets(watch.conclude(exit))
 
     def _has_really_ended(self, watch: LaunchWatch, hosts: Sequence[str], log: str) -> bool:
         """srun exits with 0 when the only ranks that were still running are lost with their node."""
@@ -193,7 +209,7 @@ class Launcher:
             "command": vars(command),
             "folder": self.process_context.folder,
             # Not every launcher passes the environment on.
-            "setup": self._added_by_step(),
+            "setup": self.added_by_step(),
             "stop_signal": [stop_signal.file, stop_signal.at, stop_signal.period],
             "nodes": nodes,
             "size": size,
@@ -201,4 +217,4 @@ class Launcher:
             # Cores are not ours to hand out on a machine that other jobs use as well.
             "bind": self.resources.cores == len(usable_cores()) if self.site.is_local else self.site.exclusive,
         }
-        write_record(folder / rank.DESCRIPTION, description)
+        write_record(folder / rank.DESCRIPTION, description, private=True)

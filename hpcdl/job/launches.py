@@ -72,11 +72,11 @@ class JobLaunches:
                     (node, len(shared), dataclasses.replace(binding, index=binding.index + shared.start - first))
                 )
             first += processes
-        slot = Slot(next(self._numbers), bindings)
+        slot, command = Slot(next(self._numbers), bindings), self._launcher.in_software(command)
         return self._begin(lambda give_up: self._launcher.run_ranks(command, slot, self._launcher_name, give_up))
 
     def start_beside(self, command: Command, node: str) -> RunningCommand:
-        slot = Slot(next(self._numbers), [(node, 1, None)])
+        slot, command = Slot(next(self._numbers), [(node, 1, None)]), self._launcher.in_software(command)
         return self._begin(lambda give_up: self._launcher.run_plain(command, slot, give_up))
 
     def move(self, spares: Mapping[str, str]) -> None:

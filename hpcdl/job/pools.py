@@ -15,6 +15,7 @@ from hpcdl.job.binding import Binding
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.process import run_process
 from hpcdl.job.slots import Slot, cut_slots, processes_per_machine
+from hpcdl.job.software_worker import InSoftware
 from hpcdl.job.stop_signal import StopSignal
 from hpcdl.job.workers import Processes, Repeating, WorkerLost
 from hpcdl.steps.commands import Command, Exit, Shape
@@ -45,9 +46,13 @@ def command_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: st
     binding = launcher.resources.binding(0, workers, shape)
     stop_signal = launcher.stop_signal.for_many(workers * nodes)
     with executor_across_nodes(launcher, workers, {}) as executor:
-        yield _Pool(
-            workers * nodes, lambda command: _exit_of(executor.submit(_run_in_worker, command, binding, stop_signal))
-        )
+
+        def start(command: Command) -> Future[Exit]:
+            return _exit_of(
+                executor.submit(_run_in_worker, launcher.in_software(command), binding, stop_signal), launcher
+            )
+
+        yield _Pool(workers * nodes, start)
 
 
 @contextmanager
@@ -93,13 +98,13 @@ def _slot_pool(launcher: Launcher, shape: Shape, count: int, launcher_name: str 
             abandoned.set()
 
 
-def _exit_of(task: Future[Exit]) -> Future[Exit]:
+def _exit_of(task: Future[Exit], launcher: Launcher) -> Future[Exit]:
     """A lost worker is one more way for a command to end."""
     ended: Future[Exit] = Future()
 
     def settle(task: Future[Exit]) -> None:
         try:
-            ended.set_result(task.result())
+            ended.set_result(launcher.without_secrets(task.result()))
         except WorkerLost as loss:
             ended.set_result(loss.exit)
         except Exception as error:
@@ -132,14 +137,18 @@ def function_pool(
 ) -> Iterator[tuple[Executor, int]]:
     cores, nodes = launcher.resources.cores, launcher.resources.nodes
     env = {**env, **Binding(threads=1).thread_environment({**launcher.process_context.environ, **env})}
+
+    def wrapped(workers: Executor) -> Executor:
+        return Repeating(InSoftware(workers, launcher.software) if launcher.software else workers, on_loss)
+
     if all(map(launcher.is_here, nodes)):
         with _process_pool(launcher, env) as executor:
-            yield Repeating(executor, on_loss), cores
+            yield wrapped(executor), cores
         return
     from hpcdl.job.across_nodes import executor_across_nodes
 
     with executor_across_nodes(launcher, cores, env) as executor:
-        yield Repeating(executor, on_loss), cores * len(nodes)
+        yield wrapped(executor), cores * len(nodes)
 
 
 @contextmanager

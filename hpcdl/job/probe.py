@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hpcdl.cluster.mpi import has_mpi4py
 from hpcdl.cluster.providers.base import JobRequest
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.cluster.topology import switch_paths
@@ -15,15 +16,27 @@ from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.pools import function_pool
 from hpcdl.job.slots import cut_slots
+from hpcdl.job.software_packages import ALWAYS, OF_FRAMEWORK, missing_modules, require
 from hpcdl.job.staging import remove_leftovers, stage_to_tier, tier_folder
+from hpcdl.job.step_context import enter_step, framework_of_step, software_of
 from hpcdl.job.stop_signal import StopSignal
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Shape
+from hpcdl.steps.table import kind_for
 from hpcdl.store.atomic import read_record, write_record
+from hpcdl.store.records import Identity, Resolved
+from hpcdl.store.run_dir import RunDir
+from hpcdl.store.secrets import Secrets
+from hpcdl.train.task import rank_environment
 
 _TIMEOUT = 60.0
+_FRAMEWORK_TIME = 400.0
 _WORLD = "from mpi4py import MPI; print('world', MPI.COMM_WORLD.allreduce(1), MPI.get_vendor()[0])"
+_DEVICE_ADVICE = (
+    "install a build of the framework for these GPUs (for TensorFlow on NVIDIA, hpcdl's extra cuda), "
+    "load its libraries in setup, or name other software"
+)
 _SURVEY = (
     "import os; from hpcdl.cluster.binding import visible_gpus; from hpcdl.job.binding import usable_cores; "
     "print('node', len(usable_cores()), len(visible_gpus(os.environ)))"
@@ -56,6 +69,10 @@ class _Probe:
         self.provider = provider_for(self.site, files.folder / "scheduler")
         self.owner = files.folder.name.removeprefix("hpcdl-")
         self.checks: list[Check] = []
+        run = RunDir(files.folder)
+        self.secrets = Secrets.load(run.secrets)
+        idle = Resolved(name="doctor", kind="run", spec={"run": "true"}, values={}, folder=str(files.folder))
+        self.kind = kind_for(Resolved.model_validate(order.get("step") or idle), run)
 
     def run(self) -> None:
         if self._try("nodes", self._nodes, "check scheduler in the site file, and that no directive sets the nodes"):
@@ -63,6 +80,8 @@ class _Probe:
                 self._try("MPI", self._mpi, self._mpi_advice())
                 self._try("storage", self._storage, "correct the first tier of storage in the site file")
                 self._try("workers", self._workers, "name the nodes' network as address_interface in the site file")
+                if self._try("software", self._software, "correct software or setup, in the step or the site file"):
+                    self._try("devices", self._devices, _DEVICE_ADVICE)
             self._try("topology", self._topology, "correct topology in the site file, or set it to {source: none}")
             self._try("chaining", self._chaining, "set submit_from_jobs: false, or chain: false for this queue")
             remove_leftovers(self.launcher)
@@ -72,7 +91,7 @@ class _Probe:
         try:
             self.checks.append(Check(name, check()))
         except (HpcdlError, OSError) as error:
-            self.checks.append(Check(name, str(error), advice))
+            self.checks.append(Check(name, self.secrets.hide(str(error)), advice))
         self._record(whole=False)
         return self.checks[-1].advice is None
 
@@ -112,9 +131,13 @@ class _Probe:
         finding = f"a process on each node sees {cores} cores and {gpus} GPUs"
         if not self.site.is_local and (cores < (self.site.node.cores or 0) or gpus < (self.site.node.gpus or 0)):
             raise HpcdlError(f"{finding}, fewer than the site file says")
+        if not self.site.is_local and gpus < self.launcher.resources.gpus:
+            raise HpcdlError(f"{finding}, but the job has {self.launcher.resources.gpus}")
         return finding
 
     def _mpi(self) -> str:
+        if not has_mpi4py():
+            return "mpi4py is not installed, so Keras cannot train; PyTorch does without"
         answers = self._on_each_node("world", _WORLD, mpi=True)
         if (size := int(answers[0][0])) != len(answers):
             raise HpcdlError(f"{len(answers)} ranks formed worlds of {size}: the launcher does not match the library")
@@ -136,10 +159,44 @@ class _Probe:
         return f"staged a file to {tier}, at {folder}"
 
     def _workers(self) -> str:
-        self.launcher.resources = replace(self.launcher.resources, cores=1)
-        with function_pool(self.launcher, {}) as (executor, _):
-            executor.submit(os.getpid).result(_TIMEOUT)
+        whole = self.launcher.resources
+        self.launcher.resources = replace(whole, cores=1)
+        try:
+            with function_pool(self.launcher, {}) as (executor, _):
+                executor.submit(os.getpid).result(_TIMEOUT)
+        finally:
+            self.launcher.resources = whole
         return "the pool for items and conversion answers"
+
+    def _software(self) -> str:
+        nothing = Identity(lineage={}, extent={})
+        if warning := enter_step(self.launcher, self.kind, nothing, self.files.folder / "setup.log", bool):
+            raise HpcdlError(warning)
+        software = software_of(self.kind.step, self.site)
+        return f"the {software}" if software else f"hpcdl's own, {sys.prefix}"
+
+    def _devices(self) -> str:
+        """One rank for each GPU, started as a training's are."""
+        software, launcher = software_of(self.kind.step, self.site), self.launcher
+        framework = self.order.get("framework") or framework_of_step(self.kind)
+        if framework == "none":
+            return "not tried"
+        if not framework and len(missing_modules(launcher, "the software", ["torch", "tensorflow"])) == 2:
+            return "neither PyTorch nor TensorFlow is installed, so nothing can train"
+        if software:
+            require(launcher, software, (*ALWAYS, *OF_FRAMEWORK.get(framework or "", ())))
+        asked, found = self.kind.step.resources.gpus, launcher.resources
+        gpus = found.gpus if asked is None else asked
+        ranks = max(len(found.nodes), gpus if found.one_machine else min(gpus, found.cores) * len(found.nodes))
+        slot = cut_slots(replace(found, gpus=gpus, step_gpus=gpus), Shape(ranks), 1)[0]
+        log, argv = self.files.folder / "devices.log", [sys.executable, "-P", "-m", "hpcdl.train.device_check"]
+        defaults = rank_environment(ranks if found.one_machine else slot.bindings[0][1], found.cores)
+        command = Command([*argv, *filter(None, [framework])], str(log), {}, defaults, timeout=_FRAMEWORK_TIME)
+        exit = launcher.run_ranks(launcher.in_software(command), slot, self.kind.step.launcher)
+        if not exit.ok:
+            raise HpcdlError(exit.describe("the check"))
+        lines = [line.removeprefix("[0] ") for line in log.read_text(errors="replace").splitlines()]
+        return "; ".join(line for line in lines if line.lower().startswith(("keras", "torch", "pytorch", "tensorflow")))
 
     def _topology(self) -> str:
         if self.site.topology.source == "none":

@@ -34,7 +34,7 @@ def run_process(
         start = log.tell()
         try:
             process = subprocess.Popen(
-                command.argv,
+                [*command.software, *command.argv],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

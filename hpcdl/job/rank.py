@@ -117,7 +117,7 @@ class _Rank:
         try:
             # The launcher talks to MPI through an inherited descriptor, and ends a rank through its process group.
             self.process = subprocess.Popen(
-                self.command.argv,
+                [*self.command.software, *self.command.argv],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

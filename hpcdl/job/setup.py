@@ -35,7 +35,9 @@ def keeping_limits() -> Iterator[None]:
             resource.setrlimit(kind, limit)
 
 
-def run_setup(launcher: Launcher, script: str, env: Mapping[str, str], log: Path) -> ProcessContext:
+def run_setup(
+    launcher: Launcher, script: str, env: Mapping[str, str], log: Path, subject: str = "setup"
+) -> ProcessContext:
     report = launcher.scratch / "setup.json"
     report.touch(mode=0o600)
     # With -a, plain variables and functions reach the commands too.
@@ -46,7 +48,7 @@ def run_setup(launcher: Launcher, script: str, env: Mapping[str, str], log: Path
             command, {**launcher.process_context.environ, **env}, launcher.process_context.folder, launcher.stop_signal
         )
         if not exit.ok or not report.stat().st_size:
-            raise StepFailed(exit.describe("setup"))
+            raise StepFailed(exit.describe(subject))
         folder, environ, limits = json.loads(report.read_text())
     finally:
         report.unlink()

@@ -17,18 +17,20 @@ from hpcdl.faults import fault_point
 from hpcdl.job.disk_reserve import disk_reserve
 from hpcdl.job.heartbeat import heartbeat
 from hpcdl.job.here import shared_owner
-from hpcdl.job.launcher import Launcher, ProcessContext
+from hpcdl.job.launcher import Launcher
 from hpcdl.job.launches import JobLaunches, RunningCommand
 from hpcdl.job.pools import command_pool, function_pool
 from hpcdl.job.recovery import Recovery
-from hpcdl.job.setup import keeping_limits, run_setup
+from hpcdl.job.setup import keeping_limits
 from hpcdl.job.slots import JobResources, cut_slots
+from hpcdl.job.software_packages import explained
 from hpcdl.job.staging import Interrupted, Supply, remove_leftovers
+from hpcdl.job.step_context import enter_step, software_of
 from hpcdl.job.stop_signal import StopSignal, warning_time
 from hpcdl.job.supervisor_watchdog import supervisor_watchdog
 from hpcdl.spec.references import BadReference
-from hpcdl.spec.shell import compile_script
 from hpcdl.spec.site import Site
+from hpcdl.spec.steps import RunStep
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import CommandPool, Folders, OutOfTime, StepFailed, chained
 from hpcdl.steps.kind import Kind
@@ -72,6 +74,7 @@ class Supervisor:
         attempt.scratch.mkdir(exist_ok=True)
         self.stop_signal = StopSignal(str(attempt.warning), ends and warning_time(now, ends))
         self.launcher = Launcher(self.site, allocation, attempt.scratch, self.stop_signal, found)
+        self.launcher.secrets = self.kind.secrets
         resources = self.kind.step.resources
         nodes = task.choose_nodes(allocation.nodes)
         self._watchers = [] if task.here else nodes
@@ -117,6 +120,7 @@ class Supervisor:
             finally:
                 remove_leftovers(self.launcher)
             if result:
+                result.message = self._explained(result)
                 review(result)
         return result and result.model_copy(update={"lost": sorted(self.launcher.health.lost)})
 
@@ -131,30 +135,26 @@ class Supervisor:
         self._count_ranks()
         self.folders = folders
         folders.version.path.mkdir(parents=True, exist_ok=True)
-        self._enter_process_context()
+        warning = enter_step(self.launcher, self.kind, self.task.identity, self.attempt.log, self._begin_setup)
+        self.report("")
         if self.kind.data() is None:
             self.enter("working")
         out, summary = self.kind.perform(self)
+        summary = "; ".join(filter(None, [summary, warning and f"warning: {warning}"]))
         fault_point("job.performed", step=self.task.step.name)
         files = sorted(os.listdir(out), key=lambda name: name != "results.json")
         commit = Commit(id=self.attempt.token, version=folders.version.id, out=out.name, entries=len(files))
         return Result(outcome="ok", time=time.time(), message=summary, commit=commit, files=files[:_NAMED_FILES])
 
-    def _enter_process_context(self) -> None:
-        step, lookup = self.kind.step, self.kind.lookup()
-        if not self.kind.folder.is_dir():
-            raise StepFailed(f"the workflow's folder, {self.kind.folder}, cannot be seen from the job", final=True)
-        os.chdir(self.kind.folder)
-        shared = self.kind.environment(lookup, shared=True)
-        self.launcher.process_context = ProcessContext(os.getcwd(), {**os.environ, "PWD": os.getcwd(), **shared})
-        if step.setup.strip():
-            self.report("setup")
-            self.enter("setup")
-            script = compile_script(step.setup)
-            self.launcher.process_context = run_setup(
-                self.launcher, script.text, script.environment(lookup), self.attempt.log
-            )
-            self.report("")
+    def _begin_setup(self) -> None:
+        self.report("setup")
+        self.enter("setup")
+
+    def _explained(self, result: Result) -> str:
+        software = software_of(self.kind.step, self.site)
+        if software and result.outcome != "ok" and not isinstance(self.kind.step, RunStep):
+            return self.kind.secrets.hide(explained(result.message, software))
+        return self.kind.secrets.hide(result.message)
 
     def _judge(self, error: Exception) -> Result | None:
         if self.run_dir.cancelled.exists():

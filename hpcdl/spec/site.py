@@ -18,6 +18,7 @@ from pydantic import (
 
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import Count, Duration, Model, Natural, Texts, as_list
+from hpcdl.spec.software import ContainerRuntime, Software
 
 LAUNCHERS = ("srun", "mpiexec", "jsrun", "mpirun")
 
@@ -203,6 +204,8 @@ class Pool(Model):
     whole_nodes: bool | None = None
     select: Word | None = None
     setup: Texts | None = None
+    software: Software | None = None
+    container_args: Arguments | None = None
     launcher_args: Arguments | None = None
     gpu_aware_mpi: bool | None = None
     node: Node | None = None
@@ -232,6 +235,10 @@ class Site(Model):
     submit_from_jobs: bool = True
     login_shell: bool = False
     setup: Texts = Field(default_factory=list)
+    software: Software | None = None
+    """For steps that name none."""
+    container_runtime: ContainerRuntime = "apptainer"
+    container_args: Arguments = Field(default_factory=list)
 
     launcher: Launcher = "mpiexec"
     launcher_args: Arguments = Field(default_factory=list)
@@ -305,7 +312,11 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     """Mappings are merged, with the new keys first; anything else is replaced; an empty value removes a key."""
     merged = {}
     for key, value in changes.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict) and key not in ("topology", "detect"):
+        if (
+            isinstance(value, dict)
+            and isinstance(base.get(key), dict)
+            and key not in ("topology", "detect", "software")
+        ):
             merged[key] = overlay(base[key], value)
         elif value is not None:
             merged[key] = value

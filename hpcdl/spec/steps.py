@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from hpcdl.errors import suggest
-from hpcdl.spec.base import Count, Duration, Model, Natural, Texts
+from hpcdl.spec.base import Count, Duration, Model, Natural, Texts, as_list
 from hpcdl.spec.convert import ConvertSpec
 from hpcdl.spec.foreach import Foreach
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import ScriptSpec
 from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.site import Size
+from hpcdl.spec.software import Software
 from hpcdl.spec.train import PredictSpec, TrainSpec
 
 TEMPLATE_KEYS = ("run", "setup", "env", "inputs")
@@ -77,6 +78,11 @@ class Step(Model):
     stage: str = "auto"
     after: Texts = Field(default_factory=list)
     env: dict[Annotated[str, AfterValidator(_variable_name)], Word] = Field(default_factory=dict)
+    secrets: Annotated[
+        list[Annotated[str, AfterValidator(_variable_name)]],
+        BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+    ] = Field(default_factory=list)
+    software: Software | None = None
     setup: Annotated[str, BeforeValidator(_lines, json_schema_input_type=str | list[str])] = ""
     retries: Natural = 0
     hang_timeout: Duration | None = None

@@ -56,6 +56,8 @@ class Command:
     """If it is one of several launches of a step: the number that its rank 0 has in logs and messages."""
     gpu_binding: str = "own"
     """With `local_rank`, a rank sees the GPUs of all the launch's ranks on its node, in their order."""
+    software: Sequence[str] = ()
+    """The words that go before `argv` to run it in the step's software."""
 
     @property
     def saves_when_warned(self) -> bool:

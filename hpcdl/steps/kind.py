@@ -18,11 +18,12 @@ from hpcdl.steps.job import Job
 from hpcdl.store.hashes import FileHashes, canonical
 from hpcdl.store.records import Identity, Resolved
 from hpcdl.store.run_dir import RunDir
+from hpcdl.store.secrets import Secrets
 
 S = TypeVar("S", bound=Step)
 
 _OWN_REFERENCE = re.compile(r"\$\((item|self)\.")
-_HOW_NOT_WHAT = ("resources", "stage", "retries", "hang_timeout", "after", "launcher")
+_HOW_NOT_WHAT = ("resources", "stage", "retries", "hang_timeout", "after", "launcher", "secrets")
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,15 @@ class Kind(ABC, Generic[S]):
     def __init__(self, resolved: Resolved, run: RunDir) -> None:
         self.resolved, self.run, self.folder = resolved, run, Path(resolved.folder)
         self.step = self._validate(None)
+        for name in resolved.hidden:
+            if resolved.values[name] is None:
+                resolved.values[name] = self.secrets.values.get(name.removeprefix("env."))
         self.linked: list[str] = []
         """Set by `perform`: files that it found the inputs to point to."""
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets.load(self.run.secrets)
 
     @abstractmethod
     def inputs(self) -> Iterable[str]:
@@ -97,8 +105,10 @@ class Kind(ABC, Generic[S]):
         parts |= {f"the output of {name}": commit for name, commit in self.resolved.commits.items()}
         for function in self.resolved.functions.values():
             parts |= {f"the file {name}": digest for name, digest in function.files.items()}
-        parts |= self.hash_files([*self.scripts(), *self.inputs()], hashes)
-        return Identity(lineage=parts, extent=self.extent(hashes))
+        image = self.step.software and self.step.software.container
+        images = [image] if image and self.path(image).is_file() else []
+        parts |= self.hash_files([*self.scripts(), *self.inputs(), *images], hashes)
+        return Identity(lineage=parts, extent=self.extent(hashes)).hiding(self.resolved.hidden)
 
     def portable(self, value: Any) -> str:
         """As text that stays the same when the run directory moves."""
@@ -176,7 +186,8 @@ class Kind(ABC, Generic[S]):
     def environment(self, lookup: Lookup, shared: bool = False) -> dict[str, str]:
         """The part of the step's `env` that differs between commands, or else the part that `setup` starts from."""
         part = {name: text for name, text in self.step.env.items() if shared != bool(_OWN_REFERENCE.search(text))}
-        values = substitute(part, lookup)
+        secrets = {name: self.secrets.values.get(name) for name in self.step.secrets if shared}
+        values = secrets | substitute(part, lookup)
         if empty := [name for name, value in values.items() if value is None]:
             raise BadReference(f"env.{empty[0]} has no value")
         return {name: as_text(value) for name, value in values.items()}

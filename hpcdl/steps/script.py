@@ -65,9 +65,12 @@ class ScriptKind(Kind[ScriptStep]):
         task_file, progress = attempt.scratch / f"task-{number}.json", attempt.scratch / f"training-{number}.json"
         ScriptTask(out, job.folders.version.work, progress, attempt.warning).write(task_file)
         words = self.step.train.script
-        script = compile_script(f"exec {shlex.join(RUNNER)} {words}" if isinstance(words, str) else [*RUNNER, *words])
+        script = compile_script(words)
+        # Python stays a word of its own, which the job replaces with that of the step's software.
+        python, *runner = RUNNER
+        arguments = script.text if isinstance(words, str) else script.text.removeprefix("exec -- ")
         command = Command(
-            [*BASH, script.text],
+            [*BASH, f'exec "$0" {shlex.join(runner)} {arguments}', python],
             str(attempt.output),
             self.environment(lookup) | script.environment(lookup) | {TASK_VARIABLE: str(task_file)},
             rank_environment(*job.crowding()) | DEFAULTS,

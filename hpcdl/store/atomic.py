@@ -38,8 +38,10 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_record(path: Path, record: Mapping[str, Any], *, durable: bool = True) -> None:
+def write_record(path: Path, record: Mapping[str, Any], *, durable: bool = True, private: bool = False) -> None:
     with replacing(path, durable=durable) as temporary:
+        if private:
+            temporary.touch(0o600)
         temporary.write_text(_encode(record))
 
 

@@ -1,12 +1,13 @@
 """What the run directory holds. Each record is one JSON file with one writer."""
 
+import hashlib
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import create_record, read_record, write_record
@@ -18,6 +19,8 @@ Cause = Literal[Outcome, "crash", "disk_full", "nan", "exception"]
 """The outcome, or what kind of `error` it was."""
 
 HEARTBEAT = 5.0
+
+_DIGEST = "hidden:"
 
 
 class Record(BaseModel):
@@ -63,7 +66,9 @@ class Plan(Record):
     text: str
     overrides: dict[str, Any]
     environ: dict[str, str]
-    """The variables that the workflow refers to."""
+    """The variables that the workflow refers to, but for the hidden ones."""
+    hidden: list[str] | None = None
+    """The variables whose values are in the run's secrets. None in a plan from before they were hidden."""
     site: dict[str, Any]
     site_source: str
     """The name or path that finds the site again."""
@@ -85,6 +90,18 @@ class Identity(Record):
     """A change here makes the checkpoints and finished items useless."""
     extent: dict[str, str]
     """How much is asked for: epochs, items."""
+    unhidden: dict[str, str] = Field(default_factory=dict, exclude=True, repr=False)
+    """The parts of the lineage that stand there only as a digest. Never stored."""
+
+    def hiding(self, keys: Sequence[str]) -> "Identity":
+        unhidden = {key: self.lineage[key] for key in keys}
+        digests = {
+            key: _DIGEST + hashlib.sha256(ascii(text).encode()).hexdigest()[:16] for key, text in unhidden.items()
+        }
+        return Identity(lineage=self.lineage | digests, extent=self.extent, unhidden=unhidden)
+
+    def hides(self, key: str) -> bool:
+        return self.lineage.get(key, "").startswith(_DIGEST)
 
 
 class JobRecord(Record):
@@ -258,6 +275,12 @@ class Resolved(Record):
     outs: dict[str, str] = Field(default_factory=dict)
     commits: dict[str, str] = Field(default_factory=dict)
     functions: dict[str, FrozenFunction] = Field(default_factory=dict)
+    hidden: list[str] = Field(default_factory=list)
+    """Those of `values` that are not stored with the rest."""
+
+    @field_serializer("values")
+    def _without_hidden(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: None if name in self.hidden else value for name, value in values.items()}
 
 
 class TaskRecord(Record):

@@ -1,6 +1,6 @@
 """The layout of a run directory. Nothing else builds paths into it.
 
-plan.json, code/, cancelled.json, report.html, leases/, scheduler/
+plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/
 steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
 steps/NAME/attempts/N.claim.json, N-TOKEN/
@@ -99,6 +99,15 @@ class AttemptDir:
         """What the supervisor shares with its launches and workers."""
         return self.path / "launches"
 
+    def create(self, *, private_logs: bool) -> None:
+        """Commands may print a secret, and nothing stands between them and their logs."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if private_logs:
+            for folder in (self.item_logs, self.scratch):
+                folder.mkdir(0o700, exist_ok=True)
+            for log in (self.log, self.output):
+                log.touch(0o600)
+
 
 class StepDir:
     def __init__(self, path: Path) -> None:
@@ -122,6 +131,14 @@ class StepDir:
     def versions(self) -> list[VersionDir]:
         return [VersionDir(path) for path in sorted(self.path.glob("versions/[!.]*"))]
 
+    def make_private(self) -> None:
+        """Closes to others the files that may hold the value of a variable, from a plan that did not hide it."""
+        attempts = [AttemptDir(path, Path(), "") for path in self.path.glob("attempts/*/")]
+        held = [path for one in attempts for path in (one.task, one.scratch, one.log, one.output, one.item_logs)]
+        for path in (self.identity, *held):
+            if path.exists():
+                path.chmod(path.stat().st_mode & 0o700)
+
     def half_removed(self) -> list[Path]:
         """Folders that `clean` had renamed when it was interrupted."""
         return [path for depth in ("", "[!.]*/") for path in self.path.glob(f"versions/{depth}.*.tmp") if path.is_dir()]
@@ -134,6 +151,7 @@ class RunDir:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.expanduser(path)).resolve()
         self.plan = self.path / "plan.json"
+        self.secrets = self.path / "secrets.json"
         self.code = self.path / "code"
         self.cancelled = self.path / "cancelled.json"
         self.report = self.path / "report.html"

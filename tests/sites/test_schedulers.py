@@ -263,10 +263,10 @@ def test_here_uses_the_allocation_and_later_steps_reuse_its_staged_copies(projec
 
 
 def test_doctor_passes_a_good_site_and_says_what_to_change_in_a_bad_one(project, slurm):
-    assert "The site works" in project.cli("doctor", "--site", slurm.site)
+    assert "The site works" in project.cli("doctor", "--site", slurm.site, "--framework", "none")
     assert not list(project.folder.glob("hpcdl-doctor-*"))
     bad = extend(project, slurm, launcher_args=["--mpi=none"], storage={"nvme": {"path": "/proc/none"}})
-    output = project.cli("doctor", "--site", bad, code=1)
+    output = project.cli("doctor", "--site", bad, "--framework", "none", code=1)
     assert "worlds of 1" in output
     assert "→ set launcher: mpiexec" in output
     assert "→ correct the first tier of storage" in output

@@ -5,9 +5,9 @@ import importlib
 import os
 import sys
 
-MODULES = {"q": "pbs", "b": "lsf", "j": "launchers", "m": "launchers"}
+MODULES = {"q": "pbs", "b": "lsf", "j": "launchers", "m": "launchers", "s": "containers", "p": "containers"}
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True
     name = os.path.basename(sys.argv[0])
-    sys.exit(getattr(importlib.import_module(MODULES[name[0]]), name)(sys.argv[1:]))
+    sys.exit(getattr(importlib.import_module(MODULES[name[0]]), name.replace("-", "_"))(sys.argv[1:]))

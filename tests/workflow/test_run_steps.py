@@ -229,3 +229,21 @@ def test_a_pipe_may_empty_but_a_process_left_behind_is_killed_and_named(project)
     assert "left behind were killed (sleep)" in project.run()
     assert (project.out("a") / "v").read_text() == "late\n"
     project.assert_nothing_left()
+
+
+def test_a_modules_gpu_support_is_turned_off_only_for_hpcdls_own_ranks(project):
+    """Cray's MPI aborts if it is on and the program was linked without it."""
+    project.write("data/file", "")
+    project.write(
+        "hook/sitecustomize.py",
+        """
+        import os, sys
+        if "hpcdl.data.staging" in sys.orig_argv:
+            print(os.environ["MPICH_GPU_SUPPORT_ENABLED"], file=open("staging", "a"))
+    """,
+    )
+    project.workflow(
+        "steps: {a: {run: echo $MPICH_GPU_SUPPORT_ENABLED >> own, data: data, ranks: 1, resources: {nodes: 2}}}"
+    )
+    project.run(env={"MPICH_GPU_SUPPORT_ENABLED": "1", "PYTHONPATH": str(project.folder / "hook")})
+    assert (project.lines("staging"), project.lines("own")) == (["0", "0"], ["1"])

@@ -1,0 +1,50 @@
+"""Which variables of the user's environment a workflow hides."""
+
+from collections.abc import Iterator
+
+from hpcdl.errors import suggest
+from hpcdl.spec.base import as_list
+from hpcdl.spec.document import Place
+from hpcdl.spec.references import BadReference, references_in, substitute
+from hpcdl.spec.workflow import Problem, StepSource, Workflow
+
+
+def hidden_variables(workflow: Workflow) -> set[str]:
+    """Those in `secrets` and in a step's `env`, unless the workflow also builds a path or a setting from them."""
+    in_env = {name for place, name in _uses(workflow) if place[:1] + place[2:3] == ("steps", "env")}
+    public = {name for place, name in _uses(workflow) if not _stays_a_variable(place)}
+    return (in_env | secret_variables(workflow)) - public
+
+
+def secret_variables(workflow: Workflow) -> set[str]:
+    return {name for source in workflow.steps.values() for name in _secrets_of(workflow, source)}
+
+
+def check_secrets(workflow: Workflow, targets: list[str]) -> Iterator[Problem]:
+    for source in map(workflow.steps.__getitem__, targets):
+        for name in _secrets_of(workflow, source):
+            if name not in workflow.environ:
+                hint = suggest(name, workflow.environ)
+                yield (*source.place, "secrets"), f"the variable {name} is not set{hint * hint.endswith('?')}"
+    secrets = secret_variables(workflow)
+    for place, name in _uses(workflow):
+        if name in secrets and not _stays_a_variable(place):
+            yield place, f"{name} is a secret, so $(env.{name}) can only stand in a step's env, run and setup"
+
+
+def _secrets_of(workflow: Workflow, source: StepSource) -> list[str]:
+    try:
+        names = as_list(substitute(source.data.get("secrets", []), workflow.lookup))
+    except BadReference:
+        return []
+    return [name for name in names if isinstance(name, str) and name.isidentifier()]
+
+
+def _uses(workflow: Workflow) -> Iterator[tuple[Place, str]]:
+    found = references_in(workflow.document.data)
+    return ((place, name.removeprefix("env.")) for place, name in found if name.startswith("env."))
+
+
+def _stays_a_variable(place: Place) -> bool:
+    """Anywhere else, the value becomes part of the step, which is stored and shown."""
+    return place[0] == "steps" and (place[2] in ("env", "run", "setup") or place[2:4] == ("train", "script"))
