@@ -41,9 +41,10 @@ def build_image(folder, conda=None):
     variables = "export OF_THE_IMAGE=image PYTHONPATH=/of/the/image PATH=/opt/env/bin:/bin\n"
     (root / ".singularity.d/env/90-environment.sh").write_text(variables)
     if conda:
-        subprocess.run(["cp", "-a", conda, root / "opt/env"], check=True, timeout=300)
+        subprocess.run(["cp", "-a", "--reflink=auto", Path(conda).resolve(), root / "opt/env"], check=True, timeout=300)
     argv = [apptainer, "build", "--mksquashfs-args=-noD -noF", folder / "image.sif", root]
-    result = subprocess.run(argv, capture_output=True, text=True, timeout=500)
+    environ = {**os.environ, "PATH": f"{os.environ['PATH']}:{apptainer.parent}"}  # conda's mksquashfs lies there
+    result = subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=500)
     assert result.returncode == 0, result.stderr
     shutil.rmtree(root)
     return folder / "image.sif"

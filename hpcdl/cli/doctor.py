@@ -10,7 +10,7 @@ from hpcdl.cli.common import STEP_FAILED, SiteOption, short_path
 from hpcdl.report.wording import count
 
 
-class Framework(enum.StrEnum):
+class FrameworkChoice(enum.StrEnum):
     keras = "keras"
     torch = "torch"
     none = "none"
@@ -23,7 +23,7 @@ def doctor(
     dir: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that the compute nodes see.")] = None,
     wait: Annotated[str, typer.Option(metavar="TIME", help="How long to wait for the job.")] = "30m",
     framework: Annotated[
-        Framework | None, typer.Option(help="The one to load. Default: each that is installed.")
+        FrameworkChoice | None, typer.Option(help="The one to load. Default: each that is installed.")
     ] = None,
 ) -> None:
     """Try a site with a tiny job.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hpcdl.spec.site import Site
 
+_GPU_SUPPORT, _NETWORK = "MPICH_GPU_SUPPORT_ENABLED", "MPIR_CVAR_CH4_NETMOD"
 _LIBRARIES = ("libmpi.so.12", "libmpi.so.40", "libmpi.so")
 
 
@@ -32,10 +33,23 @@ def has_mpi4py() -> bool:
 
 def mpi_environment(site: Site, environ: Mapping[str, str]) -> dict[str, str]:
     """Variables to add for the ranks. What the user has set stays."""
-    wanted = {"MPICH_GPU_SUPPORT_ENABLED": "1"} if site.gpu_aware_mpi else {}
+    wanted = {_GPU_SUPPORT: "1"} if site.gpu_aware_mpi else {}
     if site.mpi == "system":
         wanted["MPI4PY_LIBMPI"] = os.pathsep.join(_system_libraries(environ))
     return {name: value for name, value in wanted.items() if name not in environ}
+
+
+def own_ranks_environment(site: Site, launcher: str | None, nodes: int) -> dict[str, str]:
+    """For ranks that run hpcdl's own code, in the place of what the job has inherited. The step's variables win."""
+    wanted = {}
+    if _GPU_SUPPORT in os.environ and not site.gpu_aware_mpi:
+        # A centre's modules turn it on, and Cray's MPI then aborts in an mpi4py that was linked without it.
+        wanted[_GPU_SUPPORT] = "0"
+    if site.mpi == "bundled" and Path(launcher or site.launcher).name == "srun" and nodes > 1 and not site.is_local:
+        # Over UCX, MPICH 5 publishes 4 KiB of the heap with its address. Unless most of that happens to be zeros, which
+        # it is not once a framework is loaded, the lines are too long for Slurm's PMI, and MPI fails to start.
+        wanted[_NETWORK] = os.environ.get(_NETWORK, "ofi")
+    return wanted
 
 
 def _system_libraries(environ: Mapping[str, str]) -> list[str]:

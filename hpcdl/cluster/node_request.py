@@ -40,7 +40,7 @@ def node_request(site: Site, asked: Node | None = None, cores: int = 1, gpus: in
     asked, node = asked or Node(), site.node
     _check(site, asked)
     directed = _gpus_of_directives(site)
-    if site.whole_nodes:
+    if site.gives_whole_nodes:
         return NodeRequest(True, node.cores, stated_gpus(site), None if node.memory else asked.memory, Node())
     if not (asked.gpus or asked.cores):
         wanted = stated_gpus(site) if gpus is None or site.exclusive or directed else gpus

@@ -109,7 +109,7 @@ def _gpus_to_use(run: Run, site: Site, resources: Resources) -> int | None:
     if run.on_this_machine and (resources.gpus or 0) > (gpus or 0):
         where = "this machine" if site.is_local else "a node of this allocation"
         raise Refused(f"gpus is {resources.gpus} for each node, and {where} has {gpus}")
-    if resources.gpus is None and resources.cores and not (site.whole_nodes or run.on_this_machine):
+    if resources.gpus is None and resources.cores and not (site.gives_whole_nodes or run.on_this_machine):
         return None  # of a shared node, it gets only the GPUs that its commands name
     return gpus if resources.gpus is None else resources.gpus
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcdl.cluster.launchers import Launch, launch_command
-from hpcdl.cluster.mpi import mpi_environment
+from hpcdl.cluster.mpi import mpi_environment, own_ranks_environment
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.table import provider_for
 from hpcdl.cluster.vitals import FROZEN_AFTER
@@ -29,7 +29,6 @@ from hpcdl.store.atomic import write_record
 from hpcdl.store.secrets import Secrets
 
 _WRAPPER = "import sys; sys.path.append(sys.argv[1]); from hpcdl.job.rank import main; main(sys.argv[2])"
-_GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
 _NODE_FAILURE = "srun: error: Node failure on"
 
 
@@ -135,9 +134,9 @@ class Launcher:
         meeting = {"MASTER_ADDR": "127.0.0.1" if self.site.is_local else first, "MASTER_PORT": str(self._port(slot))}
         meeting |= {name: value for name, value in self.added_by_step().items() if name in meeting}
         env = {**meeting, **mpi_environment(self.site, self.process_context.environ)}
-        if sys.executable in command.argv and not self.site.gpu_aware_mpi and _GPU_SUPPORT in os.environ:
-            # A centre's modules turn it on, and Cray's MPI then aborts in an mpi4py that was linked without it.
-            env[_GPU_SUPPORT] = self.added_by_step().get(_GPU_SUPPORT, "0")
+        if sys.executable in command.argv:
+            own = own_ranks_environment(self.site, launcher_name, len(slot.bindings))
+            env |= {name: value for name, value in own.items() if name not in self.added_by_step()}
         env |= command.env
         exit = self._launch(dataclasses.replace(command, env=env), slot, launcher_name, True, give_up)
         return self._blame_nodes(exit, slot, give_up)

@@ -85,7 +85,7 @@ def cut_slots(resources: JobResources, shape: Shape, count: int) -> list[Slot]:
 
 
 def _gpus_each(resources: JobResources, shape: Shape) -> int | None:
-    return min(resources.gpus, 1) if shape.ranks and shape.gpus is None else shape.gpus_each
+    return min(resources.gpus, 1) or None if shape.ranks and shape.gpus is None else shape.gpus_each
 
 
 def _node_sets(resources: JobResources, shape: Shape, count: int) -> list[Sequence[str]]:

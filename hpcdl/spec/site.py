@@ -296,6 +296,11 @@ class Site(Model):
         """Whether jobs are processes on this machine, with virtual nodes."""
         return self.scheduler == "local" and self.parsl is None
 
+    @property
+    def gives_whole_nodes(self) -> bool:
+        """LSF with `jsrun` knows no other way."""
+        return self.whole_nodes or self.launcher.rpartition("/")[2] == "jsrun"
+
     def for_pool(self, name: str | None) -> "Site":
         """A site without pools, as the result is, ignores the name."""
         if name is None or not self.pools:

@@ -74,6 +74,23 @@ def test_a_sites_cpus_per_task_does_not_multiply_with_the_ranks(project, slurm_w
     assert seen(project, "a") == [["4"]] * 4
 
 
+def test_hpcdls_ranks_start_under_srun_whatever_their_heap_holds(project, slurm_with_gpus):
+    """Staging's ranks here, with a heap as used as that of a rank which has loaded a framework."""
+    project.write("data/file", "")
+    project.write(
+        "hook/sitecustomize.py",
+        """
+        import os, sys
+        if "hpcdl.data.staging" in sys.orig_argv:
+            used = [os.urandom(size) for size in range(520, 6000, 8) for _ in range(20)]
+            del used[::2]
+    """,
+    )
+    project.workflow("steps: {a: {run: 'true', data: data, resources: {nodes: 2}}}")
+    project.run("--site", slurm_with_gpus.site, env={"PYTHONPATH": str(project.folder / "hook")})
+    assert project.attempts("a")[0]["restarts"] == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["pbs", "lsf"])
 def test_the_gpus_of_pbs_and_lsf_reach_the_ranks(project, request, scheduler):

@@ -43,7 +43,7 @@ def test_a_training_that_cannot_use_the_gpus_it_asked_for_fails_before_its_first
     write_torch_training(project, "resources: {gpus: 1}")
     faults.arm("train.step", "raise")
     output = project.run("fit", "--site", slurm_with_gpus.site, code=1)
-    assert "resources.gpus" in output
+    assert "the step asked for GPUs, but cannot use them: " in output
     assert not faults.fired("train.step")
 
 

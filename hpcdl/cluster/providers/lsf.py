@@ -43,11 +43,15 @@ class LsfProvider(BatchProvider):
         else:
             node = self.node(request)
             slots = node.cores or request.ranks_per_node
-            size = [f"-n {request.nodes * slots}", f'-R "span[ptile={slots}]"', *["-x"] * node.exclusive]
+            size = [
+                f"-n {request.nodes * slots}",
+                f'-R "span[ptile={slots}]"',
+                *["-x"] * (node.exclusive and self.site.exclusive),
+            ]
         return [*size, f"-W {hours}:{minutes:02}", f"-o {scheduler_log(request)}"]
 
     def _node_options(self, node: NodeRequest, gpus: int | None, memory: int | None) -> list[str]:
-        if self._has_launch_nodes or self.site.whole_nodes:
+        if self.site.gives_whole_nodes:
             return []
         options = [f'-gpu "num={gpus}"'] if gpus else []
         return options + ([f'-R "rusage[mem={memory}MB/host]"'] if memory else [])
