@@ -41,12 +41,13 @@ examples: install .peers/pytorch/installed .peers/horovod
 	HPCDL_TEST_PYTORCH="$(CURDIR)/.peers/pytorch" HPCDL_TEST_HOROVOD="$(CURDIR)/.peers/horovod" $(BIN)/pytest tests/scripts/test_examples.py
 
 # Trains on the test Slurm inside an Apptainer image that has another Python and no hpcdl. Needs micromamba.
-containers: install .peers/apptainer .peers/torch-image
-	HPCDL_TEST_TORCH_IMAGE="$(CURDIR)/.peers/torch-image" $(BIN)/pytest tests/sites/test_software_trainings.py
+containers: install .peers/torch.sif
+	HPCDL_TEST_TORCH_IMAGE="$(CURDIR)/.peers/torch.sif" $(BIN)/pytest tests/sites/test_software_trainings.py
 
 # Installs the lowest versions that pyproject.toml allows, and runs the demo and the readers' tests on them.
 lowest:
-	$(PYTHON) -m venv --clear .peers/lowest
+	rm -rf .peers/lowest/demo
+	$(PYTHON) -m venv .peers/lowest
 	$(PYTHON) tests/lowest_versions.py > .peers/lowest/pins.txt
 	.peers/lowest/bin/python -m pip install --quiet --constraint .peers/lowest/pins.txt --editable '.[examples]' pytest pytest-timeout pytest-xdist hypothesis
 	.peers/lowest/bin/hpcdl run workflows/climate_forecast/workflow.yaml --dir .peers/lowest/demo
@@ -56,8 +57,9 @@ lowest:
 .peers/apptainer:
 	-command -v apptainer || micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge apptainer
 
-.peers/torch-image:
-	micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge python=3.12 pytorch-cpu "libblas=*=*openblas" numpy h5py python-xxhash pydantic pyzmq psutil
+.peers/torch.sif: | install .peers/apptainer
+	micromamba create -qy -p "$(CURDIR)/.peers/torch-env" -c conda-forge python=3.12 pytorch-cpu "libblas=*=*openblas" numpy h5py python-xxhash pydantic pyzmq psutil
+	$(BIN)/python tests/images.py .peers/torch-env $@
 
 .peers/pytorch/installed:
 	$(PYTHON) -m venv $(@D)

@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -44,7 +46,12 @@ def build_image(folder, conda=None):
         subprocess.run(["cp", "-a", "--reflink=auto", Path(conda).resolve(), root / "opt/env"], check=True, timeout=300)
     argv = [apptainer, "build", "--mksquashfs-args=-noD -noF", folder / "image.sif", root]
     environ = {**os.environ, "PATH": f"{os.environ['PATH']}:{apptainer.parent}"}  # conda's mksquashfs lies there
-    result = subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=500)
+    result = subprocess.run(argv, env=environ, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr
     shutil.rmtree(root)
     return folder / "image.sif"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=PEERS) as scratch:
+        build_image(Path(scratch), sys.argv[1]).rename(sys.argv[2])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals, ask_for_stacks
+from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals, ask_for_stacks, signal_family
 from hpcdl.job.stop_signal import SAVING_TIME, StopSignal
 from hpcdl.steps.commands import FROZEN, Command, Exit, GiveUp, log_tail
 
@@ -123,6 +123,8 @@ def _group_members(process: subprocess.Popen[bytes]) -> list[str]:
 
 def _end_group(process: subprocess.Popen[bytes]) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
+        if number == signal.SIGKILL and process.poll() is None:
+            signal_family(process.pid, number)  # what mounts a container's image is in a group of its own
         if not _signal_group(process, number):
             return
         _signal_group(process, signal.SIGCONT)

@@ -1,5 +1,6 @@
 """Steps in a venv, a conda environment or a container. Apptainer is the real one; Shifter and podman-hpc are stand-ins."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,11 +10,12 @@ import sys
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import uproot
 
 import hpcdl
-from tests.clusters import STANDINS
+from tests.clusters import STANDINS, wait_until
 from tests.environments import make_venv
 from tests.images import APPTAINER_ARGS, build_image, find_apptainer
 from tests.support import NASTY
@@ -35,6 +37,16 @@ def container(request, project, monkeypatch):
     arguments = [*APPTAINER_ARGS, "--no-mount", "tmp,home,cwd"] if is_real else []
     monkeypatch.setenv("HPCDL_SITE", str(project.site(container_runtime=request.param, container_args=arguments)))
     return request.getfixturevalue("image") if is_real else IMAGE
+
+
+def mounts_of(image):
+    """Apptainer gives these processes no environment, so they are known by the file that they hold."""
+    found = []
+    for process in psutil.process_iter(["name"]):
+        with contextlib.suppress(psutil.Error):
+            if "squashfuse" in process.info["name"] and str(image) in (file.path for file in process.open_files()):
+                found.append(process)
+    return found
 
 
 def test_a_container_sees_the_steps_files_variables_and_gpus(project, container, tmp_path):
@@ -74,6 +86,7 @@ def test_exit_codes_and_timeouts_pass_through_a_container(project, container):
     output = project.run(code=1)
     assert "exited with code 7\n  | last words" in output
     assert "ran past its timeout" in output
+    wait_until(lambda: not mounts_of(container), "the image to be unmounted", 20)
     project.assert_nothing_left()
 
 

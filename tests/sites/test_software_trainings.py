@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.environments import make_venv
-from tests.images import APPTAINER_ARGS, build_image, find_apptainer
+from tests.images import APPTAINER_ARGS, find_apptainer
 from tests.training import losses, write_training
 
 pytestmark = pytest.mark.slow
@@ -60,11 +60,11 @@ def test_doctor_loads_the_framework_in_a_steps_software(project, slurm_with_gpus
     assert "FAILED  devices" in output
 
 
-@pytest.mark.skipif("HPCDL_TEST_TORCH_IMAGE" not in os.environ, reason="`make containers` provides the image's PyTorch")
+@pytest.mark.skipif("HPCDL_TEST_TORCH_IMAGE" not in os.environ, reason="`make containers` builds the image")
 def test_a_training_in_an_image_loses_a_rank_and_ends_with_the_unbroken_runs_weights(
-    project, slurm_with_gpus, faults, tmp_path
+    project, slurm_with_gpus, faults
 ):
-    image = build_image(tmp_path, os.environ["HPCDL_TEST_TORCH_IMAGE"])
+    image = os.environ["HPCDL_TEST_TORCH_IMAGE"]
     argv = [find_apptainer(), "exec", *APPTAINER_ARGS, "--cwd", "/", image, "python3", "-c", "import hpcdl"]
     assert "No module named 'hpcdl'" in subprocess.run(argv, capture_output=True, text=True, timeout=60).stderr
     write_torch_training(project, f"resources: {{nodes: 2, cores: 1}}\n    software: {{container: {image}}}")
