@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcdl.spec.site import Site
 
-_GPU_SUPPORT, _NETWORK = "MPICH_GPU_SUPPORT_ENABLED", "MPIR_CVAR_CH4_NETMOD"
+_GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
 _LIBRARIES = ("libmpi.so.12", "libmpi.so.40", "libmpi.so")
 
 
@@ -39,17 +39,12 @@ def mpi_environment(site: Site, environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in wanted.items() if name not in environ}
 
 
-def own_ranks_environment(site: Site, launcher: str | None, nodes: int) -> dict[str, str]:
-    """For ranks that run hpcdl's own code, in the place of what the job has inherited. The step's variables win."""
-    wanted = {}
-    if _GPU_SUPPORT in os.environ and not site.gpu_aware_mpi:
-        # A centre's modules turn it on, and Cray's MPI then aborts in an mpi4py that was linked without it.
-        wanted[_GPU_SUPPORT] = "0"
-    if site.mpi == "bundled" and Path(launcher or site.launcher).name == "srun" and nodes > 1 and not site.is_local:
-        # Over UCX, MPICH 5 publishes 4 KiB of the heap with its address. Unless most of that happens to be zeros, which
-        # it is not once a framework is loaded, the lines are too long for Slurm's PMI, and MPI fails to start.
-        wanted[_NETWORK] = os.environ.get(_NETWORK, "ofi")
-    return wanted
+def own_ranks_environment(site: Site) -> dict[str, str]:
+    """For ranks that run hpcdl's own code, in the place of what the job has inherited.
+
+    A centre's modules turn GPU support on, and Cray's MPI then aborts in an mpi4py that was linked without it.
+    """
+    return {_GPU_SUPPORT: "0"} if _GPU_SUPPORT in os.environ and not site.gpu_aware_mpi else {}
 
 
 def _system_libraries(environ: Mapping[str, str]) -> list[str]:

@@ -135,7 +135,7 @@ class Launcher:
         meeting |= {name: value for name, value in self.added_by_step().items() if name in meeting}
         env = {**meeting, **mpi_environment(self.site, self.process_context.environ)}
         if sys.executable in command.argv:
-            own = own_ranks_environment(self.site, launcher_name, len(slot.bindings))
+            own = own_ranks_environment(self.site)
             env |= {name: value for name, value in own.items() if name not in self.added_by_step()}
         env |= command.env
         exit = self._launch(dataclasses.replace(command, env=env), slot, launcher_name, True, give_up)
@@ -213,6 +213,7 @@ class Launcher:
             "nodes": nodes,
             "size": size,
             "mpi": mpi,
+            "bundled_mpi": self.site.mpi == "bundled",
             # Cores are not ours to hand out on a machine that other jobs use as well.
             "bind": self.resources.cores == len(usable_cores()) if self.site.is_local else self.site.exclusive,
         }

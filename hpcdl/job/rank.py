@@ -17,9 +17,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdl.cluster.binding import launcher_rank
+from hpcdl.cluster.binding import RANK_VARIABLE, launcher_rank
 from hpcdl.cluster.vitals import FROZEN_AFTER, STACK_SIGNAL, Vitals, ask_for_stacks, signal_family
 from hpcdl.job.binding import Binding
+from hpcdl.job.pmi_relay import relay_pmi
 from hpcdl.job.stop_signal import SAVING_TIME, StopSignal
 from hpcdl.steps.commands import FROZEN, Command, Exit, last_lines
 from hpcdl.store.atomic import create_record, read_record
@@ -43,6 +44,13 @@ def main(launch_folder: str) -> None:
         sys.exit(f"hpcdl: a process on {os.uname().nodename} cannot start: {problem}")
     command = Command(**launch["command"])
     node, environ = _bind(launch, command, rank)
+    if (
+        launch["mpi"]
+        and launch.get("bundled_mpi")
+        and environ.get(RANK_VARIABLE) == "SLURM_PROCID"
+        and "PMI_FD" in environ
+    ):
+        environ["PMI_FD"] = str(relay_pmi(int(environ["PMI_FD"])))
     rank += command.first_rank or 0
     label = f"[{rank}] ".encode() if launch["size"] > 1 or command.first_rank is not None else b""
     supervised = _Rank(command, StopSignal(*launch["stop_signal"]), label, folder, launch["mpi"])

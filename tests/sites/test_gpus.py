@@ -74,21 +74,19 @@ def test_a_sites_cpus_per_task_does_not_multiply_with_the_ranks(project, slurm_w
     assert seen(project, "a") == [["4"]] * 4
 
 
-def test_hpcdls_ranks_start_under_srun_whatever_their_heap_holds(project, slurm_with_gpus):
-    """Staging's ranks here, with a heap as used as that of a rank which has loaded a framework."""
-    project.write("data/file", "")
+def test_mpi_starts_under_srun_with_a_heap_as_used_as_after_loading_a_framework(project, slurm_with_gpus):
     project.write(
-        "hook/sitecustomize.py",
+        "late.py",
         """
-        import os, sys
-        if "hpcdl.data.staging" in sys.orig_argv:
-            used = [os.urandom(size) for size in range(520, 6000, 8) for _ in range(20)]
-            del used[::2]
+        import os
+        used = [os.urandom(size) for size in range(520, 6000, 8) for _ in range(20)]
+        del used[::2]
+        from mpi4py import MPI
+        print("world", MPI.COMM_WORLD.allreduce(1))
     """,
     )
-    project.workflow("steps: {a: {run: 'true', data: data, resources: {nodes: 2}}}")
-    project.run("--site", slurm_with_gpus.site, env={"PYTHONPATH": str(project.folder / "hook")})
-    assert project.attempts("a")[0]["restarts"] == 0
+    project.workflow("steps: {a: {run: python late.py, ranks: 2, resources: {nodes: 2, cores: 1}, show: true}}")
+    assert "[1] world 2" in project.run("--site", slurm_with_gpus.site)
 
 
 @pytest.mark.slow

@@ -61,9 +61,7 @@ def test_doctor_loads_the_framework_in_a_steps_software(project, slurm_with_gpus
 
 
 @pytest.mark.skipif("HPCDL_TEST_TORCH_IMAGE" not in os.environ, reason="`make containers` builds the image")
-def test_a_training_in_an_image_loses_a_rank_and_ends_with_the_unbroken_runs_weights(
-    project, slurm_with_gpus, faults
-):
+def test_a_training_in_an_image_loses_a_rank_and_ends_with_the_unbroken_runs_weights(project, slurm_with_gpus, faults):
     image = os.environ["HPCDL_TEST_TORCH_IMAGE"]
     argv = [find_apptainer(), "exec", *APPTAINER_ARGS, "--cwd", "/", image, "python3", "-c", "import hpcdl"]
     assert "No module named 'hpcdl'" in subprocess.run(argv, capture_output=True, text=True, timeout=60).stderr
