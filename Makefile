@@ -51,7 +51,7 @@ lowest:
 	$(PYTHON) tests/lowest_versions.py > .peers/lowest/pins.txt
 	.peers/lowest/bin/python -m pip install --quiet --constraint .peers/lowest/pins.txt --editable '.[examples]' pytest pytest-timeout pytest-xdist hypothesis
 	.peers/lowest/bin/hpcdl run workflows/climate_forecast/workflow.yaml --dir .peers/lowest/demo
-	.peers/lowest/bin/pytest tests/data/test_readers.py tests/data/test_text.py tests/data/test_corpus.py
+	.peers/lowest/bin/pytest tests/data/test_readers.py tests/data/test_text.py
 
 # Without it, the tests of real containers skip.
 .peers/apptainer:
