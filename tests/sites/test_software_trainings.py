@@ -61,16 +61,15 @@ def test_doctor_loads_the_framework_in_a_steps_software(project, slurm_with_gpus
 
 
 @pytest.mark.skipif("HPCDL_TEST_TORCH_IMAGE" not in os.environ, reason="`make containers` builds the image")
-def test_a_training_in_an_image_loses_a_rank_and_ends_with_the_unbroken_runs_weights(project, slurm_with_gpus, faults):
+def test_a_training_in_an_image_loses_a_rank_and_ends_with_the_unbroken_runs_weights(
+    project, slurm_with_gpus, faults, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{find_apptainer().parent}")
     image = os.environ["HPCDL_TEST_TORCH_IMAGE"]
     argv = [find_apptainer(), "exec", *APPTAINER_ARGS, "--cwd", "/", image, "python3", "-c", "import hpcdl"]
     assert "No module named 'hpcdl'" in subprocess.run(argv, capture_output=True, text=True, timeout=60).stderr
     write_torch_training(project, f"resources: {{nodes: 2, cores: 1}}\n    software: {{container: {image}}}")
-    keys = {
-        "extends": str(slurm_with_gpus.site),
-        "container_args": APPTAINER_ARGS,
-        "setup": f"PATH=$PATH:{find_apptainer().parent}",
-    }
+    keys = {"extends": str(slurm_with_gpus.site), "container_args": APPTAINER_ARGS}
     site = project.write("site.yaml", json.dumps(keys))
     project.run("fit", "--site", site, "--dir", "unbroken")
     faults.arm("train.step", rank=1, step=27)
