@@ -83,7 +83,8 @@ class ConvertKind(Kind[ConvertStep]):
     def _stamps(self, job: Job) -> Callable[[Path], str]:
         """A file's content, and the surroundings that the user's functions would read it in."""
         hashes = FileHashes(job.folders.step.hashes)
-        surroundings = self.portable([self.step.env, self.step.setup, self.resolved.values])
+        software = [self.step.software.dump()] if self.step.software else []
+        surroundings = self.portable([self.step.env, self.step.setup, self.resolved.values, *software])
 
         def stamp(path: Path) -> str:
             is_known = self.is_made_upstream(str(path)) or not path.is_file()
