@@ -274,7 +274,8 @@ class NumpyShardOptimizer:
 class NumpyPredictor:
     def __init__(self, folder, card):
         self.device, self.warnings, self._inputs = "cpu", [], card["inputs"]
-        self.targets = [{"field": card["spec"]["targets"], "output": [], "classes": None}]
+        spec = card["spec"]
+        self.targets = [{"field": spec["targets"], "output": [], "classes": None, "weights": spec.get("weights")}]
         self._model = _build(TrainSpec.model_validate(card["spec"]), card["shapes"])
         with np.load(folder / "model.npz") as saved:
             self._model.write(saved)

@@ -14,10 +14,19 @@ _NARROW_CLASSES = 3
 
 def prediction_facts(results: dict[str, Any]) -> Iterator[Element]:
     """Split by split, since an error that includes the training split flatters the model."""
+    weights = results.get("weights", {})
     for split, found in results["splits"].items():
-        errors = found["errors"].items()
-        scores = [(f"{key} of {target}, {split}", number(value)) for target, of in errors for key, value in of.items()]
+        scores = [
+            (f"{label * (target in weights)}{key} of {target}, {split}", number(value))
+            for label, errors in (("weighted ", found["errors"]), ("unweighted ", found.get("errors_unweighted", {})))
+            for target, of in errors.items()
+            for key, value in of.items()
+        ]
         yield facts([(f"samples, {split}", number(found["samples"])), *scores])
+    for target, label in weights.items():
+        yield note(f"The scores of {target} are weighted by {label}, unless they are marked as unweighted.")
+    for warning in results.get("warnings", []):
+        yield note(f"Warning: {warning}")
 
 
 def prediction_figures(comparison: dict[str, Any]) -> Iterator[Element | None]:

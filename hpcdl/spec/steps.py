@@ -11,12 +11,13 @@ from hpcdl.errors import suggest
 from hpcdl.spec.base import Count, Duration, Model, Natural, Texts, as_list
 from hpcdl.spec.convert import ConvertSpec
 from hpcdl.spec.foreach import Foreach
+from hpcdl.spec.predict import PredictSpec
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import ScriptSpec
 from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.site import Size
 from hpcdl.spec.software import Software
-from hpcdl.spec.train import PredictSpec, TrainSpec
+from hpcdl.spec.train import TrainSpec
 
 TEMPLATE_KEYS = ("run", "setup", "env", "inputs")
 """Their references are filled in inside the job, where `item` and `self` are known."""

@@ -1,4 +1,4 @@
-"""The `train` and `predict` parts of a step."""
+"""The `train` part of a step."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -217,12 +217,3 @@ class TrainSpec(Model):
     def max_lead(self) -> int | None:
         """`max_staleness`, or the strategy's default. None is no bound."""
         return 0 if self.max_staleness is None and self.strategy == "local_sgd" else self.max_staleness
-
-
-class PredictSpec(Model):
-    model: str = Field(description="A train step's output.")
-    data: str = Field(description="A converted dataset.")
-    split: str | None = Field(default=None, description="Default: every split.")
-    batch_size: Count | None = Field(
-        default=None, description="Samples in one call, over all ranks. Default: the training's."
-    )

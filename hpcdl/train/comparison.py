@@ -24,23 +24,24 @@ class _Pairs:
         self.points: dict[int, list[float]] = {}
         # R² over all places of a map would reward knowing the mean map, so only single numbers get one.
         self.has_r2 = size == 1
-        self.count, self.mean, self.spread, self.squares = 0, 0.0, 0.0, 0.0
+        self.count, self.mean, self.spread, self.squares = 0.0, 0.0, 0.0, 0.0
 
-    def add(self, indices: np.ndarray, predicted: np.ndarray, truth: np.ndarray) -> None:
+    def add(self, indices: np.ndarray, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> None:
         for point in np.flatnonzero(np.isin(self._samples, indices)).tolist():
             at = np.flatnonzero(indices == self._samples[point])[0], self._columns[point]
-            self.points[point] = [float(truth[at]), float(predicted[at])]
-        if self.has_r2 and (known := ~np.isnan(truth)).any():
+            if weights[at]:
+                self.points[point] = [float(truth[at]), float(predicted[at])]
+        if self.has_r2 and (factors := weights[known := scores.counted(truth, weights)]).sum():
             values = truth[known].astype(np.float64)
-            errors = np.square(predicted[known] - values).sum()
-            self._pool(values.size, values.mean(), np.square(values - values.mean()).sum(), errors)
+            mean, errors = np.average(values, weights=factors), factors @ np.square(predicted[known] - values)
+            self._pool(factors.sum(), mean, factors @ np.square(values - mean), errors)
 
     def merge(self, other: "_Pairs") -> None:
         self.points |= other.points
         if other.count:
             self._pool(other.count, other.mean, other.spread, other.squares)
 
-    def _pool(self, count: int, mean: float, spread: float, squares: float) -> None:
+    def _pool(self, count: float, mean: float, spread: float, squares: float) -> None:
         shift, share = mean - self.mean, count / (self.count + count)
         self.spread += spread + shift**2 * self.count * share
         self.count, self.mean, self.squares = self.count + count, self.mean + shift * share, self.squares + squares
@@ -60,13 +61,16 @@ class _Confusion:
         self.target = target
         self._names = [names[number] if number < len(names) else str(number) for number in range(size)]
         self.counts = np.zeros((size, size), np.int64)
+        self.weighted = np.zeros((size, size))
 
-    def add(self, labels: np.ndarray, chosen: np.ndarray) -> None:
+    def add(self, labels: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> None:
         cells = labels.astype(np.int64) * len(self.counts) + chosen
         self.counts += np.bincount(cells, minlength=self.counts.size).reshape(self.counts.shape)
+        self.weighted += np.bincount(cells, weights, self.counts.size).reshape(self.counts.shape)
 
     def merge(self, other: "_Confusion") -> None:
         self.counts += other.counts
+        self.weighted += other.weighted
 
     def describe(self) -> dict[str, Any]:
         return {"classes": self._names, "confusion": self.counts.tolist()}
@@ -79,25 +83,41 @@ class Comparison:
         self._panels: dict[tuple[str, str], Any] = {}
 
     def add_values(
-        self, name: str, dataset: Dataset, indices: np.ndarray, predicted: np.ndarray, truth: np.ndarray
+        self,
+        name: str,
+        dataset: Dataset,
+        indices: np.ndarray,
+        predicted: np.ndarray,
+        truth: np.ndarray,
+        weights: np.ndarray | None,
     ) -> None:
         predicted, truth = predicted.reshape(len(indices), -1), truth.reshape(len(indices), -1)
+        weights = np.broadcast_to(1.0, truth.shape) if weights is None else weights.reshape(truth.shape)
         size = truth.shape[1]
         parts = {f"{name}[{at}]": slice(at, at + 1) for at in range(size)} if 1 < size <= _MOST_COMPONENTS else {}
         for label, columns in (parts or {name: slice(None)}).items():
             if (label, dataset.split) not in self._panels:
                 self._panels[label, dataset.split] = _Pairs(name, len(dataset), 1 if parts else size)
-            self._panels[label, dataset.split].add(indices, predicted[:, columns], truth[:, columns])
+            self._panels[label, dataset.split].add(
+                indices, predicted[:, columns], truth[:, columns], weights[:, columns]
+            )
 
     def add_classes(
-        self, name: str, dataset: Dataset, field: str, outputs: np.ndarray, truth: np.ndarray, rule: float | str
+        self,
+        name: str,
+        dataset: Dataset,
+        field: str,
+        outputs: np.ndarray,
+        truth: np.ndarray,
+        rule: float | str,
+        weights: np.ndarray | None,
     ) -> None:
         size = outputs.shape[-1] if rule == "argmax" else 2
         if size <= _MOST_CLASSES:
             if (name, dataset.split) not in self._panels:
                 names = (dataset.normalization[field] or {}).get("classes", [])
                 self._panels[name, dataset.split] = _Confusion(name, size, names)
-            self._panels[name, dataset.split].add(*scores.labelled(outputs, truth, rule))
+            self._panels[name, dataset.split].add(*scores.labelled(outputs, truth, rule, weights))
 
 
 def write_comparison(out: Path, comparisons: Iterable[Comparison]) -> dict[str, dict[str, Any]]:
@@ -112,7 +132,7 @@ def write_comparison(out: Path, comparisons: Iterable[Comparison]) -> dict[str, 
     found: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))
     for (label, split), panel in panels.items():
         if isinstance(panel, _Confusion):
-            found[split][panel.target]["iou"] = scores.iou(panel.counts)
+            found[split][panel.target]["iou"] = scores.iou(panel.weighted)
         elif panel.has_r2:
             target = found[split][panel.target]
             target["r2"] = panel.r2 if label == panel.target else [*target.get("r2", []), panel.r2]

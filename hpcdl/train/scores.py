@@ -11,28 +11,43 @@ def classes_of(outputs: np.ndarray, rule: float | str) -> np.ndarray:
     return outputs.argmax(axis=-1) if rule == "argmax" else (outputs > float(rule)).astype(np.int64)
 
 
-def tally(predicted: np.ndarray, truth: np.ndarray, rule: float | str | None) -> Counter:
+def tally(
+    predicted: np.ndarray, truth: np.ndarray, rule: float | str | None, weights: np.ndarray | None = None
+) -> Counter:
     """Sums for `errors`. With a `rule`, `predicted` are class scores. A target that is NaN is left out."""
     if rule is None:
-        known = ~np.isnan(truth)
+        known = counted(truth, weights)
         difference = predicted.reshape(truth.shape)[known].astype(np.float64) - truth[known]
-        sums = {"squares": np.square(difference).sum(), "absolute": np.abs(difference).sum()}
-        return Counter({"values": difference.size, **sums})
-    labels, chosen = labelled(predicted, truth, rule)
-    return Counter({"labels": labels.size, "right": int((chosen == labels).sum())})
+        factors = np.ones(difference.size) if weights is None else weights[known]
+        sums = {"squares": factors @ np.square(difference), "absolute": factors @ np.abs(difference)}
+        return Counter({"values": factors.sum(), **sums})
+    labels, chosen, factors = labelled(predicted, truth, rule, weights)
+    return Counter({"labels": factors.sum(), "right": factors[chosen == labels].sum()})
 
 
-def labelled(predicted: np.ndarray, truth: np.ndarray, rule: float | str) -> tuple[np.ndarray, np.ndarray]:
-    """The true and the chosen class, wherever there is a true one. NaN, -1 and a one-hot row of zeros are none."""
+def counted(truth: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Where there is a truth and a weight. Elsewhere a prediction may be anything, even NaN."""
+    return ~np.isnan(truth) if weights is None else ~np.isnan(truth) & (weights != 0)
+
+
+def labelled(
+    predicted: np.ndarray, truth: np.ndarray, rule: float | str, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The true class, the chosen one and the weight, wherever there is a true one.
+
+    NaN, -1 and a one-hot row of zeros are none.
+    """
     if rule == "argmax" and truth.shape == predicted.shape:
         truth = np.where(truth.max(axis=-1) > 0, truth.argmax(axis=-1), -1)
     chosen = classes_of(predicted, rule)
     labels = truth.reshape(chosen.shape)
+    factors = np.ones(chosen.shape) if weights is None else weights.reshape(chosen.shape)
     if rule == "argmax":
         known = (labels >= 0) & (labels < predicted.shape[-1])  # any other label is an `ignore_class`
     else:
         known, labels = labels >= 0, labels > 0.5
-    return labels[known], chosen[known]
+    known &= factors != 0
+    return labels[known], chosen[known], factors[known]
 
 
 def iou(confusion: np.ndarray) -> list[float | None]:
@@ -46,5 +61,9 @@ def errors(sums: Counter) -> dict[str, Any]:
     if sums["labels"]:
         return {"accuracy": sums["right"] / sums["labels"]}
     if sums["values"]:
-        return {"rmse": math.sqrt(sums["squares"] / sums["values"]), "mae": sums["absolute"] / sums["values"]}
+        mean_square = sums["squares"] / sums["values"]  # negative weights can make it negative
+        return {
+            "rmse": math.sqrt(mean_square) if mean_square >= 0 else math.nan,
+            "mae": sums["absolute"] / sums["values"],
+        }
     return {}

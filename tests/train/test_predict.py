@@ -27,6 +27,8 @@ def runs(dataset, make_dataset, tmp_path_factory):
     targets = {"value": "kelvin", "kind": "kind", "flag": "flag"}
     made["fit"] = Launch.of(folder / "fit", spec_for(dataset, "heads", targets=targets, args={"custom": True}))
     made["plain"] = Launch.of(folder / "plain", spec_for(dataset, "plain") | {"model": f"{code}:plain"})
+    weighted = spec_for(dataset, "heads", targets=targets, weights={"value": "w"})
+    predict("weighted", made.setdefault("with_weights", Launch.of(folder / "with_weights", weighted)).out)
     trained = made["fit"].out
     predict("all", trained)
     predict("val", trained, split="val", batch_size=5)
@@ -95,6 +97,14 @@ def test_the_comparison_for_the_report_covers_all_ranks(runs, expected):
         pairs = [(fields["kind"][rows] == kind, outputs["kind_class"][rows] == kind) for kind in range(3)]
         assert scores["kind"]["iou"] == [(true & chosen).sum() / (true | chosen).sum() for true, chosen in pairs]
     assert runs.unlabelled.record("out/comparison.json")["panels"] == []
+
+
+def test_an_output_is_scored_with_its_own_weights(runs, expected):
+    with h5py.File(runs.weighted.out / "predictions.h5") as file:
+        squares = np.mean((file["kelvin"][()] - expected[0]["kelvin"]) ** 2, axis=1)
+    found = runs.weighted.record("out/results.json")
+    assert found["weights"] == {"kelvin": "w"}
+    assert found["errors"]["kelvin"]["rmse"] ** 2 == pytest.approx(np.average(squares, weights=expected[0]["w"]), 1e-5)
 
 
 def test_a_model_whose_code_is_gone_is_loaded_by_keras(runs):

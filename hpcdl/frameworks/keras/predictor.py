@@ -11,7 +11,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.device import device_in_use
-from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, fill, first_call, load_weights
+from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, fill, first_call, load_weights, wire
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.outputs import code_digest
 
@@ -20,8 +20,8 @@ class KerasPredictor:
     def __init__(self, folder: Path, card: Mapping[str, Any], samples: Share) -> None:
         trained = TrainSpec.model_validate(card["spec"])
         self.device, self.warnings = device_in_use(trained.device)
-        self.targets = card["targets"]
         self._inputs, model = card["inputs"], _load(folder / MODEL_FILE, trained, card, samples)
+        self.targets = _with_weights(card["targets"], model, trained, samples)
         self._call = backend.compiled(lambda x: model.predict_step((x,)), "eager" if model.run_eagerly else "graph")
 
     def predict(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, np.ndarray]:
@@ -41,6 +41,15 @@ def _load(file: Path, trained: TrainSpec, card: Mapping[str, Any], samples: Shar
     first_call(model, card["inputs"], samples)
     load_weights(model, str(file))
     return model
+
+
+def _with_weights(
+    targets: list[dict[str, Any]], model: Any, trained: TrainSpec, samples: Share
+) -> list[dict[str, Any]]:
+    if not isinstance(trained.weights, list | dict):
+        return [target | {"weights": trained.weights} for target in targets]
+    by_output = dict(keras.tree.flatten_with_path(wire(model, trained, samples).weights))
+    return [target | {"weights": by_output.get(tuple(target["output"]))} for target in targets]
 
 
 def _as_array(tensor: Any) -> np.ndarray:

@@ -71,6 +71,7 @@ class TorchPredictor:
         """A loss of the user's own is taken for a classifier's if the target is a whole number for a row of scores."""
         loss, truth = self._wiring.for_target(self._spec.loss, key, ":"), torch.empty(0, *card["shapes"][field])
         is_label = ":" in loss and np.dtype(card["dtypes"][field]).kind in "iu" and has_labels(output, truth)
+        target = {"output": [key], "field": field, "weights": self._wiring.for_target(self._spec.weights, key)}
         if loss == "cross_entropy" or is_label:
-            return {"output": [key], "field": field, "classes": "argmax", "class_axis": 1}
-        return {"output": [key], "field": field, "classes": 0.0 if loss == "binary_cross_entropy" else None}
+            return target | {"classes": "argmax", "class_axis": 1}
+        return target | {"classes": 0.0 if loss == "binary_cross_entropy" else None}

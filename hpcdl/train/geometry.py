@@ -1,0 +1,43 @@
+"""A field's dimensions, coordinates and units, as the scores and the files of predictions need them."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from hpcdl.data.coordinates import read_arrays, sample_coordinates
+from hpcdl.data.manifest import Manifest
+
+
+class Geometry:
+    def __init__(self, folder: Path, manifest: Manifest, field: str) -> None:
+        self._folder, self._manifest, self._stored = folder, manifest, manifest["fields"][field]
+        stored = self._stored
+        self.shape = tuple(stored["shape"])
+        self.dims = tuple(stored.get("dims") or [""] * len(self.shape))
+        own = (coordinate for of_file in stored.get("own_coordinates", {}).values() for coordinate in of_file.items())
+        self.coordinates = dict(own) | stored.get("coordinates", {})
+        self.varies = "own_coordinates" in stored or "tiles" in stored
+        """Whether samples differ in their coordinates."""
+        references = manifest["recipe"].get("reference", {}).values()
+        self.roles = {each["name"]: each["role"] for reference in references for each in reference["chosen"]}
+
+    def named(self, role: str) -> str | None:
+        """The coordinate with this role, such as 'latitude'. One that varies comes before a single value."""
+        found = [name for name in self.coordinates if self.roles.get(name) == role]
+        return max(found, key=lambda name: bool(self.coordinates[name]["axes"]), default=None)
+
+    def axes_of(self, coordinate: str) -> list[int]:
+        return sorted(self.coordinates[coordinate]["axes"])
+
+    def values(self, file: int = 0, index: int = 0) -> dict[str, np.ndarray]:
+        """The coordinates of the sample with this origin."""
+        return sample_coordinates(self._stored, self._arrays, file, index)
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return read_arrays(self._folder, self._manifest)
+
+
+def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(length for length in shape if length != 1)

@@ -1,0 +1,71 @@
+"""The weight of each value of a target in the scores: the training's, times the area that the value stands for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcdl.data.dataset import Dataset
+from hpcdl.errors import HpcdlError
+from hpcdl.train.geometry import Geometry, without_ones
+
+
+@dataclass(frozen=True)
+class ScoreWeights:
+    target: Geometry
+    field: str | None = None
+    layout: tuple[int, ...] = ()
+    """The shape in which a sample of `field` broadcasts against one of the target."""
+    latitude: str | None = None
+
+    @property
+    def label(self) -> str:
+        return " times ".join(filter(None, [self.field, self.latitude and f"cos({self.latitude})"]))
+
+    def of(self, dataset: Dataset, indices: np.ndarray, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        """In the shape of these samples of the target. A weight that is missing counts as 0."""
+        weights = np.ones(())
+        if self.field:
+            weights = arrays[self.field].reshape(len(indices), *self.layout).astype(np.float64)
+        if self.latitude:
+            origins = zip(*dataset.origins(indices if self.target.varies else indices[:1]), strict=True)
+            weights = weights * np.stack([self._area(self.latitude, *map(int, origin)) for origin in origins])
+        return np.broadcast_to(np.where(np.isnan(weights), 0.0, weights), (len(indices), *self.target.shape))
+
+    def _area(self, name: str, file: int, index: int) -> np.ndarray:
+        target = self.target
+        latitudes, axes = target.values(file, index)[name].astype(np.float64), target.axes_of(name)
+        angles = latitudes if target.coordinates[name]["units"].startswith("rad") else np.deg2rad(latitudes)
+        layout = [length if axis in axes else 1 for axis, length in enumerate(target.shape)]
+        return np.maximum(np.cos(angles), 0).reshape(layout)
+
+
+def lay_weights(dataset: Dataset, field: str, target: Geometry) -> tuple[int, ...]:
+    """Weights with fewer axes than the target are for its first or its last ones, as in the losses."""
+    own, shape = dataset.shapes[field], target.shape
+    if without_ones(own) == without_ones(shape):
+        return shape
+    ones, dims = (1,) * (len(shape) - len(own)), dataset.dims[field]
+    forms = [own + ones, ones + own]
+    if all(dims) and target.dims[len(ones) :] == dims:
+        forms.reverse()
+    for form in forms:
+        if len(form) == len(shape) and all(mine in (1, theirs) for mine, theirs in zip(form, shape, strict=True)):
+            return form
+    raise HpcdlError(f"the weights '{field}' have the shape {own}, which does not fit its {shape}")
+
+
+def choose_weights(
+    dataset: Dataset, name: str, target: Geometry, field: str | None, area: bool, warnings: list[str]
+) -> ScoreWeights | None:
+    """`field` has the training's weights. What cannot be used adds to the `warnings`."""
+    layout: tuple[int, ...] = ()
+    try:
+        if field and field not in dataset.shapes:
+            raise HpcdlError(f"the data lacks the field '{field}'")
+        layout = lay_weights(dataset, field, target) if field else ()
+    except HpcdlError as error:
+        warnings.append(f"'{name}' is scored without the training's weights: {error}")
+        field = None
+    latitude = target.named("latitude") if area else None
+    return ScoreWeights(target, field, layout, latitude) if field or latitude else None

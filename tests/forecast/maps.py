@@ -1,0 +1,2 @@
+def unchanged(values):
+    return values
