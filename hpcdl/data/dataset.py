@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data import buffers
-from hpcdl.data.coordinates import read_arrays, sample_coordinates, sample_times
+from hpcdl.data.clock import clock_values
+from hpcdl.data.coordinates import RowTimes, read_arrays, sample_coordinates, sample_times
 from hpcdl.data.feed import Augment, Feed
-from hpcdl.data.manifest import STAGED, read_manifest
+from hpcdl.data.manifest import STAGED, StoredField, read_manifest
 from hpcdl.data.normalize import Normalizer, is_padding
 from hpcdl.data.shards import OpenShard
 from hpcdl.errors import HpcdlError, suggest
@@ -23,6 +24,11 @@ from hpcdl.store.atomic import read_record
 Batch = dict[str, np.ndarray]
 
 _BYTES_PER_CROSSING = 4 << 20
+
+
+def _mask_of(field: StoredField) -> StoredField:
+    shared: Any = {key: value for key, value in field.items() if key not in ("units", "masked", "clock")}
+    return shared | {"dtype": "float32", "encoding": None}
 
 
 def open_dataset(path: str | os.PathLike[str], split: str = "train", raw: bool = False) -> "Dataset":
@@ -44,7 +50,16 @@ class Dataset:
                 f"{path} holds gzipped TFRecords, which cannot be read out of order and are only for other tools; "
                 "convert with 'compression: none' or 'format: hdf5'"
             )
-        self._fields, self._compression = manifest["fields"], manifest["compression"]
+        self._fields, self._compression = dict(manifest["fields"]), manifest["compression"]
+        self.masks = {
+            name: f"{name}@mask" if f"{name}_mask" in self._fields else f"{name}_mask"
+            for name, field in self._fields.items()
+            if field.get("masked")
+        }
+        self._masked = {mask: name for name, mask in self.masks.items()}
+        self._fields |= {mask: _mask_of(self._fields[name]) for name, mask in self.masks.items()}
+        self.static = frozenset(name for name, field in self._fields.items() if field.get("static"))
+        self.clocks = frozenset(name for name, field in self._fields.items() if "clock" in field)
         self._shards = manifest["splits"][split]["shards"]
         self._starts = np.cumsum([0] + [shard["samples"] for shard in self._shards])
         self.splits = list(manifest["splits"])
@@ -58,6 +73,7 @@ class Dataset:
         self._manifest, time = manifest, manifest.get("time")
         self.time_units: str | None = time["units"] if time else None
         self.calendar: str | None = time["calendar"] if time else None
+        self.time_step = time.get("step") if time else None
         self._normalizers = {
             name: Normalizer(encoding, self.shapes[name])
             for name, encoding in self.normalization.items()
@@ -79,7 +95,7 @@ class Dataset:
         return f"<Dataset {self.path}, {self.split}: {len(self):,} samples of {fields}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_open", "_arrays")}
+        return {key: value for key, value in vars(self).items() if key not in ("_open", "_arrays", "_row_times")}
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Batch:
         if isinstance(index, slice):
@@ -96,26 +112,37 @@ class Dataset:
     def take(self, indices: Sequence[int] | np.ndarray, fields: Sequence[str] | None = None) -> Batch:
         positions = self._checked(indices)
         groups = list(self._by_shard(positions))
+        names = [self._known(name) for name in (self._fields if fields is None else fields)]
         batch = {}
-        for name in self._fields if fields is None else fields:
-            field = self._fields[self._known(name)]
-            array = buffers.empty((len(positions), *field["shape"]), np.dtype(field["dtype"]).newbyteorder("<"))
-            normalize = name in self._normalizers and not self.raw
-            padding = np.empty(array.shape, bool) if normalize and "pad_axis" in field else None
-            for number, rows, slots in groups:
-                if self._part and self._part["holders"][self.split][number] != self._part["node"]:
-                    raise HpcdlError(
-                        f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}"
-                    )
-                shard = self._open(number)
-                shard.read(name, rows, array, slots)
-                if padding is not None:
-                    lengths = shard.table(f"lengths/{name}")[rows]
-                    padding[slots] = is_padding(lengths, (len(rows), *field["shape"]), 1 + field["pad_axis"])
-            batch[name] = self._normalizers[name].apply(array) if normalize else array
+        for name in dict.fromkeys(self._masked.get(name, name) for name in names):
+            array, padding = self._read(name, positions, groups)
+            missing = np.isnan(array) if name in self.masks else None
+            if missing is not None and self.masks[name] in names:
+                batch[self.masks[name]] = (~missing if padding is None else ~(missing | padding)).astype(np.float32)
+            if name in names and not self.raw:
+                array = self._normalizers[name].apply(array) if name in self._normalizers else array
+                for blank in (each for each in (padding, missing) if each is not None):
+                    np.copyto(array, 0, where=blank)
+            batch[name] = array
+        return {name: batch[name] for name in names}
+
+    def _read(
+        self, name: str, positions: np.ndarray, groups: list[tuple[int, np.ndarray, np.ndarray]]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """A field's samples as they are stored and, if loading them needs it, where their padding is."""
+        field = self._fields[name]
+        array = buffers.empty((len(positions), *field["shape"]), np.dtype(field["dtype"]).newbyteorder("<"))
+        needs_padding = field.get("masked") or (name in self._normalizers and not self.raw)
+        padding = np.empty(array.shape, bool) if needs_padding and "pad_axis" in field else None
+        for number, rows, slots in groups:
+            if self._part and self._part["holders"][self.split][number] != self._part["node"]:
+                raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
+            shard = self._open(number)
+            shard.read(name, rows, array, slots)
             if padding is not None:
-                batch[name][padding] = 0
-        return batch
+                lengths = shard.table(f"lengths/{name}")[rows]
+                padding[slots] = is_padding(lengths, (len(rows), *field["shape"]), 1 + field["pad_axis"])
+        return array, padding
 
     def denormalize(self, field: str, array: np.ndarray) -> np.ndarray:
         """Normalized values in the source's units: float64 if the field is stored in more than float32 holds."""
@@ -144,12 +171,22 @@ class Dataset:
         files, places = self.origins([index])
         return sample_coordinates(self._fields[self._known(field)], self._arrays, int(files[0]), int(places[0]))
 
-    def times(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
-        """For each sample, the time of its unshifted row, in `time_units` and `calendar`."""
+    def times(self, indices: Sequence[int] | np.ndarray, shift: int = 0) -> np.ndarray:
+        """For each sample, the time of its unshifted row, or `shift` rows later, in `time_units` and `calendar`.
+
+        Past the end of a series, times go on by its usual step.
+        """
         if "time" not in self._manifest:
             raise HpcdlError(f"{self.path} keeps no times: its files had none, or an older hpcdl converted them")
         files, places = self.origins(indices)
-        return sample_times(self._arrays, files, places // self._manifest["time"]["tiles"])
+        rows = places // self._manifest["time"]["tiles"]
+        return self._row_times.at(files, rows, shift) if shift else sample_times(self._arrays, files, rows)
+
+    def clock(self, field: str, times: np.ndarray) -> np.ndarray:
+        """What a `clock` field holds for single rows at these times, on a new last axis."""
+        if self._known(field) not in self.clocks:
+            raise HpcdlError(f"{self.path}: field '{field}' is no clock")
+        return clock_values(self._fields[field]["clock"], times, self._manifest["time"]).astype(self.dtypes[field])
 
     def batches(
         self,
@@ -197,6 +234,10 @@ class Dataset:
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
         return read_arrays(self.path, self._manifest)
+
+    @cached_property
+    def _row_times(self) -> RowTimes:
+        return RowTimes(self._manifest, self._arrays)
 
     def _known(self, field: str) -> str:
         if field not in self._fields:

@@ -66,6 +66,20 @@ class StoredTime(TypedDict):
     calendar: str
     tiles: int
     """The samples that one row of a file gives."""
+    step: NotRequired[float]
+    """The usual one between rows, if there is one."""
+    uneven: NotRequired[bool]
+    """Set if the usual step is not exact, as with calendar months."""
+    seconds: NotRequired[list[float]]
+    """For dates: the factor and the offset that give seconds since 1970 in their calendar."""
+
+
+class StoredSeries(TypedDict):
+    tiles: int
+    times: str
+    """The step's key of that name."""
+    runs: list[list[list[int]]]
+    """Each unbroken run of rows, as its parts: [number of the file, first row, count]."""
 
 
 class StoredField(TypedDict):
@@ -73,6 +87,11 @@ class StoredField(TypedDict):
     dtype: str
     encoding: dict[str, Any] | None
     pad_axis: NotRequired[int]
+    masked: NotRequired[bool]
+    """Set for `missing: mask`. The shards hold NaN, and the loader makes the mask."""
+    clock: NotRequired[list[str]]
+    static: NotRequired[bool]
+    """Set if it does not change with time."""
     dims: NotRequired[list[str]]
     units: NotRequired[str | list[str]]
     """A list has those of each index of the last axis."""
@@ -95,6 +114,7 @@ class Manifest(TypedDict):
     code: list[StoredFile]
     coordinates: NotRequired[StoredFile]
     time: NotRequired[StoredTime]
+    series: NotRequired[StoredSeries]
 
 
 def find_manifest(folder: Path) -> Manifest | None:

@@ -11,13 +11,15 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonVal
 
 from hpcdl.errors import suggest
 from hpcdl.spec.base import Count, FunctionRef, Integer, Model, Texts, as_list
+from hpcdl.spec.periods import Period
 
 Index = tuple[int | slice | EllipsisType, ...]
 
 DTYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 DTYPES += ("float16", "float32", "float64")
 _TRANSFORMS = ("log1p", "standardize", "minmax")
-_POLICIES = ("error", "drop", "nan")
+_POLICIES = ("error", "drop", "nan", "mask")
+_CYCLES = ("hour_of_day", "day_of_year")
 _BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -123,6 +125,7 @@ class FieldSpec(Model):
 
     source: SourceText | list[SourceText] | None = None
     from_: Texts = Field(default=[], alias="from")
+    clock: Texts = Field(default=[], examples=list(_CYCLES))
     map: FunctionRef | None = None
     args: dict[str, JsonValue] = Field(default={})
     store: bool = True
@@ -135,7 +138,7 @@ class FieldSpec(Model):
     grid: Grid | None = None
     pad: Count | None = None
     units: str | None = Field(default=None, min_length=1, examples=["K", "m s-1", "ignore"])
-    missing: Literal["error", "drop", "nan"] | int | float = "error"
+    missing: Literal["error", "drop", "nan", "mask"] | int | float = "error"
     dtype: str | None = Field(default=None, examples=list(DTYPES))
     normalize: Texts = Field(default=[], examples=list(_TRANSFORMS))
     channel_axis: Integer | None = None
@@ -148,6 +151,11 @@ class FieldSpec(Model):
     def stacked(self) -> bool:
         """Whether its sources, or the fields it is made from, go on a new last axis."""
         return isinstance(self.source, list) or (len(self.from_) > 1 and not self.map)
+
+    @field_validator("clock")
+    @classmethod
+    def _check_clock(cls, cycles: list[str]) -> list[str]:
+        return [_one_of(cycle, "clock", _CYCLES) for cycle in cycles]
 
     @field_validator("source", mode="before")
     @classmethod
@@ -164,7 +172,7 @@ class FieldSpec(Model):
         if isinstance(value, float) and math.isnan(value):
             return "nan"
         if isinstance(value, bool) or not isinstance(value, str | int | float) or value in (math.inf, -math.inf):
-            raise ValueError("missing is error, drop, nan or a finite number")
+            raise ValueError("missing is error, drop, mask, nan or a finite number")
         return _one_of(value, "way to treat missing values", _POLICIES) if isinstance(value, str) else value
 
     @field_validator("units", mode="before")
@@ -189,9 +197,14 @@ class FieldSpec(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.source) == bool(self.from_):
-            raise ValueError("a field needs either 'source' or 'from'" + (", not both" if self.source else ""))
         given = {key for key, value in self.dump().items() if value is not None}
+        if self.clock:
+            if others := sorted(given - {"clock", "shift", "window", "store", "dtype"}):
+                raise ValueError(f"'{others[0]}' does not go with 'clock'")
+            return self
+        if bool(self.source) == bool(self.from_):
+            hint = ", not both" if self.source else ", or else 'clock'"
+            raise ValueError(f"a field needs either 'source' or 'from'{hint}")
         clashes = [("from", "files"), ("from", "axis"), ("from", "per"), ("from", "grid"), ("from", "units")]
         for first, second in [*clashes, ("per", "axis"), ("grid", "axis"), ("grid", "pad"), ("pad", "tile")]:
             if {first, second} <= given:
@@ -200,7 +213,7 @@ class FieldSpec(Model):
             raise ValueError("'args' are for the function of 'map', which this field does not have")
         if self.grid and self.missing not in ("error", "drop"):
             raise ValueError("with 'grid', missing is error or drop: a particle without a position has no cell")
-        if self.missing == "nan" and self.dtype and "float" not in self.dtype:
+        if self.missing in ("nan", "mask") and self.dtype and "float" not in self.dtype:
             raise ValueError(f"{self.dtype} cannot hold NaN; choose a float dtype or give 'missing' a number")
         if self.normalize and not self.store:
             raise ValueError("'normalize' is applied on load, so it has no effect on a field that is not stored")
@@ -245,12 +258,17 @@ class ConvertSpec(Model):
     where: FunctionRef | None = None
     table: Table | None = None
     sparse: bool = False
-    split: dict[Name, Finite] = Field(default={"train": 1.0})
+    split: dict[Name, Finite | Period] = Field(default={"train": 1.0})
     split_by: Literal["file", "order", "random"] | None = None
     like: str | None = None
     format: Literal["hdf5", "tfrecord"] = "hdf5"
     compression: Literal["none", "zstd", "gzip"] = "none"
     shard_size: Size | None = None
+
+    @property
+    def periods(self) -> dict[str, Period]:
+        """Empty if the splits are shares."""
+        return {name: each for name, each in self.split.items() if isinstance(each, Period)}
 
     @field_validator("key")
     @classmethod
@@ -263,7 +281,11 @@ class ConvertSpec(Model):
 
     @field_validator("split")
     @classmethod
-    def _check_shares(cls, shares: dict[str, float]) -> dict[str, float]:
+    def _check_shares(cls, shares: dict[str, Any]) -> dict[str, Any]:
+        if len(kinds := {isinstance(each, Period) for each in shares.values()}) > 1:
+            raise ValueError("either all splits are shares, or all have 'from' or 'until'")
+        if True in kinds:
+            return shares
         if not shares or min(shares.values()) <= 0:
             raise ValueError("every split needs a share of more than 0")
         if abs(sum(shares.values()) - 1) > 1e-6:
@@ -274,7 +296,9 @@ class ConvertSpec(Model):
     def _check(self) -> Self:
         if self.format == "tfrecord" and self.compression == "zstd":
             raise ValueError("TFRecords cannot be compressed with zstd; use gzip, or format: hdf5")
-        if len(self.split) > 1 and all(entry.split for entry in self.files):
+        if self.periods and self.split_by:
+            raise ValueError("'split_by' deals out shares, and these splits go by 'from' and 'until'")
+        if (len(self.split) > 1 or self.periods) and all(entry.split for entry in self.files):
             raise ValueError("'split' has nothing to share out: every entry of 'files' names its own split")
         if self.overlap and (not self.join or self.times == "ignore"):
             raise ValueError("'overlap' has no effect " + ("with 'times: ignore'" if self.join else "without 'join'"))

@@ -82,6 +82,11 @@ def stack(blocks: Sequence[Block]) -> Block:
     return Block(data, merge_flags([block.flags for block in blocks]), lengths)
 
 
+def stand_in(spec: FieldSpec) -> float:
+    """What is stored for a missing value."""
+    return math.nan if isinstance(spec.missing, str) else spec.missing
+
+
 def settle(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
     """Fills in missing values if the field says with what. Otherwise it also returns where they are."""
     mask = np.ma.getmaskarray(array) if type(array) is not np.ndarray else None
@@ -96,7 +101,7 @@ def settle(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndar
         return data, None
     if spec.missing in ("error", "drop"):
         return np.where(mask, dtype.type(np.nan), data) if dtype.kind == "f" else data, mask
-    return np.where(mask, dtype.type(spec.missing), data), None
+    return np.where(mask, dtype.type(stand_in(spec)), data), None
 
 
 def rows_with(mask: np.ndarray | None, counts: np.ndarray) -> np.ndarray | None:

@@ -77,5 +77,8 @@ def _arranged(
         identity = digest(identity, list(found["linked"].values()), *filter(None, [found["adjustments"]]))
         files.append(Surveyed(given, identity, found["rows"], found["notes"], found["adjustments"], number))
     times = [Times.load(record) if (record := surveys[each.number]["times"]) else None for each in files]
+    if recipe.by_period or any(each.clock for each in recipe.fields.values()):
+        others = [Times.load(record) if (record := surveys[each.number]["coordinate"]) else None for each in files]
+        files = [replace(each, times=own or other) for each, own, other in zip(files, times, others, strict=True)]
     reaches = any(each.shift or (each.window or 1) > 1 for each in recipe.fields.values())
     return files, arrange(spec, files, times, reaches)

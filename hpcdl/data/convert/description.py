@@ -109,7 +109,11 @@ class Description:
         times = [each for each in self.chosen if each.role == "time" and len(each.axes) < 2 and each.values.size]
 
         def rank(each: Coordinate) -> tuple[bool, ...]:
-            is_start = "ref" in each.name.lower()  # of a forecast
+            valid = [other for other in times if other.name == "valid_time" and other.axes == each.axes]
+            # When a forecast was started, which GRIB calls `time`.
+            is_start = "ref" in each.name.lower() or any(
+                other.units == each.units and not np.array_equal(other.values, each.values) for other in valid
+            )
             return each.axes == (self.axis,), is_date(each.units), not is_start, each.is_dimension
 
         return max(times, key=rank, default=None)

@@ -22,7 +22,7 @@ from hpcdl.data.convert.samples import probe
 from hpcdl.data.convert.scratch import copies_for, in_rounds, plan_copies, write_slab
 from hpcdl.data.convert.shard import Design, take_census, write_shard
 from hpcdl.data.convert.survey import Form, Survey, Surveyed, identify, survey
-from hpcdl.data.manifest import read_manifest
+from hpcdl.data.manifest import StoredSeries, read_manifest
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import like_folder
 from hpcdl.errors import HpcdlError
@@ -31,7 +31,7 @@ from hpcdl.spec.convert import ConvertSpec
 _ITEMS_PER_TASK = 256
 _SCRATCH_PER_WORKER = 1 << 30
 # Raise this when a survey holds something new, so that none of the old ones is reused.
-_SURVEY_VERSION = 2
+_SURVEY_VERSION = 3
 
 
 class ConversionDriver:
@@ -59,7 +59,8 @@ class ConversionDriver:
         classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
         design = Design(recipe, layout, classes, spec.format, spec.compression)
         shards, reused = self._write(design, pieces, found)
-        metadata = Metadata(found.reference, surveys)
+        series: StoredSeries = {"tiles": layout.tiles, "times": spec.times, "runs": found.timeline.runs(spec.join)}
+        metadata = Metadata(found.reference, surveys, series, like)
         results = publish(self._job.out, design, shards, [each.name for each in files], like, metadata)
         results |= {"reused_shards": reused, **gather_findings(files, surveys, found.timeline, at_gaps)}
         linked = sorted({path for survey in surveys for path in survey["linked"]})
@@ -74,7 +75,7 @@ class ConversionDriver:
             against = digest({key: replace(each, file="").dump(ArrayStore()) for key, each in reference.items()})
             return self._cached(
                 "surveys",
-                [digest(_SURVEY_VERSION, identities[at], against) for at in numbers],
+                [digest(_SURVEY_VERSION, identities[at], against, recipe.by_period) for at in numbers],
                 lambda some: self._for_each("reading headers", survey, some, recipe, reference),
                 [inputs[at] for at in numbers],
             )

@@ -71,6 +71,8 @@ def lay_out(recipe: Recipe, surveys: Sequence[tuple[str, Survey]], probe: Probe)
     for name, spec in recipe.fields.items():
         parents = [layout.fields[other] for other in spec.from_]
         shape, dtype = _common_form(name, spec, surveys) if spec.source else ((), TEXT)
+        if spec.clock:
+            shape, dtype = (2 * len(spec.clock),), np.dtype(np.float32)
         with blame(f"field '{name}'"):
             if parents and not spec.map:
                 shape, dtype = _stacked_form(spec, parents)
@@ -174,6 +176,8 @@ def _finish(spec: FieldSpec, each: FieldLayout, shape: tuple[int, ...], dtype: n
         channel_axis = spec.channel_axis % len(shape) - len(shape)
     if dtype == TEXT and (spec.normalize or spec.missing == "nan" or isinstance(spec.missing, float)):
         raise HpcdlError("it is text, which becomes class numbers: it takes no 'normalize', and 'missing' no float")
+    if dtype == TEXT and spec.missing == "mask":
+        raise HpcdlError("it is text, which cannot be masked; 'missing: -1' gives empty text that class number")
     if dtype != TEXT:
         dtype = np.dtype(spec.dtype or ("float32" if spec.grid and not spec.map else dtype))
     sizes = {"shape": shape, "counts": counts, "tiled": each.tiled or bool(counts)}

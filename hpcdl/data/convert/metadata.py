@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,11 @@ from hpcdl.data.convert.description import LIKE, ArrayStore, Description, load_c
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.survey import Survey
+from hpcdl.data.convert.timeline import regular_step
 from hpcdl.data.convert.times import Times
+from hpcdl.data.convert.units import conversion
 from hpcdl.data.coordinates import COORDINATES, read_arrays
-from hpcdl.data.manifest import Manifest, StoredCoordinate, describe_file
+from hpcdl.data.manifest import Manifest, StoredCoordinate, StoredSeries, StoredTime, describe_file
 from hpcdl.data.readers.base import Coordinate
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import replacing
@@ -31,6 +34,8 @@ class Metadata:
     reference: Mapping[str, Description]
     surveys: Sequence[Survey]
     """In the order of the manifest's files."""
+    series: StoredSeries
+    like: Manifest | None
 
     def write(self, out: Path, manifest: Manifest, recipe: Recipe, layout: Layout) -> None:
         """Adds to the manifest, and writes the arrays that it then refers to."""
@@ -56,13 +61,13 @@ class Metadata:
                 stored["own_coordinates"] = own
             if axes.tiles and (coordinates or own):
                 stored["tiles"] = axes.tiles
-        if time := self._times(arrays):
-            manifest["time"] = {
-                "name": time.name,
-                "units": time.units,
-                "calendar": time.calendar,
-                "tiles": layout.tiles,
-            }
+        for name in self._static(recipe) & manifest["fields"].keys():
+            manifest["fields"][name]["static"] = True
+        manifest["series"] = self.series
+        if time := self.time:
+            manifest["time"] = time
+            arrays["time"] = np.concatenate(self._times[1])
+            arrays["time_starts"] = np.cumsum([0, *map(len, self._times[1])])
         if arrays:
             with replacing(out / COORDINATES) as temporary, open(temporary, "wb") as file:
                 np.savez(file, **arrays)  # type: ignore[arg-type]
@@ -71,7 +76,7 @@ class Metadata:
     def _axes(self, name: str, recipe: Recipe, layout: Layout) -> "_FieldAxes | None":
         """None where a `map` or a grid has made something else of the source."""
         spec = recipe.fields[name]
-        if spec.map or spec.grid:
+        if spec.map or spec.grid or spec.clock:
             return None
         if spec.from_:
             parents = [self._axes(other, recipe, layout) for other in spec.from_]
@@ -97,19 +102,62 @@ class Metadata:
             axes = replace(axes, dims=["window", *axes.dims], places=places, tiles=axes.tiles and [1, *axes.tiles])
         return axes
 
-    def _times(self, arrays: dict[str, np.ndarray]) -> Times | None:
-        """Keeps the time of every row of every file, in the units of the first. Returns that one."""
+    def _static(self, recipe: Recipe) -> set[str]:
+        """Fields without an axis of samples, unless none has one: then the files themselves are the rows."""
+        forms = [(name, form) for survey in self.surveys for name, form in survey["forms"].items()]
+        along_rows = {name for name, form in forms if not form["per_file"]}
+        static: set[str] = set()
+        for name, spec in recipe.fields.items():
+            is_per_file = spec.source and along_rows and name not in along_rows
+            if (is_per_file or (spec.from_ and static.issuperset(spec.from_))) and not (spec.shift or spec.window):
+                static.add(name)
+        return static
+
+    @cached_property
+    def time(self) -> StoredTime | None:
+        first, times = self._times
+        if not first:
+            return None
+        time: StoredTime = {**first.stored(), "tiles": self.series["tiles"]}
+        runs = [[times[file][start : start + count] for file, start, count in run] for run in self.series["runs"]]
+        steps = np.concatenate([np.diff(np.concatenate(run)) for run in runs] or [np.empty(0)])
+        if step := regular_step(steps):
+            usual = steps[np.abs(steps - step) < step / 4]
+            time["uneven"] = bool(np.ptp(usual) > max(4 * first.rounding, step / 1000))
+            time["step"] = step if time["uneven"] or not np.ptp(usual) else float(usual.mean())
+        earlier, uneven = self.step_of_like, bool(self.like and self.like.get("time", time).get("uneven"))
+        # A few rows cannot tell months from 31 days, and a single row has no step at all.
+        if earlier and (not steps.size or (step and uneven and abs(step - earlier) < earlier / 8)):
+            time["step"], time["uneven"] = earlier, uneven
+        return time
+
+    @cached_property
+    def step_of_like(self) -> float | None:
+        """In the units of these files."""
+        first, earlier = self._times[0], self.like.get("time") if self.like else None
+        if not (first and earlier and "step" in earlier):
+            return None
+        if "seconds" in earlier and "seconds" in (own := first.stored()):
+            return earlier["step"] * earlier["seconds"][0] / own["seconds"][0]
+        try:
+            change = conversion(earlier["units"], first.units, earlier["calendar"], first.calendar)
+        except HpcdlError:
+            return None
+        return earlier["step"] * change.factor / change.divisor
+
+    @cached_property
+    def _times(self) -> tuple[Times | None, list[np.ndarray]]:
+        """The first file's time, and in its units that of every row of every file."""
         times = [Times.load(each["times"]) if each["times"] else None for each in self.surveys]
         if not (first := next(filter(None, times), None)):
-            return None
+            return None, []
         parts = []
         for each in times:
             try:
                 parts.append(each.like(first).values if each else np.empty(0))
             except HpcdlError:
                 parts.append(np.empty(0))
-        arrays["time"], arrays["time_starts"] = np.concatenate(parts), np.cumsum([0, *map(len, parts)])
-        return first
+        return first, parts
 
 
 def _own_points(survey: Survey, key: str) -> list[Coordinate]:

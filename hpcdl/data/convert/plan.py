@@ -6,11 +6,15 @@ piece, so they come out the same however the pieces were gathered.
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from hpcdl.data.convert.layout import Layout
+from hpcdl.data.convert.periods import rows_in_periods
 from hpcdl.data.convert.recipe import digest
 from hpcdl.data.convert.splits import Lottery, bounds, deal, in_order
 from hpcdl.data.convert.survey import Surveyed
@@ -50,7 +54,36 @@ class Piece:
 
 def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> tuple[dict[str, list[Piece]], int]:
     """The pieces of each split, and how many samples are left out because they would span a gap in time."""
-    shares, tiles = in_order(spec.split), layout.tiles
+    cutter = _Cutter(inputs, layout, spec.shard_size)
+    pieces = (_by_period if spec.periods else _by_share)(spec, cutter)
+    return pieces, cutter.at_gaps
+
+
+def _by_period(spec: ConvertSpec, cutter: "_Cutter") -> dict[str, list[Piece]]:
+    inputs, tiles, names = cutter.inputs, cutter.layout.tiles, list(spec.periods)
+    numbers = rows_in_periods(spec.periods, inputs)
+    fixed = [each.input.split for each in inputs]
+    pieces: dict[str, list[Piece]] = {name: [] for name in in_order(dict.fromkeys([*filter(None, fixed), *names]))}
+    rows = Counter[str]()
+    for split, series in _series(spec, fixed):
+        if split:
+            rows[split] += (count := sum(inputs[at].rows for at in series))
+            pieces[split] += cutter.cut(series, range(count * tiles))
+            continue
+        periods = np.concatenate([numbers.get(at, np.empty(0, int)) for at in series])
+        edges = np.flatnonzero(np.diff(periods, prepend=-2, append=-2)).tolist()
+        for start, stop in itertools.pairwise(edges):
+            if periods[start] >= 0:
+                rows[name := names[periods[start]]] += stop - start
+                pieces[name] += cutter.cut(series, range(start * tiles, stop * tiles))
+    for name in (name for name, found in pieces.items() if not found):
+        raise _empty(spec, cutter, name, f"it has {rows[name]:,} rows")
+    return pieces
+
+
+def _by_share(spec: ConvertSpec, cutter: "_Cutter") -> dict[str, list[Piece]]:
+    inputs, layout, tiles = cutter.inputs, cutter.layout, cutter.layout.tiles
+    shares = in_order({name: share for name, share in spec.split.items() if isinstance(share, float)})
     free = [each for each in inputs if not each.input.split]
     method = spec.split_by or ("file" if len(inputs) > 1 and not spec.join else "order")
     method = "file" if len(shares) == 1 else method
@@ -67,9 +100,7 @@ def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> tuple
     rows = sum(each.rows for each in free)
     unit = 1 if rows == 1 else tiles
     total, before = rows * tiles // unit, 0
-    cutter = _Cutter(inputs, layout, spec.shard_size)
-    for (split, _), group in itertools.groupby(range(len(inputs)), lambda at: (fixed[at], spec.join or at)):
-        series = list(group)
+    for split, series in _series(spec, fixed):
         size = sum(inputs[at].rows for at in series) * tiles
         if split:
             pieces[split] += cutter.cut(series, range(size))
@@ -82,15 +113,25 @@ def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> tuple
                 pieces[name] += cutter.cut(series, range(size), Lottery(shares, name, before, total, unit))
         before += size // unit
     for name in (name for name, found in pieces.items() if not found):
-        low, high = layout.reach
         reason = f"{len(free)} files are split by file" if method == "file" else f"{rows:,} rows are split by {method}"
         reason = (
             reason if name in shares and len(shares) > 1 else f"its files have {sum(e.rows for e in inputs):,} rows"
         )
-        span = f", and a sample spans {high - low + 1} rows{'' if spec.join else ' of one file'}" if high > low else ""
-        gaps = f", and {cutter.at_gaps:,} would span a gap in time ('times: ignore' allows that)" * bool(cutter.at_gaps)
-        raise HpcdlError(f"split '{name}' would be empty: {reason}{span}{gaps}")
-    return pieces, cutter.at_gaps
+        raise _empty(spec, cutter, name, reason)
+    return pieces
+
+
+def _series(spec: ConvertSpec, splits: Sequence[str | None]) -> Iterator[tuple[str | None, list[int]]]:
+    """The places of the inputs whose rows follow each other, with the split that they have as a whole, if any."""
+    for (split, _), group in itertools.groupby(range(len(splits)), lambda at: (splits[at], spec.join or at)):
+        yield split, list(group)
+
+
+def _empty(spec: ConvertSpec, cutter: "_Cutter", name: str, reason: str) -> HpcdlError:
+    low, high = cutter.layout.reach
+    span = f", and a sample spans {high - low + 1} rows{'' if spec.join else ' of one file'}" if high > low else ""
+    gaps = f", and {cutter.at_gaps:,} would span a gap in time ('times: ignore' allows that)" * bool(cutter.at_gaps)
+    return HpcdlError(f"split '{name}' would be empty: {reason}{span}{gaps}")
 
 
 @dataclass

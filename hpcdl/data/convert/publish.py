@@ -125,6 +125,10 @@ def _describe_field(name: str, design: Design, training: list[dict[str, Any]], l
     field: StoredField = {"shape": list(shape), "dtype": dtype.name, "encoding": None}
     if layout.pad_axis is not None:
         field["pad_axis"] = layout.pad_axis
+    if spec.missing == "mask":
+        field["masked"] = True
+    if spec.clock:
+        field["clock"] = spec.clock
     if like and name in like["fields"]:
         field["encoding"] = like["fields"][name]["encoding"]
     elif name in design.classes:

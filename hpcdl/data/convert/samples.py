@@ -51,8 +51,7 @@ class Sampler(AbstractContextManager["Sampler"]):
             if each.input.name not in self._open:
                 copies = {key: copy for (number, key), copy in self._copies.items() if number == each.number}
                 self._open[each.input.name] = OpenInput(each.input, self._recipe, each.notes, each.adjustments, copies)
-        used = [(self._open[each.input.name], range(each.skipped, each.skipped + each.rows)) for each in inputs]
-        return Series(self._recipe, self._layout, used)
+        return Series(self._recipe, self._layout, [(self._open[each.input.name], each) for each in inputs])
 
     def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[Kept]:
         """Of the named fields. Others are computed only if they may decide which samples are kept."""
@@ -122,7 +121,7 @@ class Sampler(AbstractContextManager["Sampler"]):
         if kind == "missing":
             return (
                 "a value is missing (NaN, infinite, empty, a fill value, out of the valid range, or never written); "
-                "set 'missing' to drop, nan or a number"
+                "set 'missing' to drop, nan or a number, or to mask to keep it out of statistics and losses"
             )
         dtype = self._layout.fields[name].dtype
         problem = "is too large for" if dtype.kind == "f" else "is not a whole number in the range of"

@@ -8,23 +8,25 @@ from dataclasses import replace
 import numpy as np
 
 from hpcdl.data import functions
+from hpcdl.data.clock import clock_values
 from hpcdl.data.convert import blocks
 from hpcdl.data.convert.blocks import Block, Box
 from hpcdl.data.convert.columns import Column, OpenInput
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
+from hpcdl.data.convert.survey import Surveyed
 from hpcdl.data.readers.base import TEXT, Ragged, Region, Unsupported, plain_dtype
 from hpcdl.errors import HpcdlError
 
 
 class Series:
-    def __init__(self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, range]]) -> None:
-        """`inputs` come with those of their rows that are used."""
+    def __init__(self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, Surveyed]]) -> None:
         self._recipe, self._layout = recipe, layout
         self._inputs = [opened for opened, _ in inputs]
-        self._starts = [0, *itertools.accumulate(len(rows) for _, rows in inputs)]
-        self._shifts = [rows.start - start for (_, rows), start in zip(inputs, self._starts, strict=False)]
+        self._times = [each.times for _, each in inputs]
+        self._starts = [0, *itertools.accumulate(each.rows for _, each in inputs)]
+        self._shifts = [each.skipped - start for (_, each), start in zip(inputs, self._starts, strict=False)]
         self._recent: dict[str, tuple[object, Block]] = {}
         self._per_file: dict[str, tuple[object, Block]] = {}
 
@@ -45,6 +47,8 @@ class Series:
             block = blocks.join_rows(
                 [self._from_input(name, number, part, box) for number, part in self._parts(wanted)]
             )
+        elif spec.clock:
+            block = self._cast(name, Block(self._clock(spec.clock, wanted)[:, np.newaxis]), wanted)
         elif spec.map:
             block = self._finish(name, self._mapped(name, self.arguments(name, wanted, box), wanted), wanted)
         else:
@@ -87,6 +91,14 @@ class Series:
             if part := range(max(start, rows.start), min(stop, rows.stop)):
                 yield number, part
 
+    def _clock(self, cycles: list[str], rows: range) -> np.ndarray:
+        values = []
+        for number, part in self._parts(rows):
+            times = self._times[number]
+            assert times
+            values.append(clock_values(cycles, times.values[np.array(part) + self._shifts[number]], times.stored()))
+        return np.concatenate(values)
+
     def _from_input(self, name: str, number: int, rows: range, box: Box) -> Block:
         spec, columns = self._recipe.fields[name], self._inputs[number].columns(name)
 
@@ -111,7 +123,7 @@ class Series:
         if -1 in shape:
             return Block(blocks.as_objects(Ragged(np.empty((0, *shape[1:]), layout.dtype), np.zeros(1, int))))
         size = (1, np.prod([len(along) for along in box], dtype=int) if spec.tile else 1)
-        value = "" if layout.dtype == TEXT else 0 if spec.missing == "drop" else float(spec.missing)
+        value = "" if layout.dtype == TEXT else 0 if spec.missing == "drop" else float(blocks.stand_in(spec))
         stacked = spec.stacked and not spec.map
         lengths = np.full((*size, *[1] * (len(shape) - stacked), *shape[-1:] * stacked), spec.pad)
         block = Block(np.full((*size, *shape), value), {}, lengths if spec.pad else None)

@@ -132,6 +132,7 @@ class _Writer:
                 tally.cut.update(kept.cut)
                 if self.sparse:
                     self.tables.setdefault("origins", []).append(kept.origins)
+                self._keep_lengths(kept)
                 for name, moments in tally.moments.items():
                     self._measure(name, kept, moments, piece)
                 yield {name: self._numbered(name, array) for name, array in kept.arrays.items()}
@@ -140,13 +141,19 @@ class _Writer:
         layout = self._design.layout.fields[name]
         return Moments.empty(1 if layout.channel_axis is None else layout.shape[layout.channel_axis])
 
+    def _keep_lengths(self, kept: Kept) -> None:
+        """Of the padded fields whose padding the loader must tell from data."""
+        for name, spec in self._design.recipe.fields.items():
+            layout = self._design.layout.fields[name]
+            if layout.pad_axis is not None and spec.store and (spec.normalize or spec.missing == "mask"):
+                longest = layout.shape[layout.pad_axis]
+                lengths = np.minimum(kept.lengths[name], longest).astype(np.min_scalar_type(longest))
+                self.tables.setdefault(f"lengths/{name}", []).append(lengths)
+
     def _measure(self, name: str, kept: Kept, moments: Moments, piece: Piece) -> None:
         layout, array, padding = self._design.layout.fields[name], kept.arrays[name], None
         if layout.pad_axis is not None:
             padding = is_padding(kept.lengths[name], array.shape, 1 + layout.pad_axis)
-            longest = layout.shape[layout.pad_axis]
-            lengths = np.minimum(kept.lengths[name], longest).astype(np.min_scalar_type(longest))
-            self.tables.setdefault(f"lengths/{name}", []).append(lengths)
         log = "log1p" in self._normalized[name].normalize
         if log and array.dtype.kind in "if" and (lowest := np.fmin.reduce(array, axis=None)) <= -1:
             sample = kept.origins[(array.reshape(len(array), -1) <= -1).any(axis=1).argmax()]

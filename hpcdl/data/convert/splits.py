@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from hpcdl.data.order import Permutation
 
+T = TypeVar("T")
+
 _DRAW = 1 << 12
 
 
-def in_order(names: Mapping[str, float]) -> dict[str, float]:
+def in_order(names: Mapping[str, T]) -> dict[str, T]:
     """Training first and testing last, however the keys were written."""
     rank = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 3}
     return dict(sorted(names.items(), key=lambda item: (rank.get(item[0], 2), item[0])))

@@ -16,7 +16,14 @@ from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.recipe import Recipe, digest
-from hpcdl.data.convert.times import CompanionTime, compare_companions, time_of_rows
+from hpcdl.data.convert.times import (
+    CompanionTime,
+    Times,
+    check_clock,
+    compare_companions,
+    coordinate_of_rows,
+    time_of_rows,
+)
 from hpcdl.data.convert.views import Adjustment
 from hpcdl.data.readers import blame
 from hpcdl.data.readers.base import TEXT
@@ -33,6 +40,8 @@ class Form(TypedDict):
     dtype: str
     one_mesh: NotRequired[bool]
     """Set where a list of sources gives the coordinates of one mesh, and so adds no axis."""
+    per_file: NotRequired[bool]
+    """Set where no source has an axis of samples."""
     absent: NotRequired[bool]
     """Set where the file has no rows of a source and so leaves it out. Its shape and type are then a guess."""
 
@@ -64,6 +73,8 @@ class Survey(TypedDict):
     arrays: dict[str, str]
     """What `reference` and `points` refer to."""
     times: dict[str, Any] | None
+    coordinate: dict[str, Any] | None
+    """What the splits go by, if they need it and there are no `times`."""
     companions: dict[str, CompanionTime]
     chunked: dict[str, ChunkedSource]
     absent: list[str]
@@ -83,6 +94,8 @@ class Surveyed:
     """The rows of the input before those that are used here."""
     breaks: tuple[int, ...] = ()
     """The rows that follow a gap in time."""
+    times: Times | None = None
+    """Of all rows of the file, if a clock or the splits need them."""
 
 
 def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str) -> list[str]:
@@ -134,6 +147,7 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
                 if spec.grid:
                     found = Particles(opened, name, spec, spec.grid)
                     forms[name] = {"shape": [*found.shape], "dtype": "float64", "one_mesh": not found.stacked}
+                    forms[name]["per_file"] = True
                     continue
             except Lacking as error:
                 if name not in recipe.optional:
@@ -156,6 +170,11 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
     described = {key: each for key, (_, each) in aligner.described.items()}
     arrays = ArrayStore()
     times = time_of_rows(aligner.described.values(), count := next(iter(rows), 1))
+    for name in (name for name, spec in recipe.fields.items() if spec.clock and count):
+        if name in recipe.optional and not described:
+            break
+        check_clock(name, given.name, times)
+    coordinate = coordinate_of_rows(described.values()) if recipe.by_period and not times else None
     return {
         "rows": count,
         "forms": forms,
@@ -168,6 +187,7 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
         "points": {key: described[key].dump(arrays)["chosen"] for key in sorted(aligner.elsewhere)},
         "arrays": arrays.dump(),
         "times": times.dump() if times else None,
+        "coordinate": coordinate.dump() if coordinate else None,
         "companions": compare_companions(list(aligner.described.values())),
         "chunked": chunked,
         "absent": sorted(opened.absent),
@@ -217,5 +237,6 @@ def _form(spec: FieldSpec, columns: list[Column]) -> Form:
     return {
         "shape": [*shapes[0], *[len(columns)] * spec.stacked],
         "dtype": np.result_type(*dtypes).str,
+        "per_file": all(column.axis is None for column in columns),
         "absent": all(column.variable.is_absent for column in columns),
     }

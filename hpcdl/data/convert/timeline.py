@@ -37,6 +37,18 @@ class Timeline:
     gaps: list[str] = field(default_factory=list)
     repeated_rows: int = 0
 
+    def runs(self, join: bool) -> list[list[list[int]]]:
+        """Each unbroken run of rows, as its parts: the number of a file, a first row and a count."""
+        runs: list[list[list[int]]] = []
+        filled = [each for each in self.inputs if each.rows]
+        for before, each in zip([None, *filled], filled, strict=False):
+            goes_on = join and before and before.input.split == each.input.split and 0 not in each.breaks
+            for start, stop in itertools.pairwise(sorted({0, *each.breaks, each.rows})):
+                if start or not goes_on:
+                    runs.append([])
+                runs[-1].append([each.number, each.skipped + start, stop - start])
+        return runs
+
 
 def arrange(spec: ConvertSpec, inputs: Sequence[Surveyed], times: Sequence[Times | None], reaches: bool) -> Timeline:
     """`reaches` is whether a sample takes more than one row."""
@@ -141,7 +153,7 @@ def _covered(times: np.ndarray, others: np.ndarray, slack: float) -> np.ndarray:
     """Which times are among the others, or between two of them that have no gap in between."""
     after = np.searchsorted(others, times - slack)
     ends, steps = np.concatenate([[-np.inf], others, [np.inf]]), np.diff(others)
-    longest = (1 + _UNEVENNESS) * (_regular_step(steps) or steps.max()) if len(steps) else 0
+    longest = (1 + _UNEVENNESS) * (regular_step(steps) or steps.max()) if len(steps) else 0
     return (ends[after + 1] <= times + slack) | (ends[after + 1] - ends[after] <= longest)
 
 
@@ -161,7 +173,7 @@ def _breaks(runs: list[_Run], unit: Times, timeline: Timeline) -> np.ndarray:
     if 2 * (steps < 0).sum() > len(steps):
         timeline.warnings.append(f"{unit.name} runs backwards in {name}, so a shift looks into the past")
         steps = -steps
-    if not (step := _regular_step(steps)):
+    if not (step := regular_step(steps)):
         timeline.warnings.append(
             f"the steps of {unit.name} are uneven in {name}{' and the files joined to it' * (len(runs) > 1)}, "
             "so windows and shifts span different lengths of time"
@@ -175,7 +187,7 @@ def _breaks(runs: list[_Run], unit: Times, timeline: Timeline) -> np.ndarray:
     return breaks
 
 
-def _regular_step(steps: np.ndarray) -> float | None:
+def regular_step(steps: np.ndarray) -> float | None:
     """The shortest step that is common, if most steps are like it or all are multiples of it."""
     forward = np.sort(steps[steps > 0])
     counts = np.searchsorted(forward, forward * (1 + _UNEVENNESS), "right") - np.arange(len(forward))

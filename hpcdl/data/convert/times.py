@@ -1,6 +1,7 @@
 """The times of an input's rows, and whether its companions have the same."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
@@ -10,6 +11,7 @@ from hpcdl.data.convert.alignment import Subject
 from hpcdl.data.convert.description import Description, decode, encode
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.units import IncompatibleUnits, UnknownUnits, calendar_name, conversion, format_time, is_date
+from hpcdl.data.manifest import StoredTime
 from hpcdl.data.readers.base import Coordinate
 from hpcdl.errors import HpcdlError
 
@@ -40,6 +42,15 @@ class Times:
 
     def format(self, value: float) -> str:
         return format_time(value, self.units, self.calendar)
+
+    def stored(self) -> StoredTime:
+        """As the manifest describes it, apart from what depends on the other files and the fields."""
+        time: StoredTime = {"name": self.name, "units": self.units, "calendar": self.calendar, "tiles": 1}
+        if is_date(self.units):
+            with suppress(HpcdlError):
+                change = conversion(self.units, "seconds since 1970-01-01", self.calendar, self.calendar)
+                time["seconds"] = [change.factor / change.divisor, change.offset / change.divisor]
+        return time
 
     def dump(self) -> dict[str, Any]:
         return {**vars(self), "values": encode(self.values)}
@@ -80,6 +91,28 @@ def time_of_rows(described: Iterable[tuple[Subject, Description]], rows: int) ->
             is_series = time.is_dimension or len(np.unique(time.values)) == rows
             return Times.of(time) if is_series else None
     return Times.of(replace(timed[0][0], values=timed[0][0].values.ravel()[:1])) if timed and rows == 1 else None
+
+
+def coordinate_of_rows(described: Iterable[Description]) -> Times | None:
+    """What a split can go by where the rows are no series: times that repeat, or their dimension's coordinate."""
+    along = [(each, each.time) for each in described if each.axis is not None]
+    found = [time for each, time in along if time and time.axes == (each.axis,)]
+    found += [one for each, _ in along for one in each.chosen if one.axes == (each.axis,) and one.is_dimension]
+    return next((Times.of(each) for each in found if each.values.dtype.kind in "iuf"), None)
+
+
+def check_clock(name: str, file: str, times: Times | None) -> None:
+    if not times:
+        problem = "its samples have no time"
+    elif not np.isfinite(times.values).all():
+        problem = f"{times.name} has missing values"
+    elif not is_date(times.units):
+        problem = f"{times.name} is a plain number, not in units like 'hours since 2000-01-01'"
+    elif "seconds" not in times.stored():
+        problem = f"'{times.units}' gives no exact dates in the {times.calendar} calendar"
+    else:
+        return
+    raise HpcdlError(f"{file}: field '{name}': a clock needs the date of each sample, but {problem}")
 
 
 def compare_companions(described: Sequence[tuple[Subject, Description]]) -> dict[str, CompanionTime]:

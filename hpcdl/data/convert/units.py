@@ -121,11 +121,24 @@ def _seconds_in(step: str, calendar: str) -> float:
     return _MONTHS[step] * 30 * 86400.0
 
 
+def date_as_number(date: Any, units: str, calendar: str) -> float:
+    """A date of cftime in these units."""
+    step, epoch = _split(units, calendar)
+    if step in _MONTHS and calendar != "360_day":
+        days = date.day - epoch.day + (_second_of_day(date) - _second_of_day(epoch)) / 86400
+        return float(12 * (date.year - epoch.year) + date.month - epoch.month + days / 31) / _MONTHS[step]
+    seconds = 86400 * (date.toordinal() - epoch.toordinal()) + _second_of_day(date) - _second_of_day(epoch)
+    return float(seconds / _seconds_in(step, calendar))
+
+
 def format_time(value: float, units: str, calendar: str) -> str:
     """For a message: a date if it is one, or else the number with its units."""
     try:
         if is_date(units):
             step, epoch = _split(units, calendar_name(calendar))
+            if step in _MONTHS and not (value * _MONTHS[step]) % 1:
+                year, month = divmod(12 * epoch.year + epoch.month - 1 + int(value * _MONTHS[step]), 12)
+                epoch, step, value = epoch.replace(year=year, month=month + 1), "s", 0
             seconds = round(value * _seconds_in(step, calendar_name(calendar)), 3)
             return str(epoch + datetime.timedelta(seconds=seconds)).removesuffix(":00").removesuffix(" 00:00")
     except (HpcdlError, ValueError, OverflowError):

@@ -37,6 +37,8 @@ _FORMATS: dict[str, Callable[[Path, bytes], bool]] = {
     "numpy_files.open_zip": lambda _, head: head.startswith(b"PK\x03\x04"),
     "gadget.Gadget": _is_gadget,
     "hdf5.Hdf5": _is_hdf5,
+    # A bulletin's heading may come before the first message.
+    "grib.Grib": lambda _, head: bool(re.search(rb"(?s)GRIB...[\x01\x02]", head[:256])),
     "text.Text": _is_text,
 }
 _NOT_DATA = {
@@ -46,6 +48,7 @@ _NOT_DATA = {
     rb"(?s).{257}ustar[\0 ]": "it is a tar archive, and must be unpacked first",
 }
 _BINARY_SUFFIXES = {".nc": "NetCDF", ".nc4": "NetCDF", ".h5": "HDF5", ".hdf5": "HDF5", ".root": "ROOT", ".npy": "NumPy"}
+_BINARY_SUFFIXES |= dict.fromkeys([".grib", ".grib2", ".grb", ".grb2"], "GRIB")
 
 
 def misnamed(path: Path) -> str:
@@ -92,7 +95,7 @@ def _format_of(path: Path, options: Options) -> str:
     if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
         raise HpcdlError("it is compressed as a whole; unpack it first, or give a 'reader' function")
     raise HpcdlError(
-        "it is not HDF5, NetCDF, ROOT, NumPy, Zarr, Gadget or delimited text; "
+        "it is not HDF5, NetCDF, GRIB, ROOT, NumPy, Zarr, Gadget or delimited text; "
         "if it is not damaged, give a 'reader' function for it"
     )
 
