@@ -6,7 +6,7 @@ import pytest
 
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.local import LocalProvider
-from hpcdl.job.here import crew_here
+from hpcdl.job.here import launcher_here
 from hpcdl.job.staging import remove_leftovers
 from hpcdl.spec.site import Site
 
@@ -51,9 +51,9 @@ def test_the_later_of_a_mapping_and_its_key_wins(project):
 
 def test_a_launcher_that_cannot_clear_the_nodes_costs_no_result(tmp_path, caplog):
     site = Site(scheduler="slurm", launcher=str(tmp_path / "srun"))
-    with crew_here(site, Allocation("1", ("n1", "n2"), None), tmp_path) as crew:
-        crew.leftovers.append(str(tmp_path / "copy"))
-        remove_leftovers(crew)
+    with launcher_here(site, Allocation("1", ("n1", "n2"), None), tmp_path) as launcher:
+        launcher.leftovers.append(str(tmp_path / "copy"))
+        remove_leftovers(launcher)
     assert "srun, is not in this job" in caplog.text
 
 
