@@ -1,11 +1,14 @@
 """`hpcdl logs`."""
 
+import codecs
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
@@ -14,6 +17,9 @@ from hpcdl.errors import HpcdlError, suggest
 
 if TYPE_CHECKING:
     from hpcdl.store.run_dir import AttemptDir
+    from hpcdl.store.secrets import Secrets
+
+_PIECE_BYTES = 1 << 20
 
 
 def logs(
@@ -32,7 +38,7 @@ def logs(
     folder = RunDir(dir)
     if step not in (steps := folder.read_plan().needs):
         raise HpcdlError(f"{dir} has no step '{step}'{suggest(step, steps)}")
-    printer = _Printer(rank, Secrets.load(folder.secrets).hide)
+    printer = _Printer(rank, Secrets.load(folder.secrets))
     while True:
         view = view_run(folder)
         attempts = [folder.step(step).attempt(one) for one in view.steps[step].attempts]
@@ -67,28 +73,47 @@ def _files(attempts: "list[AttemptDir]", item: int | None) -> list[tuple[Path, s
 
 
 class _Printer:
-    def __init__(self, rank: int | None, hide: Callable[[str], str]) -> None:
-        self.rank, self.hide = rank, hide
+    def __init__(self, rank: int | None, secrets: "Secrets") -> None:
+        self.rank, self.secrets = rank, secrets
         self.offsets: dict[Path, int] = {}
         self.heading = ""
         self.has_printed = False
 
     def print_new(self, path: Path, heading: str, to_the_end: bool) -> None:
+        """Unless `to_the_end`, a last line that is still being written is left for the next call."""
         if not path.exists():
             return
         with path.open("rb") as file:
             file.seek(self.offsets.get(path, 0))
-            while (line := file.readline()) and (to_the_end or line.endswith(b"\n")):
+            while first := file.readline(_PIECE_BYTES):
+                if not (to_the_end or first.endswith(b"\n") or _line_ends(file)):
+                    return
+                self._print(codecs.iterdecode(chain([first], _rest_of_line(file, first)), "utf-8", "replace"), heading)
                 self.offsets[path] = file.tell()
-                self._print(line.decode(errors="replace").removesuffix("\n"), heading)
 
-    def _print(self, line: str, heading: str) -> None:
+    def _print(self, pieces: Iterator[str], heading: str) -> None:
+        first = next(pieces)
         if self.rank is not None:
-            label = re.match(r"\[(\d+)\] ", line)
+            label = re.match(r"\[(\d+)\] ", first)
             if (int(label[1]) if label else 0) != self.rank:
+                deque(pieces, maxlen=0)
                 return
-            line = line[label.end() :] if label else line
+            first = first[label.end() :] if label else first
         if heading and heading != self.heading:
             sys.stdout.write(f"----- {heading} -----\n")
         self.heading, self.has_printed = heading, True
-        sys.stdout.write(self.hide(line) + "\n")
+        for piece in self.secrets.hide_in_pieces(chain([first], pieces)):
+            sys.stdout.write(piece.removesuffix("\n"))
+        sys.stdout.write("\n")
+
+
+def _rest_of_line(file: BinaryIO, piece: bytes) -> Iterator[bytes]:
+    while not piece.endswith(b"\n") and (piece := file.readline(_PIECE_BYTES)):
+        yield piece
+
+
+def _line_ends(file: BinaryIO) -> bool:
+    start = file.tell()
+    ends = any(piece.endswith(b"\n") for piece in _rest_of_line(file, b""))
+    file.seek(start)
+    return ends

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +47,18 @@ class Secrets(Record):
 
     def hide(self, text: str) -> str:
         return self.pattern.sub(HIDDEN, text) if self.pattern else text
+
+    def hide_in_pieces(self, pieces: Iterator[str]) -> Iterator[str]:
+        """For a text that is too long to hold at once. A value may begin in one piece and end in the next."""
+        held = next(pieces, "")
+        for piece in pieces:
+            held += piece
+            cut = max(0, len(held) - max(map(len, (*self.values.values(), *self.former)), default=0))
+            for found in self.pattern.finditer(held) if self.pattern else ():
+                cut = found.end() if found.start() < cut < found.end() else cut
+            yield self.hide(held[:cut])
+            held = held[cut:]
+        yield self.hide(held)
 
 
 def _is_path(value: str) -> bool:

@@ -140,3 +140,24 @@ def test_a_damaged_or_newer_record_is_named(project):
     assert "state.json has format 99, which needs a newer hpcdl" in project.cli("status", code=2)
     state.write_text("{")
     assert "state.json is damaged" in project.run(code=2)
+
+
+def test_a_long_line_is_shown_in_little_memory_and_without_its_secret(project):
+    # The secret and an é lie across the borders of the pieces that are read.
+    project.write(
+        "long.py",
+        "import os, sys\n"
+        "sys.stdout.buffer.write(b'x' * (2**20 - 8) + os.environb[b'KEY'] + b'y' * (2**20 - 6))\n"
+        "sys.stdout.buffer.write('é'.encode() * 50_000_000 + b'\\nlast')",
+    )
+    project.workflow("steps: {a: {run: python long.py, secrets: KEY}}")
+    project.run(env={"KEY": "a-secret-word"})
+    measure = (
+        "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=open('shown', 'w'), check=True);"
+        "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    argv = [sys.executable, "-c", measure, HPCDL, "logs", project.dir, "a"]
+    assert int(subprocess.check_output(argv, cwd=project.folder, timeout=120)) < 100_000
+    expected = f"{'x' * (2**20 - 8)}<hidden>{'y' * (2**20 - 6)}{'é' * 50_000_000}\nlast\n"
+    is_whole = (project.folder / "shown").read_text().endswith(expected)
+    assert is_whole
