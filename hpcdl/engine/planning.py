@@ -177,8 +177,9 @@ def _targets(order: Order, workflow: Workflow, unfinished: list[str]) -> list[st
 
 def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
     run, targets = draft.run, set(draft.run.plan.targets)
+    targets -= {place[1] for place, _ in checked.problems}
     for name, step in checked.steps.items():
-        if name not in targets or any(place[1] == name for place, _ in checked.problems):
+        if name not in targets:
             continue
         resolved = describe(run, name, step, checked.values[name])
         resolved.items = checked.items.get(name)

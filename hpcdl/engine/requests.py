@@ -1,12 +1,11 @@
 """What a step asks of the site."""
 
 import math
-import os
 import sys
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from hpcdl.cluster.binding import visible_gpus
 from hpcdl.cluster.node_request import NodeRequest, node_request, stated_gpus
 from hpcdl.cluster.providers.base import JobRequest, Refused, Staging
 from hpcdl.cluster.providers.here import held_allocation
@@ -92,7 +91,7 @@ def wish_of(run: Run, kind: Kind[Any]) -> Wish:
             site, nodes + resources.spare_nodes, resources.walltime, None if site.is_local else resources.queue
         )
     # A laptop has no burst buffer, but should run the workflow that names one.
-    is_foreign = site.is_local and kind.step.stage not in ("none", *site.storage)
+    is_foreign = site.is_local and kind.step.stage not in ("auto", "none", *site.storage)
     tier = choose_tier(site, "auto" if is_foreign and kind.step.stage in _tiers_elsewhere() else kind.step.stage)
     if kind.data() is None or (tier and run.plan.here and filled_by_scheduler(site.storage[tier])):
         tier = None
@@ -105,7 +104,7 @@ def _gpus_to_use(run: Run, site: Site, resources: Resources) -> int | None:
     gpus = stated_gpus(site)
     if gpus is None and run.on_this_machine:
         granted = run.provider(resources.pool).granted().gpus
-        gpus = len(visible_gpus(os.environ)) if granted is None else granted
+        gpus = run.own_gpus if granted is None else granted
     if run.on_this_machine and (resources.gpus or 0) > (gpus or 0):
         where = "this machine" if site.is_local else "a node of this allocation"
         raise Refused(f"gpus is {resources.gpus} for each node, and {where} has {gpus}")
@@ -137,6 +136,7 @@ def _check_launches(site: Site, kind: Kind[Any], demand: Demand) -> None:
             )
 
 
+@cache
 def _tiers_elsewhere() -> set[str]:
     documents = (read_document(path).data for path in site_files().values())
     return {tier for data in documents if isinstance(data, dict) for tier in data.get("storage") or ()}

@@ -1,9 +1,11 @@
 """A run as the engine sees it: the frozen plan, and the state of each step."""
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from hpcdl.cluster.binding import visible_gpus
 from hpcdl.cluster.providers.base import Provider
 from hpcdl.cluster.providers.here import HereProvider
 from hpcdl.cluster.providers.table import provider_for
@@ -39,6 +41,11 @@ class Run:
         return Workflow(
             parse_document(plan.text, plan.file), Path(plan.file), plan.overrides, plan.environ | self.secrets.values
         )
+
+    @cached_property
+    def own_gpus(self) -> int:
+        """How many this process sees."""
+        return len(visible_gpus(os.environ))
 
     @property
     def on_this_machine(self) -> bool:

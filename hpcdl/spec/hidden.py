@@ -11,8 +11,9 @@ from hpcdl.spec.workflow import Problem, StepSource, Workflow
 
 def hidden_variables(workflow: Workflow) -> set[str]:
     """Those in `secrets` and in a step's `env`, unless the workflow also builds a path or a setting from them."""
-    in_env = {name for place, name in _uses(workflow) if place[:1] + place[2:3] == ("steps", "env")}
-    public = {name for place, name in _uses(workflow) if not _stays_a_variable(place)}
+    uses = list(_uses(workflow))
+    in_env = {name for place, name in uses if place[:1] + place[2:3] == ("steps", "env")}
+    public = {name for place, name in uses if not _stays_a_variable(place)}
     return (in_env | secret_variables(workflow)) - public
 
 
@@ -27,14 +28,16 @@ def check_secrets(workflow: Workflow, targets: list[str]) -> Iterator[Problem]:
                 hint = suggest(name, workflow.environ)
                 yield (*source.place, "secrets"), f"the variable {name} is not set{hint * hint.endswith('?')}"
     secrets = secret_variables(workflow)
-    for place, name in _uses(workflow):
+    for place, name in _uses(workflow) if secrets else ():
         if name in secrets and not _stays_a_variable(place):
             yield place, f"{name} is a secret, so $(env.{name}) can only stand in a step's env, run and setup"
 
 
 def _secrets_of(workflow: Workflow, source: StepSource) -> list[str]:
+    if "secrets" not in source.data:
+        return []
     try:
-        names = as_list(substitute(source.data.get("secrets", []), workflow.lookup))
+        names = as_list(substitute(source.data["secrets"], workflow.lookup))
     except BadReference:
         return []
     return [name for name in names if isinstance(name, str) and name.isidentifier()]

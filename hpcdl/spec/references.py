@@ -55,6 +55,8 @@ def substitute(value: Any, lookup: Lookup, place: Place = ()) -> Any:
 def descend(value: Any, name: str, start: int) -> Any:
     """Follows the parts of the reference `name` from part `start` on, through mappings and lists."""
     parts = name.split(".")
+    if len(parts) == start + 1 and isinstance(value, dict) and parts[-1] in value:  # once for each of many items
+        return value[parts[-1]]
     while start < len(parts):
         part, known = parts[start], ".".join(parts[:start])
         if isinstance(value, list):

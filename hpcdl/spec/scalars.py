@@ -9,6 +9,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(["true", "True", "TRUE"], True),
     **dict.fromkeys(["false", "False", "FALSE"], False),
 }
+_JSON = json.JSONEncoder(ensure_ascii=False)
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,1000}")
 _OTHER_BASE = re.compile(r"0o[0-7]{1,1000}|0x[0-9a-fA-F]{1,1000}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -32,4 +33,4 @@ def parse_scalar(text: str) -> Any:
 
 def as_text(value: Any) -> str:
     """Text stays as it is; anything else is written as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else str(value) if type(value) is int else _JSON.encode(value)

@@ -9,6 +9,7 @@ import shlex
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from hpcdl.spec.references import REFERENCE, BadReference, Lookup
 from hpcdl.spec.scalars import as_text
@@ -36,6 +37,7 @@ _OPENERS = {
 }
 _CLOSERS = {"$((": "))", "((": "))", "$(": ")", "(": ")", "`": "`", "$'": "'", "'": "'", '"': '"'}
 _HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^'\n]*'|"[^"\n]*"|\\.|[^\s;&|<>()'"\\])+)""")
+_PLAIN = re.compile(r"(?:(?!case|esac)[\w ./=,:+>-])+")
 _CASE = re.compile(r"case\s[^\n;]*?\sin\s")
 _COMPARISON = r"\s+-(eq|ne|lt|le|gt|ge)\s+"
 _BEFORE_ARITHMETIC = re.compile(
@@ -76,11 +78,17 @@ class Script:
 
 def compile_script(command: str | Sequence[str]) -> Script:
     """From a shell command or an argument list."""
-    script = Script()
     if isinstance(command, str):
-        script.text = _Rewriter(command, "code", script).rewrite()
-    else:
-        script.text = "exec -- " + " ".join(_quote_argument(argument, script) for argument in command)
+        return _compile_text(command)
+    script = Script()
+    script.text = "exec -- " + " ".join(_quote_argument(argument, script) for argument in command)
+    return script
+
+
+@cache
+def _compile_text(command: str) -> Script:
+    script = Script()
+    script.text = _Rewriter(command, "code", script).rewrite()
     return script
 
 
@@ -95,6 +103,7 @@ class _Rewriter:
 
     def __init__(self, source: str, context: str, script: Script) -> None:
         self.source, self.script, self.at = source, script, 0
+        self._may_evaluate = any(sign in source for sign in ("[", "${", "let"))
         self.stack = [(context, "")]
         self.output: list[str] = []
         self.heredocs: list[tuple[re.Match[str], int]] = []
@@ -112,6 +121,8 @@ class _Rewriter:
 
     def _is_evaluated(self, reference: re.Match[str]) -> bool:
         """Whether bash takes the text here as arithmetic, though it is not in (( ))."""
+        if not self._may_evaluate:
+            return False
         line_start = self.source.rfind("\n", 0, self.at) + 1
         before = REFERENCE.sub("x", self.source[max(line_start, self.at - 500) : self.at])
         after = self.source[reference.end() : reference.end() + 20]
@@ -125,7 +136,9 @@ class _Rewriter:
         self.at += length
 
     def _advance(self, context: str, closer: str) -> None:
-        if reference := REFERENCE.match(self.source, self.at):
+        if plain := _PLAIN.match(self.source, self.at):
+            self._copy(len(plain[0]))
+        elif reference := REFERENCE.match(self.source, self.at):
             self.output.append(_EXPANSIONS[context] % self.script.variable(reference[1]))
             if context == "arithmetic" or self._is_evaluated(reference):
                 self.script.numbers.add(reference[1])

@@ -10,6 +10,8 @@ SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".zsh", ".csh", ".r", ".R", ".jl", ".p
 _PROGRAM_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 _WRITES_TO = {">", ">>", ">|", "&>", "&>>", "-o", "tee"}
 _INTERPRETER = re.compile(r"(ba|z|c|tc)?sh|python[\d.]*|perl|julia|Rscript")
+_QUOTES = re.compile(r"""['"\\]|[^\S \t]""")
+_TOKEN = re.compile(r"[();<>|&]+|[^\s();<>|&]+")
 _OWN_FOLDER = re.compile(r"^\$((OLD)?PWD|\{(OLD)?PWD\})(?=/)")
 
 
@@ -36,6 +38,9 @@ def command_words(command: str | Sequence[str], setup: str = "") -> list[str]:
 def _split(command: str) -> Iterator[str]:
     hidden = re.sub(r"\$\(([\w.-]+)\)", "\x01\\1\x02", command.replace("\\\n", " "))
     for line in (line for line in hidden.split("\n") if not line.lstrip().startswith("#")):
+        if not _QUOTES.search(line):
+            yield from (word.replace("\x01", "$(").replace("\x02", ")") for word in _TOKEN.findall(line))
+            continue
         lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
         lexer.whitespace_split, lexer.commenters = True, ""
         try:
