@@ -1,6 +1,7 @@
 """The faults of the chaos benchmark. Each returns only when it has proof that it struck."""
 
 import contextlib
+import json
 import signal
 import subprocess
 import time
@@ -62,7 +63,8 @@ class Mishaps:
         self._signal(self._servers(), signal.SIGSTOP, "hang")
 
     def kill_supervisor(self):
-        self._signal(self._supervisors(), signal.SIGKILL, "node_failure")
+        is_local = json.loads((self.training.folder / "site.yaml").read_text()).get("extends") == "local"
+        self._signal(self._supervisors(), signal.SIGKILL, "killed" if is_local else "node_failure")
 
     def freeze_supervisor(self):
         self._signal(self._supervisors(), signal.SIGSTOP, "hang")

@@ -70,7 +70,7 @@ def test_killed_twice_and_then_extended_no_trial_is_lost_or_repeated(project, fa
     time.sleep(0.3)  # ranks look for the warning only so often
     send(frozen, signal.SIGCONT)
     assert "search.trials changed from 8 to 12" in project.finish(driver)
-    assert project.outcomes("tune") == ["node_failure", "node_failure", "ok", "walltime", "ok"]
+    assert project.outcomes("tune") == ["killed", "killed", "ok", "walltime", "ok"]
     assert "resuming after" in project.cli("logs", project.dir, "tune", "--item", "8")
     project.cli("clean", project.dir, "--yes")
     out = project.out("tune")

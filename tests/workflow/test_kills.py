@@ -83,7 +83,7 @@ def test_a_detached_run_outlives_its_supervisor(project, faults):
     project.run("--detach")
     project.wait_for_state("done")
     assert faults.fired("item.kept")
-    assert project.outcomes("a") == ["node_failure", "ok"]
+    assert project.outcomes("a") == ["killed", "ok"]
     assert_whole(project)
 
 

@@ -47,7 +47,7 @@ def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(pr
     project.assert_nothing_left()
 
     project.run("fit")
-    assert project.outcomes("fit") == ["node_failure", "cancelled", "ok"]
+    assert project.outcomes("fit") == ["killed", "cancelled", "ok"]
     assert losses(project.out("fit")) == losses(unbroken)[:3]
 
     assert "train.epochs changed from 3 to 5" in project.run("--set", "epochs=5")

@@ -10,7 +10,7 @@ from hpcdl.cluster.node_request import NodeRequest
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site import Node, Site
 
-Reason = Literal["walltime", "preempted", "node_failure", "hang", "oom", "error", "cancelled"]
+Reason = Literal["walltime", "preempted", "node_failure", "killed", "hang", "oom", "error", "cancelled"]
 
 
 class Refused(HpcdlError):

@@ -23,7 +23,7 @@ from hpcdl.store.process import is_alive, name_process
 _KEEPER = (
     "import sys; sys.path.append(sys.argv[1]); from hpcdl.cluster.providers.local_keeper import main; main(sys.argv[2])"
 )
-_KILLED: dict[str, Any] = {"reason": "node_failure", "detail": "its processes were killed"}
+_KILLED: dict[str, Any] = {"reason": "killed", "detail": "its processes were killed"}
 _NODES, _ENDS, _NODE_FOLDER = "HPCDL_LOCAL_NODES", "HPCDL_LOCAL_ENDS", "HPCDL_LOCAL_FOLDER"
 
 

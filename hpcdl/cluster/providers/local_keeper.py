@@ -52,7 +52,7 @@ def main(record: str) -> None:
     clear_away(job)
     code = script.returncode
     detail = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
-    reason = reason or ("node_failure" if code < 0 else "error" if code else None)
+    reason = reason or ("killed" if code < 0 else "error" if code else None)
     write_record(end_record(Path(record)), {"reason": reason, "detail": detail}, durable=False)
     if code and job["epilogue"]:
         os.execv(job["epilogue"][0], job["epilogue"])
