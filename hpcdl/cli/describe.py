@@ -14,6 +14,7 @@ _CAUSES = {
     "oom": "out of memory",
     "disk_full": "full disk",
     "nan": "NaN",
+    "damaged_input": "damaged input",
 }
 
 

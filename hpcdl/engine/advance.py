@@ -17,6 +17,7 @@ from hpcdl.store.records import Identity
 from hpcdl.store.run_dir import RunDir
 
 LEASE_WAIT = 600.0
+_REMEMBERED_FILES = 10
 
 
 @contextmanager
@@ -43,7 +44,8 @@ def advance(run: Run, *, ask: bool = True, in_job: bool = False, outlived: Colle
             if attempt.job is None:
                 submit_again(run, name, attempt, in_job)
     for name, state in run.states.items():
-        if ask and not state.live and state.state != "waiting":
+        is_next = state.successor and state.state == "waiting" and all(map(run.is_done, run.plan.needs[name]))
+        if ask and not state.live and not is_next:
             drop_successor(run, name)
         run.save(name)
 
@@ -97,7 +99,7 @@ def _prepare(run: Run, name: str) -> Ready | None:
     identity = kind.identify(hashes)
     step.path.mkdir(parents=True, exist_ok=True)
     version = choose_version(run, name, identity)
-    commit = usable_commit(run, name, version, hashes)
+    commit = usable_commit(run, name, version, hashes, "engine")
     hashes.save()
     if commit:
         if name in run.plan.keep:
@@ -114,6 +116,7 @@ def _prepare(run: Run, name: str) -> Ready | None:
         raise HpcdlError(f"between two of its jobs, {changes(Identity.require(step.identity), identity)}; run again")
     state.version = version or state.version
     state.reason = state.reason or reason_to_run(run, name, identity, version)
+    del state.damaged[_REMEMBERED_FILES:]
     return Ready(name, wish_of(run, kind), identity, version)
 
 

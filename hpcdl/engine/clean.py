@@ -55,7 +55,7 @@ def _unused(run: Run) -> list[tuple[str, Path]]:
     unused = []
     for name in run.dir.stored_steps():
         step, state = run.dir.step(name), run.states.get(name)
-        unused += [(name, path) for path in step.half_removed()]
+        unused += [(name, path) for path in step.leftovers()]
         if state is None:
             unused += [(name, version.path) for version in step.versions()]
         elif run.is_done(name) and state.commit:

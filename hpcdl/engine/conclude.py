@@ -1,5 +1,7 @@
 """What follows from the end of an attempt: a commit, another try, or failure."""
 
+from collections.abc import Mapping
+
 from hpcdl.engine.run import Run
 from hpcdl.faults import fault_point
 from hpcdl.steps.job import MOST_TRIES
@@ -7,7 +9,7 @@ from hpcdl.store.atomic import point_link
 from hpcdl.store.events import read_failures
 from hpcdl.store.records import Commit, Result, State, StepState, TaskRecord
 
-_NOT_THE_USERS_FAULT = ("walltime", "preempted", "node_failure", "hang")
+_NOT_THE_USERS_FAULT = ("walltime", "preempted", "node_failure", "killed", "hang")
 
 
 def conclude(run: Run, name: str, result: Result) -> None:
@@ -27,6 +29,10 @@ def conclude(run: Run, name: str, result: Result) -> None:
             result.commit.write(version.commit)
             fault_point("engine.committed", step=name)
         adopt(run, name, Commit.require(version.commit))
+        if _inputs_were_made_again(run, name):
+            _decide_again(state)
+    elif result.damaged and _times_damaged(state) <= MOST_TRIES:
+        _repair_first(run, name, result.damaged)
     elif result.outcome == "cancelled":
         state.state = "cancelled"
     else:
@@ -41,10 +47,42 @@ def adopt(run: Run, name: str, commit: Commit) -> None:
     state.state, state.commit, state.version, state.worked = "done", commit, commit.version, commit.version
 
 
+def _repair_first(run: Run, name: str, damaged: Mapping[str, list[str]]) -> None:
+    """The damaged steps are looked at again, and then those after them, since a repair may give other content."""
+    affected = {other for other in damaged if other in run.states}
+    for other in affected:
+        run.states[other].damaged = damaged[other]
+    for other, needs in run.plan.needs.items():
+        if affected.intersection(needs):
+            affected.add(other)
+        if other == name or (other in affected and run.is_done(other)):
+            _decide_again(run.states[other])
+
+
+def _decide_again(state: StepState) -> None:
+    state.state, state.version, state.reason = "waiting", None, ""
+
+
+def _inputs_were_made_again(run: Run, name: str) -> bool:
+    """While the step's job ran, another job may have found one of them damaged."""
+    task = TaskRecord.read(run.dir.step(name).attempt(run.states[name].attempts[-1]).task)
+    used = task.step.commits if task else {}
+    return any(
+        state.state != "done" or (state.commit and state.commit.id != used[need])
+        for need in used
+        if (state := run.states.get(need))
+    )
+
+
+def _times_damaged(state: StepState) -> int:
+    return sum(attempt.cause == "damaged_input" for attempt in state.attempts[state.tries_from :])
+
+
 def _after_failure(run: Run, name: str, result: Result) -> State:
     state = run.states[name]
     if result.outcome not in _NOT_THE_USERS_FAULT or result.final:
         errors = sum(attempt.outcome in ("error", "oom") for attempt in state.attempts[state.tries_from :])
+        errors -= 0 if result.damaged else _times_damaged(state)
         task = TaskRecord.read(run.dir.step(name).attempt(state.attempts[-1]).task)
         return "waiting" if task and not result.final and errors <= task.step.spec.get("retries", 0) else "failed"
     if run.plan.here and result.outcome == "walltime":

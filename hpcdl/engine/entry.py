@@ -11,9 +11,10 @@ from typing import Any
 
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.engine.advance import advance, holding
+from hpcdl.engine.integrity import check_inputs, note_repair
 from hpcdl.engine.run import Run
 from hpcdl.engine.submit import queue_successor
-from hpcdl.engine.versions import changes, choose_version, usable_commit
+from hpcdl.engine.versions import changes, choose_version, linked_now, usable_commit
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.job.slots import JobResources, find_resources
@@ -21,7 +22,7 @@ from hpcdl.spec.site import Site
 from hpcdl.steps.job import Folders, StepFailed
 from hpcdl.steps.kind import Kind
 from hpcdl.store.hashes import FileHashes
-from hpcdl.store.records import Attempt, Claim, Identity, Result, TaskRecord
+from hpcdl.store.records import Attempt, Claim, Commit, Identity, Result, TaskRecord
 from hpcdl.store.run_dir import AttemptDir, RunDir
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Entry:
     """As last seen, with all its hashes."""
 
     def prepare(self, kind: Kind[Any]) -> Folders | None:
-        """Checks that the inputs are those that were submitted. None if their hashes show that the work exists."""
+        """Checks that the inputs are whole, and those that were submitted. None if the work turns out to exist."""
         step = self.run.dir.step(self.name)
         hashes = FileHashes(step.hashes)
         identity = self.identity = kind.identify(hashes)
@@ -63,10 +64,12 @@ class Entry:
                 identity.write(step.identity)
                 run.save(self.name)
             is_forced = self.name in run.plan.force
-        if usable_commit(run, self.name, version, hashes):
+        if usable_commit(run, self.name, version, hashes, "job"):
             return None
+        check_inputs(run, self.task.step)
         own = step.version(version)
-        own.commit.unlink(missing_ok=True)  # or it would vouch for what this attempt leaves unfinished
+        if commit := Commit.read(own.commit):
+            note_repair(own, commit, linked_now(commit, hashes))
         others = [other for other in step.versions() if other.id != version and not is_forced]
         return Folders(step, self.folder, attempt.number, state.tries_from + 1, own, others)
 

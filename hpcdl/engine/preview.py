@@ -42,7 +42,7 @@ def _judge(run: Run, name: str) -> Verdict:
     version = choose_version(run, name, identity)
     if state.live and name not in run.plan.force and _is_same(run, name, identity, version):
         return Verdict("running", f"job {state.live.job}")
-    if commit := usable_commit(run, name, version, hashes):
+    if commit := usable_commit(run, name, version, hashes, "preview"):
         is_current = state.commit and state.commit.id == commit.id
         state.commit = commit
         return Verdict("done", "" if is_current else "an earlier output fits")

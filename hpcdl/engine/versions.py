@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hpcdl.engine.integrity import Checker, accept_as_it_is, damaged_files, describe_damage
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.foreach import Generated, expand
@@ -111,17 +112,24 @@ def _counts(identity: Identity) -> dict[str, str]:
     return {key: value for key, value in identity.extent.items() if not key.startswith("the file ")}
 
 
-def usable_commit(run: Run, name: str, version: str | None, hashes: FileHashes) -> Commit | None:
-    """With `--keep`, an output is accepted as it is now."""
-    step = run.dir.step(name)
+def usable_commit(run: Run, name: str, version: str | None, hashes: FileHashes, checker: Checker) -> Commit | None:
+    """Notes any damage in the step's state. With `--keep`, an output is accepted as it is now."""
+    step, state = run.dir.step(name), run.states[name]
     commit = Commit.read(step.version(version).commit) if version else None
-    if commit is None or not step.committed_out(commit).is_dir():
+    if commit is None:
         return None
-    entries = len(os.listdir(step.committed_out(commit)))
-    linked = {path: hashes.of(Path(path)) if os.path.isfile(path) else "" for path in commit.linked}
-    if name in run.plan.keep and UNKNOWN not in linked.values():
-        return commit.model_copy(update={"entries": entries, "linked": linked, "doubt": ""})
-    return commit if entries >= commit.entries and linked == commit.linked else None
+    out, linked = step.committed_out(commit), linked_now(commit, hashes)
+    if name in run.plan.keep and UNKNOWN not in linked.values() and out.is_dir():
+        if checker != "preview" and (lost := accept_as_it_is(run, name, commit)):
+            state.message = f"warning: kept, though its output {describe_damage(lost)}"
+        state.damaged = []
+        return commit.model_copy(update={"entries": len(os.listdir(out)), "linked": linked, "doubt": ""})
+    state.damaged = damaged_files(run, name, commit, checker, state.damaged)
+    return None if state.damaged or linked != commit.linked else commit
+
+
+def linked_now(commit: Commit, hashes: FileHashes) -> dict[str, str]:
+    return {path: hashes.of(Path(path)) if os.path.isfile(path) else "" for path in commit.linked}
 
 
 def _own_lineage(identity: Identity) -> str:
@@ -141,11 +149,9 @@ def reason_to_run(run: Run, name: str, identity: Identity, version: str | None) 
     if state.commit and state.commit.doubt and state.worked == state.commit.version:
         return f"{state.commit.doubt} while it last ran"
     if state.commit and state.commit.version == version:
-        out = run.dir.step(name).committed_out(state.commit)
-        is_whole = out.is_dir() and len(os.listdir(out)) >= state.commit.entries
-        return (
-            "a file that its inputs point to may have changed" if is_whole else "its output was removed, or part of it"
-        )
+        if state.damaged:
+            return f"its output {describe_damage(state.damaged)}"
+        return "a file that its inputs point to may have changed"
     last = state.attempts[-1].outcome if state.attempts else None
     return f"the last attempt ended with: {last.replace('_', ' ')}" if last else "not finished yet"
 

@@ -34,14 +34,16 @@ from hpcdl.spec.steps import RunStep
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import CommandPool, Folders, OutOfTime, StepFailed, chained
 from hpcdl.steps.kind import Kind
+from hpcdl.steps.repair import commit_output
 from hpcdl.steps.table import kind_for
 from hpcdl.store.events import Phase
-from hpcdl.store.records import Commit, ProgressRecord, Result, TaskRecord
+from hpcdl.store.records import ProgressRecord, Result, TaskRecord
 from hpcdl.store.run_dir import AttemptDir, RunDir
 
 log = logging.getLogger(__name__)
 
 _NAMED_FILES = 20
+_SHARE_FOR_HASHING = 0.02
 _STAGING = "staging"
 _SIGNAL_LAG = 2.0
 """A scheduler's signal may reach a command this much before it reaches the supervisor."""
@@ -139,11 +141,13 @@ class Supervisor:
         self.report("")
         if self.kind.data() is None:
             self.enter("working")
+        started = time.monotonic()
         out, summary = self.kind.perform(self)
-        summary = "; ".join(filter(None, [summary, warning and f"warning: {warning}"]))
         fault_point("job.performed", step=self.task.step.name)
-        files = sorted(os.listdir(out), key=lambda name: name != "results.json")
-        commit = Commit(id=self.attempt.token, version=folders.version.id, out=out.name, entries=len(files))
+        seconds = 0 if self.warned else _SHARE_FOR_HASHING * (time.monotonic() - started)
+        commit, repair = commit_output(self.kind, folders, out, seconds)
+        summary = "; ".join(filter(None, [repair, summary, warning and f"warning: {warning}"]))
+        files = sorted(os.listdir(folders.step.committed_out(commit)), key=lambda name: name != "results.json")
         return Result(outcome="ok", time=time.time(), message=summary, commit=commit, files=files[:_NAMED_FILES])
 
     def _begin_setup(self) -> None:
@@ -163,7 +167,7 @@ class Supervisor:
             log.info("the job was told to end")
             return None
         if isinstance(error, StepFailed):
-            details = {key: getattr(error, key) for key in ("outcome", "cause", "rank", "node", "final")}
+            details = {key: getattr(error, key) for key in ("outcome", "cause", "rank", "node", "final", "damaged")}
             return Result(time=time.time(), message=str(error), **details)
         is_full = any(getattr(e, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for e in (error, error.__cause__))
         if isinstance(error, HpcdlError | BadReference | OSError):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from hpcdl.spec.steps import ConvertStep
 from hpcdl.steps.items import values_of_item
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind
-from hpcdl.store.atomic import write_record
+from hpcdl.store.atomic import read_record, write_record
 from hpcdl.store.hashes import FileHashes
+from hpcdl.store.inventory import Inventory, is_unchanged
 
 _REVIEW_SECONDS = 30
 
@@ -50,12 +52,13 @@ class ConvertKind(Kind[ConvertStep]):
                     progress=job.report,
                     item_values=_item_values,
                     stamp=self._stamps(job),
+                    content=self._contents(),
                 )
                 results = convert(self.with_frozen_code().convert, conversion)
         finally:
             job.saved += _count_files(work) > kept_before
         self.linked = results.pop("linked_files", [])
-        write_record(out / "results.json", results)
+        write_record(out / "results.json", _as_first_written(results, work / "results.json"))
         return out, describe_results(results)
 
     def review(self, out: Path) -> str:
@@ -91,6 +94,30 @@ class ConvertKind(Kind[ConvertStep]):
             return surroundings if is_known else surroundings + hashes.of(path)
 
         return stamp
+
+    def _contents(self) -> Callable[[Path], str]:
+        """A file's place in an earlier step's output and the hash that its job took, unless it has changed since."""
+        files = {
+            f"{out}/{name}": (f"{step}/{name}", record)
+            for step, out in self.resolved.outs.items()
+            for name, record in Inventory(Path(out)).files.items()
+            if record.digest
+        }
+
+        def content(path: Path) -> str:
+            place, record = files.get(str(path), ("", None))
+            return f"{place} {record.digest}" if record and is_unchanged(path, record) else ""
+
+        return content
+
+
+def _as_first_written(results: dict[str, Any], copy: Path) -> dict[str, Any]:
+    """A repair reuses more shards than the first conversion did, and should still give the same results.json."""
+    with suppress(HpcdlError):
+        if (first := read_record(copy)) and first | {"reused_shards": 0} == results | {"reused_shards": 0}:
+            return first
+    write_record(copy, results)
+    return results
 
 
 def _count_files(folder: Path) -> int:

@@ -56,7 +56,7 @@ class ForeachKind(RunKind):
         hashes = FileHashes(job.folders.step.hashes)
         keys = [hash_value(self.portable(values)) for values in self.items]
         files = [self._own_files(values, hashes) if self._reads_own_files else None for values in self.items]
-        folders = ItemFolders(job.folders, self.step.resumable)
+        folders = ItemFolders(job.folders, self.folder, self.step.resumable)
         items = folders.register(self.items, keys, files)
         todo = folders.unfinished(items)
         tally = _ItemRunner(self, job, folders, len(items), len(items) - len(todo))
@@ -80,7 +80,12 @@ class ForeachKind(RunKind):
 
     @cached_property
     def _item_words(self) -> list[str]:
-        return [word for word in self.words if "$(item." in word and word.count("$(") == word.count("$(item.")]
+        """The command's words that may name an item's own script or program. A number alone names none."""
+        words = [word for word in self.words if "$(item." in word and word.count("$(") == word.count("$(item.")]
+        keys = set(self.items[0] if self.items else ())
+        keys -= {key for item in self.items for key in keys if not isinstance(item.get(key), int | float)}
+        numbers = {f"$(item.{key})" for key in keys}
+        return [word for word in words if word not in numbers]
 
     @cached_property
     def _reads_own_files(self) -> bool:

@@ -10,8 +10,10 @@ from typing import Any
 
 from hpcdl.spec.scalars import as_text
 from hpcdl.steps.job import Folders
+from hpcdl.steps.repair import move_aside, set_damage_aside
 from hpcdl.store.atomic import link_or_copy, read_record, write_record
 from hpcdl.store.hashes import hash_value
+from hpcdl.store.inventory import Files, Inventory, list_files
 from hpcdl.store.run_dir import items_record_of
 
 
@@ -28,11 +30,13 @@ class Item:
 
 
 class ItemFolders:
-    def __init__(self, folders: Folders, resumable: bool) -> None:
-        self.folders, self.resumable = folders, resumable
+    def __init__(self, folders: Folders, project: Path, resumable: bool) -> None:
+        self.folders, self.project, self.resumable = folders, project, resumable
         self.out = folders.version.lasting_out
         self.out.mkdir(parents=True, exist_ok=True)
         folders.version.work.mkdir(exist_ok=True)
+        self._damaged = set_damage_aside(folders, _item_of)
+        self._inventory = Inventory(self.out)
         self._given_up = folders.version.work / f"failed-since-{folders.first_number}"
 
     def register(
@@ -52,16 +56,21 @@ class ItemFolders:
         return items
 
     def unfinished(self, items: Sequence[Item]) -> list[Item]:
-        """First takes over the items that other versions of this lineage have finished."""
+        """First takes over the items that other versions of this lineage have finished, and that are whole."""
         finished = set(os.listdir(self.out))
         for sibling in self.folders.siblings:
             theirs = (read_record(sibling.items) or {}).get("items", {})
             usable = set(os.listdir(sibling.lasting_out)) - finished if sibling.lasting_out.is_dir() else set()
+            inventory = Inventory(sibling.lasting_out)
+            damaged = set(map(_item_of, inventory.damaged())) if usable else set()
+            self._damaged |= damaged
+            usable -= damaged
             for item in items:
                 if item.name in usable and theirs.get(item.name, {}).get("fingerprint") == item.fingerprint:
                     copy = self._folder(item, 0)
                     shutil.copytree(sibling.lasting_out / item.name, copy, symlinks=True, copy_function=link_or_copy)
                     copy.rename(self.out / item.name)
+                    self._record(item, inventory.files)
                     finished.add(item.name)
         return [item for item in items if item.name not in finished]
 
@@ -76,6 +85,11 @@ class ItemFolders:
         if folder.is_symlink():
             folder.unlink()
         folder.parent.mkdir(exist_ok=True)
+        if item.name in self._damaged:  # in a run that was copied with `cp -rL`, links to it have become folders
+            self._damaged.remove(item.name)
+            for version in (self.folders.version, *self.folders.siblings):
+                if not (version.work / tail).is_symlink():
+                    move_aside(version.work / tail, self.folders)
         for begun in (sibling.work / tail for sibling in self.folders.siblings):
             if not folder.exists() and begun.is_dir() and not begun.is_symlink():
                 begun.rename(folder)
@@ -88,6 +102,11 @@ class ItemFolders:
         folder.rename(self.out / item.name)
         # The command may have written the path of its folder into its files.
         folder.symlink_to(f"../../{self.out.name}/{item.name}")
+        self._record(item, {})
+
+    def _record(self, item: Item, known: Files) -> None:
+        files = dict(list_files(self.out, self.project, [item.name]))
+        self._inventory.add(files | {name: known[name] for name in files if known.get(name, ())[:2] == files[name][:2]})
 
     def give_up(self, item: Item) -> None:
         """An allowed failure is not tried again by the jobs that follow this one, only by a new `run`."""
@@ -99,6 +118,10 @@ class ItemFolders:
 
     def _folder(self, item: Item, number: int) -> Path:
         return self.folders.version.work / f"{self.folders.number}.{number}" / item.name
+
+
+def _item_of(file: str) -> str:
+    return file.partition("/")[0]
 
 
 def values_of_item(file: Path) -> Mapping[str, Any] | None:

@@ -26,6 +26,7 @@ class StepFailed(HpcdlError):
         self.cause: Cause = outcome
         self.rank: int | None = None
         self.node: str | None = None
+        self.damaged: dict[str, list[str]] = {}
 
     @staticmethod
     def of(exit: Exit, subject: str, *, ours: bool = True) -> "StepFailed":

@@ -19,6 +19,7 @@ from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.steps.ranks import Silence, keep_running, set_aside
+from hpcdl.steps.repair import set_damage_aside
 from hpcdl.usercode import with_local_imports
 
 BASH = ("bash", "-e", "-o", "pipefail", "-c")
@@ -68,6 +69,7 @@ class RunKind(Kind[RunStep]):
 
     def perform(self, job: Job) -> tuple[Path, str]:
         self.stage(job)
+        set_damage_aside(job.folders)
         out = job.folders.version.lasting_out if self.step.resumable else job.folders.new_out()
         out.mkdir(parents=True, exist_ok=True)
         log, launches = job.folders.attempt.output, itertools.count()
@@ -138,7 +140,7 @@ class RunKind(Kind[RunStep]):
     def words(self) -> list[str]:
         own = command_words(self.step.run)
         # What `setup` sources from elsewhere, such as conda's script, belongs to the site.
-        words = command_words(self.step.run, self.step.setup)
+        words = command_words(self.step.run, self.step.setup) if self.step.setup else own
         return [self.filled(word) for word in words if word in own or not self.filled(word).startswith(("/", "~"))]
 
     def _code(self, kind: str) -> list[str]:

@@ -92,6 +92,8 @@ def point_link(link: Path, target: Path) -> None:
     """Swaps a symbolic link in one step. It is relative, so the run directory can be moved."""
     temporary = temporary_beside(link)
     temporary.symlink_to(os.path.relpath(target, link.parent))
+    if link.is_dir() and not link.is_symlink():  # a copy of the run made with `cp -rL`
+        link.rename(temporary_beside(link))
     os.replace(temporary, link)
 
 

@@ -13,9 +13,9 @@ from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import create_record, read_record, write_record
 
 State = Literal["waiting", "queued", "running", "done", "failed", "cancelled"]
-Outcome = Literal["ok", "walltime", "preempted", "node_failure", "hang", "oom", "error", "cancelled"]
+Outcome = Literal["ok", "walltime", "preempted", "node_failure", "killed", "hang", "oom", "error", "cancelled"]
 
-Cause = Literal[Outcome, "crash", "disk_full", "nan", "exception"]
+Cause = Literal[Outcome, "crash", "disk_full", "nan", "exception", "damaged_input"]
 """The outcome, or what kind of `error` it was."""
 
 HEARTBEAT = 5.0
@@ -150,7 +150,7 @@ class Attempt(JobRecord):
 
 class Commit(Record):
     id: str
-    """Differs between any two executions."""
+    """Differs between any two executions, but for a repair that gives the same content."""
     version: str
     out: str
     """The folder's name, in that of the version."""
@@ -160,6 +160,13 @@ class Commit(Record):
     """What changed while the job ran, so that the output may not be that of this version."""
     linked: dict[str, str] = Field(default_factory=dict)
     """Files that the inputs turned out to point to, with their hashes."""
+
+
+class Repair(Record):
+    """What a damaged output held when it was whole."""
+
+    commit: Commit
+    files: dict[str, tuple[int, int, str]]
 
 
 class StepState(Record):
@@ -178,6 +185,8 @@ class StepState(Record):
     successor: JobRecord | None = None
     aliases: dict[str, str] = Field(default_factory=dict)
     """Lineage → the one that `--keep` or `--force` put in its place."""
+    damaged: list[str] = Field(default_factory=list)
+    """Some files of the output that were last found missing or cut short."""
 
     @property
     def failed_nodes(self) -> list[str]:
@@ -245,6 +254,8 @@ class Result(Record):
     lost: list[str] = Field(default_factory=list)
     final: bool = False
     """Another attempt would fail alike, whatever `retries` says."""
+    damaged: dict[str, list[str]] = Field(default_factory=dict)
+    """The steps whose outputs the job needed and found damaged, each with some of the files."""
 
     @classmethod
     def of_lost_host(cls, host: str) -> Self:

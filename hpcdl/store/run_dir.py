@@ -4,7 +4,7 @@ plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/
 steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
 steps/NAME/attempts/N.claim.json, N-TOKEN/
-steps/NAME/versions/LINEAGE-EXTENT/    commit.json, items.json, work/, out or out-N
+steps/NAME/versions/LINEAGE-EXTENT/    commit.json, repair.json, items.json, work/, out or out-N, files-out….jsonl
 """
 
 import os
@@ -25,6 +25,7 @@ class VersionDir:
     def __init__(self, path: Path) -> None:
         self.path, self.id, self.lineage = path, path.name, lineage_of(path.name)
         self.commit = path / "commit.json"
+        self.repair = path / "repair.json"
         self.items = path / "items.json"
         self.work = path / "work"
         self.lasting_out = path / "out"
@@ -32,6 +33,9 @@ class VersionDir:
 
     def attempt_out(self, number: int) -> Path:
         return self.path / f"out-{number}"
+
+    def inventory(self, out: str) -> Path:
+        return self.path / f"files-{out}.jsonl"
 
     def outs(self) -> list[Path]:
         return sorted(self.path.glob("out*"))
@@ -90,6 +94,11 @@ class AttemptDir:
         return self.item_logs / f"{item}.log"
 
     @property
+    def damaged(self) -> Path:
+        """What was left of the parts of the output that this attempt made again."""
+        return self.path / "damaged"
+
+    @property
     def warning(self) -> Path:
         """Appears when the job is about to end."""
         return self.scratch / "warning"
@@ -139,9 +148,10 @@ class StepDir:
             if path.exists():
                 path.chmod(path.stat().st_mode & 0o700)
 
-    def half_removed(self) -> list[Path]:
-        """Folders that `clean` had renamed when it was interrupted."""
-        return [path for depth in ("", "[!.]*/") for path in self.path.glob(f"versions/{depth}.*.tmp") if path.is_dir()]
+    def leftovers(self) -> list[Path]:
+        """Folders that an interrupted `clean` had renamed, remains of repairs, and copies that stood for links."""
+        patterns = ("versions/.*.tmp", "versions/[!.]*/.*.tmp", "attempts/*/damaged", ".*.tmp")
+        return [path for each in patterns for path in self.path.glob(each) if path.is_dir() and not path.is_symlink()]
 
     def committed_out(self, commit: Commit) -> Path:
         return self.version(commit.version).path / commit.out
@@ -172,6 +182,11 @@ class RunDir:
     def stored_steps(self) -> list[str]:
         """Also those that the workflow no longer has."""
         return sorted(path.parent.name for path in self.path.glob("steps/*/state.json"))
+
+
+def run_holding(out: Path) -> Path:
+    """The run directory, from a folder in one of its versions."""
+    return next(folder for folder in out.parents if folder.parent.name == "versions").parents[3]
 
 
 def items_record_of(file: Path) -> tuple[Path, str] | None:

@@ -99,10 +99,16 @@ def test_force_keep_and_named_steps(done):
     assert "did you mean 'a'?" in done.run("--force", "A", code=2)
 
 
-def test_a_removed_output_is_made_again_and_so_is_what_follows(done):
+def test_a_removed_output_is_made_again_and_what_follows_only_if_it_differs(done):
     shutil.rmtree(done.out("a").resolve())
     assert "its output was removed" in done.run()
-    assert reran(done) == "ab"
+    assert (reran(done), (done.out("a") / "v").read_text()) == ("a", "one 1 t\n")
+    done.edit("; echo a", "; date +%N >> $(self.out)/v; echo a")
+    done.run()
+    reran(done)
+    shutil.rmtree(done.out("a").resolve())
+    done.run()
+    assert (reran(done), (done.out("b") / "v").read_text()) == ("ab", (done.out("a") / "v").read_text())
 
 
 def test_clean_lists_and_then_removes_only_what_is_superseded(done):

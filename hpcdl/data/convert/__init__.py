@@ -35,6 +35,8 @@ class Conversion:
     """The values of the foreach item that wrote a file."""
     stamp: Callable[[Path], str] = lambda path: ""
     """What the caller knows of a file beyond its size and time. Shards are reused only while this is unchanged."""
+    content: Callable[[Path], str] = lambda path: ""
+    """A file's name and hash, if the caller has them. A file that is made again with both keeps its shards."""
 
 
 def convert(spec: ConvertSpec, job: Conversion) -> dict[str, Any]:

@@ -68,6 +68,8 @@ class ConversionDriver:
 
     def _survey(self, inputs: list[Input], recipe: Recipe, like: dict[str, Description]) -> Collation:
         identities = self._for_each("checking files", identify, inputs, recipe, recipe.identity)
+        contents = [self._content(each, recipe) or identity for each, identity in zip(inputs, identities, strict=True)]
+        identities = self._cached("identities", contents, list, identities)
         stamps = ([self._job.stamp(path) for path in each.paths] for each in inputs)
         identities = list(map(digest, identities, stamps))
 
@@ -81,6 +83,13 @@ class ConversionDriver:
             )
 
         return collate(self._spec, recipe, list(zip(inputs, identities, strict=True)), like, survey_some)
+
+    def _content(self, each: Input, recipe: Recipe) -> str:
+        """Empty unless all of the input's files have a known hash. A user's reader may also look at their paths."""
+        roles = {"": each.parts, **each.companions}
+        hashes = {role: list(map(self._job.content, paths)) for role, paths in roles.items()}
+        is_known = not recipe.reader and all(map(all, hashes.values()))
+        return digest(recipe.identity, hashes, repr(each.values)) if is_known else ""
 
     def _probe(self, recipe: Recipe, known: Layout, name: str, inputs: list[Surveyed], surveys: list[Survey]) -> Form:
         spec, (low, high) = recipe.fields[name], known.reach

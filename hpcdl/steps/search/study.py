@@ -27,7 +27,7 @@ _HOPELESS = 5
 class Study:
     def __init__(self, spec: SearchSpec, job: Job) -> None:
         self.spec, self._job = spec, job
-        self.trial_store = trial_store = TrialStore(job.folders.version, job.folders.siblings, spec.count)
+        self.trial_store = trial_store = TrialStore(job.folders, spec.count)
         self.kept = len(trial_store.ended)
         self.waiting = collections.deque(number for number in range(spec.count) if number not in trial_store.ended)
         self.check_early_failures()

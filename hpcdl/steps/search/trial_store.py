@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal
@@ -16,7 +15,9 @@ from typing import Literal
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.spec.space import Point
-from hpcdl.store.atomic import FORMAT, link_or_copy, read_record, sync, write_record
+from hpcdl.steps.job import Folders
+from hpcdl.store.atomic import FORMAT, link_or_copy, read_record, replacing, sync, write_record
+from hpcdl.store.inventory import Inventory, list_files
 from hpcdl.store.run_dir import VersionDir
 
 TRIALS_FILE = "trials.jsonl"
@@ -49,19 +50,26 @@ class Trial:
 
 
 class TrialStore:
-    def __init__(self, version: VersionDir, siblings: Sequence[VersionDir], count: int) -> None:
-        """`siblings` are the same search with other numbers of trials."""
-        self._version, self._siblings = version, siblings
+    def __init__(self, folders: Folders, count: int) -> None:
+        """Takes over what the same search did with other numbers of trials. A trial that lacks files runs again."""
+        self._version, self._siblings = version, siblings = folders.version, folders.siblings
         self.out = version.lasting_out
         self._file = self.out / TRIALS_FILE
         (self.out / "trials").mkdir(parents=True, exist_ok=True)
         ended, whole_bytes = _read(self._file)
         with self._file.open("ab") as file:
             file.truncate(whole_bytes)
-        self.ended = {trial.trial: trial for trial in ended}
+        damaged = _damaged_trials(version)
+        self.ended = {trial.trial: trial for trial in ended if trial.name not in damaged}
+        if damaged:
+            with replacing(self._file) as temporary:
+                temporary.write_text("".join(map(_line, self.ended.values())))
+        self._inventory, anew = Inventory(self.out), {"", *damaged}
+        self._inventory.forget(lambda file: _trial_of(file) in anew)
         for sibling in siblings:
+            damaged = _damaged_trials(sibling)
             for trial in _read(sibling.lasting_out / TRIALS_FILE)[0]:
-                if trial.trial < count and trial.trial not in self.ended:
+                if trial.trial < count and trial.trial not in self.ended and trial.name not in damaged:
                     self._append(trial, sibling.lasting_out / "trials" / trial.name)
         self.begun: dict[int, Trial] = {}
         for folder in (*siblings, version):
@@ -102,12 +110,26 @@ class TrialStore:
             if file.is_file() and not file.name.startswith("."):
                 link_or_copy(file, folder / file.name)
         sync(folder)
+        self._inventory.add(dict(list_files(self.out, self.out, [f"trials/{trial.name}"])))
         fault_point("search.recording", ended=len(self.ended))
         with self._file.open("a") as lines:
-            lines.write(json.dumps({"format": FORMAT, **asdict(trial)}) + "\n")
+            lines.write(_line(trial))
             lines.flush()
             os.fsync(lines.fileno())
         self.ended[trial.trial] = trial
+
+
+def _line(trial: Trial) -> str:
+    return json.dumps({"format": FORMAT, **asdict(trial)}) + "\n"
+
+
+def _trial_of(file: str) -> str:
+    """Empty for the files that belong to the whole search."""
+    return file.split("/")[1] if file.startswith("trials/") else ""
+
+
+def _damaged_trials(version: VersionDir) -> set[str]:
+    return set(map(_trial_of, Inventory(version.lasting_out).damaged())) - {""}
 
 
 def _read(file: Path) -> tuple[list[Trial], int]:

@@ -1,0 +1,190 @@
+"""The list of an output's files, with their sizes and hashes. It is kept beside the output's folder."""
+
+import json
+import os
+import random
+import re
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from hpcdl.store.atomic import FORMAT, point_link, replacing
+from hpcdl.store.run_dir import VersionDir, run_holding
+
+_EXISTS, _IS_LINK = -1, -2
+_NOT_OUTPUT = re.compile(r"__pycache__|\.nfs[0-9a-f]+|\..*\.[0-9a-f]{12}\.tmp")
+_INTO_A_RUN = re.compile(r".*/(steps/[^/]+/versions/.+)", re.DOTALL)
+_THREADS = 8
+_FILES_OF_A_THREAD = 5_000
+_ALWAYS_HASHED_FILES, _ALWAYS_HASHED_BYTES = 2_000, 256 << 20
+
+
+class FileRecord(NamedTuple):
+    size: int
+    """Negative for a folder, and for a link of which only the presence counts."""
+    time: int = 0
+    digest: str = ""
+    """Of a file's content, or a link's target. Empty if the file was not read."""
+
+
+Files = dict[str, FileRecord]
+"""By their paths in the output."""
+
+
+class Inventory:
+    """Stored as lines of JSON that add up, so that each item can append its files as it finishes."""
+
+    def __init__(self, out: Path) -> None:
+        self.out, self.path = out, VersionDir(out.parent).inventory(out.name)
+        self.exists = self.path.exists()
+        self.files: Files = {}
+        for line in self.path.read_bytes().splitlines() if self.exists else ():
+            with suppress(ValueError):  # a kill cut it short
+                self.files |= {name: FileRecord(*record) for name, record in json.loads(line)["files"].items()}
+
+    def add(self, files: Files) -> None:
+        self.files |= files
+        with self.path.open("a") as lines:
+            lines.write(_line(files))
+
+    def replace(self, files: Files) -> None:
+        self.files, self.exists = files, True
+        with replacing(self.path) as temporary:
+            temporary.write_text(_line(files))
+
+    def forget(self, which: Callable[[str], bool]) -> None:
+        self.replace({name: record for name, record in self.files.items() if not which(name)})
+
+    def damaged(self, most: int | None = None, suspects: Collection[str] = ()) -> list[str]:
+        """The files that are missing or cut short. With `most`, of the suspects and so many random others."""
+        names = list(self.files)
+        if most is not None and len(names) > most:
+            names = list({*random.Random().sample(names, most), *(self.files.keys() & suspects)})
+        if len(names) <= _FILES_OF_A_THREAD:
+            return sorted(self._damaged_of(names))
+        with ThreadPoolExecutor(_THREADS) as threads:  # each look waits for a file server
+            found = threads.map(self._damaged_of, (names[first::_THREADS] for first in range(_THREADS)))
+            return sorted(name for some in found for name in some)
+
+    def _damaged_of(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not is_whole(f"{self.out}/{name}", self.files[name])]
+
+
+def _line(files: Files) -> str:
+    """It starts with its line break, as the line before it may have been cut short."""
+    return "\n" + json.dumps({"format": FORMAT, "files": files}, separators=(",", ":"))
+
+
+def is_whole(path: str | Path, record: FileRecord) -> bool:
+    try:
+        return os.stat(path, follow_symlinks=record.size != _IS_LINK).st_size >= record.size
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def is_unchanged(path: Path, record: FileRecord) -> bool:
+    status = path.stat()
+    return (status.st_size, status.st_mtime_ns) == record[:2]
+
+
+def list_files(out: Path, project: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, FileRecord]]:
+    """Of a whole output, or of some of the things directly in it. Makes its links into the run directory relative."""
+    walk = _Walk(out, project)
+    for name in os.listdir(out) if names is None else names:
+        is_empty = True
+        for found in walk.files(name):
+            is_empty = False
+            yield found
+        if is_empty and (out / name).is_dir() and not _NOT_OUTPUT.fullmatch(name):
+            yield name, FileRecord(_EXISTS, digest="folder")
+
+
+class _Walk:
+    def __init__(self, out: Path, project: Path) -> None:
+        self._out, self._run, self._project = out, run_holding(out), project
+
+    def files(self, name: str, followed: tuple[Path, ...] = ()) -> Iterator[tuple[str, FileRecord]]:
+        """`followed` are the other outputs' folders that links have led into."""
+        if _NOT_OUTPUT.fullmatch(name.rpartition("/")[2]):
+            return
+        with suppress(FileNotFoundError, PermissionError):
+            status = os.lstat(path := f"{self._out}/{name}")
+            if stat.S_ISLNK(status.st_mode):
+                yield from self._link(name, followed)
+            elif stat.S_ISDIR(status.st_mode):
+                for inner in os.listdir(path):
+                    yield from self.files(f"{name}/{inner}", followed)
+            elif stat.S_ISREG(status.st_mode):
+                size = status.st_size
+                yield name, FileRecord(size, digest="linked") if followed else FileRecord(size, status.st_mtime_ns)
+
+    def _link(self, name: str, followed: tuple[Path, ...]) -> Iterator[tuple[str, FileRecord]]:
+        link = self._out / name
+        if not followed and (inside := self._target_in_run(os.readlink(link))):
+            point_link(link, inside)
+        digest, target = f"link to {os.readlink(link)}", Path(os.path.realpath(link))
+        # What lies elsewhere, such as a node's own disk, need not be visible from where the output is checked.
+        if not (os.path.exists(target) and (target.is_relative_to(self._run) or target.is_relative_to(self._project))):
+            yield name, FileRecord(_IS_LINK, digest=digest)
+        elif not target.is_relative_to(self._run / "steps"):
+            yield name, FileRecord(_EXISTS, digest=digest)
+        elif not target.is_dir():
+            yield name, FileRecord(target.stat().st_size, digest=digest)
+        else:
+            yield name, FileRecord(_EXISTS, digest=digest)
+            if not (target.is_relative_to(self._out) or self._out.is_relative_to(target) or target in followed):
+                for inner in os.listdir(link):
+                    yield from self.files(f"{name}/{inner}", (*followed, target))
+
+    def _target_in_run(self, text: str) -> Path | None:
+        """Of an absolute link into this run, also at a place where the run once was."""
+        if not os.path.isabs(text):
+            return None
+        path = self._run / moved[1] if (moved := _INTO_A_RUN.fullmatch(text)) else Path(text)
+        real = Path(os.path.realpath(path))
+        path = real if real.is_relative_to(self._run) else Path(os.path.realpath(path.parent), path.name)
+        return path if path.is_relative_to(self._run) and os.path.lexists(path) else None
+
+
+def with_digests(out: Path, files: Files, known: Mapping[str, FileRecord], seconds: float) -> Files:
+    """Reads the smallest files first, and beyond a fixed amount only for so many seconds.
+
+    A file that is as in `known` keeps its digest, and one that had a digest there gets one in any case.
+    """
+    deadline, files = time.monotonic() + seconds, dict(files)
+    todo: list[tuple[str, float]] = []
+    total = 0
+    for name in sorted((name for name, record in files.items() if not record.digest), key=files.__getitem__):
+        before = known.get(name, FileRecord(_EXISTS))
+        if before.digest and before[:2] == files[name][:2]:
+            files[name] = before
+            continue
+        total += files[name].size
+        is_certain = before.digest or (len(todo) < _ALWAYS_HASHED_FILES and total <= _ALWAYS_HASHED_BYTES)
+        todo.append((name, float("inf") if is_certain else deadline))
+
+    def read(first: int) -> None:
+        for name, until in todo[first::_THREADS]:
+            files[name] = files[name]._replace(digest=_digest(f"{out}/{name}", until))
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(read, range(min(_THREADS, len(todo)))))
+    return files
+
+
+def _digest(path: str, deadline: float) -> str:
+    """The same hash as in a dataset's manifest. Empty if time runs out, or the file cannot be read."""
+    digest = xxhash.xxh3_64()
+    if time.monotonic() < deadline:
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            while time.monotonic() < deadline:
+                if not (block := file.read(1 << 18)):
+                    return digest.hexdigest()
+                digest.update(block)
+    return ""
