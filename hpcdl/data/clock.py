@@ -52,11 +52,14 @@ def times_after(times: np.ndarray, rows: np.ndarray, time: StoredTime) -> np.nda
 
 
 def _months_after(value: float, months: int, time: StoredTime) -> float:
-    """The same day of that month, or its last if this is the last of its own."""
+    """The same day of that month. A date in the middle of its month, or on its last day, stays so."""
     import cftime
 
     date = cftime.num2date(value, time["units"], time["calendar"])
     year, month = divmod(12 * date.year + date.month - 1 + months, 12)
     first = date.replace(year=year, month=month + 1, day=1)
+    if date.day - 1 + (date.hour + date.minute / 60) / 24 == date.daysinmonth / 2:
+        middle = first.replace(day=1 + first.daysinmonth // 2, hour=first.daysinmonth % 2 * 12)
+        return float(cftime.date2num(middle, time["units"], time["calendar"]))
     day = first.daysinmonth if date.day == date.daysinmonth else min(date.day, first.daysinmonth)
     return float(cftime.date2num(first.replace(day=day), time["units"], time["calendar"]))

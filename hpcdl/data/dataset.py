@@ -31,15 +31,20 @@ def _mask_of(field: StoredField) -> StoredField:
     return shared | {"dtype": "float32", "encoding": None}
 
 
-def open_dataset(path: str | os.PathLike[str], split: str = "train", raw: bool = False) -> "Dataset":
-    """With `raw`, samples come as they are stored, without normalization."""
-    return Dataset(Path(path), split, raw)
+def open_dataset(
+    path: str | os.PathLike[str], split: str = "train", raw: bool = False, forecasts: bool = False
+) -> "Dataset":
+    """With `raw`, samples come as they are stored, without normalization.
+
+    `forecasts` adds, after the `complete` samples, those whose later fields lie past the end of a series.
+    """
+    return Dataset(Path(path), split, raw, forecasts)
 
 
 class Dataset:
     """A sequence of samples, each a dict of arrays. It can be pickled, and shared with threads and forks."""
 
-    def __init__(self, path: Path, split: str, raw: bool) -> None:
+    def __init__(self, path: Path, split: str, raw: bool, forecasts: bool = False) -> None:
         # Resolved, so that a rerun that repoints a step's `out` cannot swap the shards under an open dataset.
         self.path, self.split, self.raw = path.expanduser().resolve(), split, raw
         manifest = read_manifest(self.path)
@@ -54,13 +59,14 @@ class Dataset:
         self.masks = {
             name: f"{name}@mask" if f"{name}_mask" in self._fields else f"{name}_mask"
             for name, field in self._fields.items()
-            if field.get("masked")
+            if field.get("masked") or (forecasts and "last_rows" in field)
         }
         self._masked = {mask: name for name, mask in self.masks.items()}
         self._fields |= {mask: _mask_of(self._fields[name]) for name, mask in self.masks.items()}
         self.static = frozenset(name for name, field in self._fields.items() if field.get("static"))
         self.clocks = frozenset(name for name, field in self._fields.items() if "clock" in field)
-        self._shards = manifest["splits"][split]["shards"]
+        stored = manifest["splits"][split]
+        self._shards, self.complete = stored["shards"] + stored.get("forecast", []) * forecasts, stored["samples"]
         self._starts = np.cumsum([0] + [shard["samples"] for shard in self._shards])
         self.splits = list(manifest["splits"])
         self.files = manifest["files"]
@@ -85,6 +91,8 @@ class Dataset:
         }
         staged = read_record(self.path / STAGED) or {}
         self._part = staged.get("part")
+        # Every node has the few shards of forecasts, and the first one reads them.
+        self._holders = self._part["holders"][split] if self._part else []
         self._staged_at = (self.path / STAGED).stat().st_mtime_ns if staged.get("dataset") else None
 
     def __len__(self) -> int:
@@ -116,7 +124,7 @@ class Dataset:
         batch = {}
         for name in dict.fromkeys(self._masked.get(name, name) for name in names):
             array, padding = self._read(name, positions, groups)
-            missing = np.isnan(array) if name in self.masks else None
+            missing = self._missing(name, array, positions) if name in self.masks else None
             if missing is not None and self.masks[name] in names:
                 batch[self.masks[name]] = (~missing if padding is None else ~(missing | padding)).astype(np.float32)
             if name in names and not self.raw:
@@ -125,6 +133,29 @@ class Dataset:
                     np.copyto(array, 0, where=blank)
             batch[name] = array
         return {name: batch[name] for name in names}
+
+    def present(self, fields: Sequence[str], indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """For each sample, whether none of these fields lies past the end of its series."""
+        needed = [rows for name in fields for rows in self._fields[self._known(name)].get("last_rows", ())]
+        return self._rows_left(self._checked(indices)) >= max(needed, default=0)
+
+    def _rows_left(self, positions: np.ndarray) -> np.ndarray:
+        """After each sample's own row. A complete sample has as many as any field needs."""
+        left = np.full(len(positions), np.iinfo(np.int64).max)
+        for number, rows, slots in self._by_shard(positions):
+            if self._starts[number] >= self.complete:
+                left[slots] = self._open(number).table("rows_left")[rows]
+        return left
+
+    def _missing(self, name: str, array: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Where a field's samples have no value. In floats, it puts NaN past the end of a series."""
+        field = self._fields[name]
+        missing = np.isnan(array) if field.get("masked") else np.zeros(array.shape, bool)
+        if "last_rows" in field and (positions >= self.complete).any():
+            absent = self._rows_left(positions)[:, np.newaxis] < field["last_rows"]
+            missing.reshape(*absent.shape, -1)[absent] = True
+            array.reshape(*absent.shape, -1)[absent] = np.nan if array.dtype.kind == "f" else 0
+        return missing
 
     def _read(
         self, name: str, positions: np.ndarray, groups: list[tuple[int, np.ndarray, np.ndarray]]
@@ -135,7 +166,7 @@ class Dataset:
         needs_padding = field.get("masked") or (name in self._normalizers and not self.raw)
         padding = np.empty(array.shape, bool) if needs_padding and "pad_axis" in field else None
         for number, rows, slots in groups:
-            if self._part and self._part["holders"][self.split][number] != self._part["node"]:
+            if self._part and number < len(self._holders) and self._holders[number] != self._part["node"]:
                 raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
             shard = self._open(number)
             shard.read(name, rows, array, slots)
@@ -220,7 +251,7 @@ class Dataset:
         if not self._part:
             return None
         runs = np.stack([self._starts[:-1], np.diff(self._starts)], axis=1)
-        holders = np.array(self._part["holders"][self.split])
+        holders = np.array(self._holders + [0] * (len(self._shards) - len(self._holders)))
         return self._part["node"], [runs[holders == node] for node in range(self._part["nodes"])]
 
     @cached_property

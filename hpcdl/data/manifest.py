@@ -50,6 +50,8 @@ class Shard(StoredFile):
 class Split(TypedDict):
     samples: int
     shards: list[Shard]
+    forecast: NotRequired[list[Shard]]
+    """With the samples whose later fields lie past the end of a series. `samples` does not count them."""
 
 
 class StoredCoordinate(TypedDict):
@@ -92,6 +94,8 @@ class StoredField(TypedDict):
     clock: NotRequired[list[str]]
     static: NotRequired[bool]
     """Set if it does not change with time."""
+    last_rows: NotRequired[list[int]]
+    """Set if it can be absent from a forecast: the rows after a sample's own that each index of its window needs."""
     dims: NotRequired[list[str]]
     units: NotRequired[str | list[str]]
     """A list has those of each index of the last axis."""
@@ -137,7 +141,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def all_shards(manifest: Manifest) -> list[Shard]:
-    return [shard for split in manifest["splits"].values() for shard in split["shards"]]
+    return [shard for split in manifest["splits"].values() for shard in (*split["shards"], *split.get("forecast", ()))]
 
 
 def stored_files(manifest: Manifest) -> list[StoredFile]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpcdl.data.convert.alignment import Aligner, Subject, joined_coordinates
+from hpcdl.data.convert.description import ArrayStore
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.rechunk import Rechunked
 from hpcdl.data.convert.recipe import Recipe
@@ -56,6 +58,23 @@ class Column:
         return np.moveaxis(self.variable.read(tuple(region)), self.axis, 0)
 
 
+@dataclass(frozen=True)
+class Constant:
+    """A source whose values are known without the input. It has no axis of samples."""
+
+    values: np.ndarray
+    shape: tuple[int, ...]
+    """The values are repeated along the axes where they have a length of 1."""
+
+    @cached_property
+    def identity(self) -> list[str]:
+        return [ArrayStore().keep(part(self.values)) for part in (np.ma.getdata, np.ma.getmaskarray)]
+
+    def column(self) -> Column:
+        is_whole = self.values.shape == self.shape
+        return Column(in_memory(self.values if is_whole else np.broadcast_to(self.values, self.shape)), None)
+
+
 class OpenInput(ExitStack):
     """Opens the files of an input as they are needed. `notes` holds each file's, in the order of `Input.paths`.
 
@@ -68,11 +87,11 @@ class OpenInput(ExitStack):
         recipe: Recipe,
         notes: list[dict[str, Any]],
         alignment: Aligner | dict[str, Adjustment],
-        copies: Mapping[str, Rechunked] | None = None,
+        stand_ins: Mapping[str, Rechunked | Constant] | None = None,
     ) -> None:
-        """`copies` are read in place of the sources with their keys."""
+        """`stand_ins` are read in place of the sources with their keys."""
         super().__init__()
-        self._copies = copies or {}
+        self._stand_ins = stand_ins or {}
         self._aligner = alignment if isinstance(alignment, Aligner) else None
         self._adjustments = alignment.adjustments if isinstance(alignment, Aligner) else alignment
         self.input, self._recipe = given, recipe
@@ -88,7 +107,7 @@ class OpenInput(ExitStack):
             absent = [
                 each for each in spec.sources if each.is_value and self.input.values.get(each.attribute or "") is None
             ]
-            unlabelled = (spec.files and not self.input.companions[name]) or (absent and spec.missing != "error")
+            unlabelled = self.input.companions.get(name) == [] or (absent and spec.missing != "error")
             self._columns[name] = None if unlabelled else [self.column(name, source) for source in spec.sources]
         return self._columns[name]
 
@@ -97,8 +116,8 @@ class OpenInput(ExitStack):
         texts = [each.text for each in spec.sources]
         is_weights = spec.grid and spec.grid.weights == source.text
         position = texts.index(source.text) if source.text in texts else "weights" if is_weights else "box"
-        if copy := self._copies.get(f"{name}/{position}"):
-            return Column(copy.variable(), 0)
+        if stand_in := self._stand_ins.get(f"{name}/{position}"):
+            return stand_in.column() if isinstance(stand_in, Constant) else Column(stand_in.variable(), 0)
         paths = self.input.companions.get(name) or self.input.parts
         place = f"{paths[0]}{' and its other parts' * (len(paths) > 1)}: '{source.text}'"
         found = [self._value(source)] if source.is_value else self._in_parts([*map(self._reader, paths)], source)

@@ -118,6 +118,11 @@ class Description:
 
         return max(times, key=rank, default=None)
 
+    def coordinate(self, path: str) -> Coordinate | None:
+        """The variable at this path, if it says where the points within a sample are."""
+        named = (each for each in self.chosen if each.name == path.rpartition("/")[2])
+        return next((each for each in named if each.axes and self.is_fixed(each)), None)
+
     def is_fixed(self, coordinate: Coordinate) -> bool:
         """Whether the coordinate should be the same in all files, as those of time and of the samples are not."""
         if coordinate.role in ("time", "forecast_period", "step", "number", "realization", "expver"):

@@ -11,6 +11,7 @@ from hpcdl.data.convert import Conversion
 from hpcdl.data.convert.collation import Collation, collate
 from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.findings import gather_findings
+from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
 from hpcdl.data.convert.metadata import Metadata, reference_of
@@ -21,8 +22,9 @@ from hpcdl.data.convert.reuse import Work
 from hpcdl.data.convert.samples import probe
 from hpcdl.data.convert.scratch import copies_for, in_rounds, plan_copies, write_slab
 from hpcdl.data.convert.shard import Design, take_census, write_shard
+from hpcdl.data.convert.static import read_companions, static_fields, with_constants
 from hpcdl.data.convert.survey import Form, Survey, Surveyed, identify, survey
-from hpcdl.data.manifest import StoredSeries, read_manifest
+from hpcdl.data.manifest import Manifest, StoredSeries, read_manifest
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import like_folder
 from hpcdl.errors import HpcdlError
@@ -31,7 +33,7 @@ from hpcdl.spec.convert import ConvertSpec
 _ITEMS_PER_TASK = 256
 _SCRATCH_PER_WORKER = 1 << 30
 # Raise this when a survey holds something new, so that none of the old ones is reused.
-_SURVEY_VERSION = 3
+_SURVEY_VERSION = 4
 
 
 class ConversionDriver:
@@ -44,8 +46,9 @@ class ConversionDriver:
         folder = like_folder(spec.like, self._base) if spec.like else None
         like = read_manifest(folder) if folder else None
         recipe = make_recipe(spec, self._base, (folder, like) if folder and like else None)
-        reference = reference_of(folder, like) if folder and like else {}
+        reference, carried = reference_of(folder, like) if folder and like else ({}, {})
         found = self._survey(find_inputs(spec, self._base, self._job.item_values), recipe, reference)
+        found = with_constants(found, recipe, carried)
         inputs, surveys, files = found.timeline.inputs, found.surveys, [each.input for each in found.files]
         recipe = recipe.without({name for name in recipe.optional if _nowhere(name, recipe, surveys)})
         named = [(each.name, survey) for each, survey in zip(files, surveys, strict=True)]
@@ -55,16 +58,24 @@ class ConversionDriver:
             found.timeline.warnings.append(
                 "the dataset of 'like' keeps no coordinates or units, so these files were not held against it"
             )
-        pieces, at_gaps = plan(spec, layout, inputs)
+        metadata = self._metadata(recipe, layout, found, like)
+        found.timeline.warnings += metadata.warnings(layout)
+        end = SeriesEnd.of(recipe, metadata.static, metadata.time) if like else None
+        pieces, at_gaps = plan(spec, layout, inputs, end)
         classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
         design = Design(recipe, layout, classes, spec.format, spec.compression)
         shards, reused = self._write(design, pieces, found)
-        series: StoredSeries = {"tiles": layout.tiles, "times": spec.times, "runs": found.timeline.runs(spec.join)}
-        metadata = Metadata(found.reference, surveys, series, like)
         results = publish(self._job.out, design, shards, [each.name for each in files], like, metadata)
         results |= {"reused_shards": reused, **gather_findings(files, surveys, found.timeline, at_gaps)}
         linked = sorted({path for survey in surveys for path in survey["linked"]})
         return results | ({"linked_files": linked} if linked else {})
+
+    def _metadata(self, recipe: Recipe, layout: Layout, found: Collation, like: Manifest | None) -> Metadata:
+        spec, first, companions = self._spec, found.files[0], {}
+        if first.input.shared or recipe.carried:
+            companions = self._job.executor.submit(read_companions, recipe, first).result()
+        series: StoredSeries = {"tiles": layout.tiles, "times": spec.times, "runs": found.timeline.runs(spec.join)}
+        return Metadata(found.reference, found.surveys, series, like, static_fields(recipe, found), companions)
 
     def _survey(self, inputs: list[Input], recipe: Recipe, like: dict[str, Description]) -> Collation:
         identities = self._for_each("checking files", identify, inputs, recipe, recipe.identity)

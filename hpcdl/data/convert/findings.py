@@ -45,6 +45,8 @@ def describe_changes(results: Mapping[str, Any]) -> list[str]:
 def describe_results(results: Mapping[str, Any]) -> str:
     samples = ", ".join(f"{count:,} {split}" for split, count in results["samples"].items())
     warnings = [f"warning: {_some(results['warnings'], '; warning: ')}"] if "warnings" in results else []
+    if starts := sum(results.get("forecasts", {}).values()):
+        samples += f", and {starts:,} at the end to forecast from"
     return "; ".join([samples, *describe_changes(results), *warnings])
 
 

@@ -20,6 +20,8 @@ class Input:
     split: str | None
     companions: dict[str, list[Path]] = field(default_factory=dict)
     """By field. The list is empty for an unlabelled file."""
+    shared: set[str] = field(default_factory=set)
+    """The fields whose companion serves all inputs."""
 
     @property
     def paths(self) -> list[Path]:
@@ -63,11 +65,20 @@ def _key(pattern: str | None, name: str) -> object:
 
 def _pair(inputs: dict[object, Input], name: str, spec: FieldSpec, key: str | None, base: Path) -> None:
     files = matches(spec.files or "", base)
+    is_paired = key and re.search(key, files[0]) and _key(key, files[0]) in inputs
+    # A glob that matches only one file more likely lacks the others.
+    if spec.per and not is_paired and files == [os.path.expanduser(spec.files or "")]:
+        for each in inputs.values():
+            each.companions[name] = [base / files[0]]
+            each.shared.add(name)
+        return
     if not key and len(files) != len(inputs):
         left_over = files[len(inputs)] if len(files) > len(inputs) else list(inputs.values())[len(files)].name
         raise HpcdlError(
             f"field '{name}': {len(files)} files match '{spec.files}', for {len(inputs)} inputs, so {left_over} is "
             "left over; give 'key' to pair them by name"
+            + ", or name the file in full and say 'per: file' if it serves all"
+            * (len(files) == 1)
         )
     for each in inputs.values():
         each.companions[name] = []

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.data.convert.description import LIKE, ArrayStore, Description, load_coordinate
+from hpcdl.data.convert.description import LIKE, ArrayStore, Description
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
+from hpcdl.data.convert.static import Companions, dump_companions, load_companions, own_points
 from hpcdl.data.convert.survey import Survey
 from hpcdl.data.convert.timeline import regular_step
 from hpcdl.data.convert.times import Times
@@ -21,12 +22,13 @@ from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import replacing
 
 
-def reference_of(folder: Path, manifest: Manifest) -> dict[str, Description]:
-    """Empty for a dataset from before coordinates were kept."""
+def reference_of(folder: Path, manifest: Manifest) -> tuple[dict[str, Description], Companions]:
+    """With the shared companions. Empty for a dataset from before coordinates were kept."""
     arrays = read_arrays(folder, manifest)
     stored = manifest["recipe"].get("reference", {})
     loaded = {key: Description.load(each, arrays) for key, each in stored.items()}
-    return {key: replace(each, file=LIKE) for key, each in loaded.items()}
+    companions = load_companions(manifest["recipe"].get("companions", {}), arrays)
+    return {key: replace(each, file=LIKE) for key, each in loaded.items()}, companions
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,16 @@ class Metadata:
     """In the order of the manifest's files."""
     series: StoredSeries
     like: Manifest | None
+    static: set[str]
+    companions: Companions
 
     def write(self, out: Path, manifest: Manifest, recipe: Recipe, layout: Layout) -> None:
         """Adds to the manifest, and writes the arrays that it then refers to."""
         arrays = ArrayStore()
         used = {key: each for key, each in sorted(self.reference.items()) if key.partition("/")[0] in recipe.fields}
         manifest["recipe"]["reference"] = {key: replace(each, file="").dump(arrays) for key, each in used.items()}
+        if self.companions:
+            manifest["recipe"]["companions"] = dump_companions(self.companions, arrays)
         for name, stored in manifest["fields"].items():
             if not (axes := self._axes(name, recipe, layout)):
                 continue
@@ -51,7 +57,7 @@ class Metadata:
             if any(axes.units):
                 stored["units"] = axes.units[0] if len(set(axes.units)) == 1 else axes.units
             own = {
-                str(number): axes.place(_own_points(survey, axes.key), arrays)
+                str(number): axes.place(own_points(survey, axes.key), arrays)
                 for number, survey in enumerate(self.surveys)
                 if axes.key in survey["points"]
             }
@@ -61,7 +67,7 @@ class Metadata:
                 stored["own_coordinates"] = own
             if axes.tiles and (coordinates or own):
                 stored["tiles"] = axes.tiles
-        for name in self._static(recipe) & manifest["fields"].keys():
+        for name in self.static & manifest["fields"].keys():
             manifest["fields"][name]["static"] = True
         manifest["series"] = self.series
         if time := self.time:
@@ -86,12 +92,15 @@ class Metadata:
         else:
             texts = [source.text for source in spec.sources]
             sources = [self.reference.get(f"{name}/{texts.index(text)}") for text in texts]
+            key, _ = self.surveys[0]["coordinate_of"].get(name, (f"{name}/0", None))
+            if key != f"{name}/0":
+                sources = [_as_source(self.reference[key], text, spec.units) for text in texts]
             if not (first := sources[0]):
                 return None
             kept = [axis for axis in first.kept if axis != first.axis]
             dims = [first.dims[axis] or ("column" if first.roles[axis] == "column" else "") for axis in kept]
             dims += [""] * (len(layout.fields[name].shape) - len(kept) - spec.stacked - bool(spec.window))
-            axes = _FieldAxes(f"{name}/0", dims, {axis: at for at, axis in enumerate(kept)}, first.units, [])
+            axes = _FieldAxes(key, dims, {axis: at for at, axis in enumerate(kept)}, first.units, [])
             units = [each.units[0] if each else "" for each in sources]
         if spec.stacked:
             axes = replace(axes, dims=[*axes.dims, "channel"], units=units)
@@ -101,17 +110,6 @@ class Metadata:
             places = {axis: at + 1 for axis, at in axes.places.items()}
             axes = replace(axes, dims=["window", *axes.dims], places=places, tiles=axes.tiles and [1, *axes.tiles])
         return axes
-
-    def _static(self, recipe: Recipe) -> set[str]:
-        """Fields without an axis of samples, unless none has one: then the files themselves are the rows."""
-        forms = [(name, form) for survey in self.surveys for name, form in survey["forms"].items()]
-        along_rows = {name for name, form in forms if not form["per_file"]}
-        static: set[str] = set()
-        for name, spec in recipe.fields.items():
-            is_per_file = spec.source and along_rows and name not in along_rows
-            if (is_per_file or (spec.from_ and static.issuperset(spec.from_))) and not (spec.shift or spec.window):
-                static.add(name)
-        return static
 
     @cached_property
     def time(self) -> StoredTime | None:
@@ -125,14 +123,24 @@ class Metadata:
             usual = steps[np.abs(steps - step) < step / 4]
             time["uneven"] = bool(np.ptp(usual) > max(4 * first.rounding, step / 1000))
             time["step"] = step if time["uneven"] or not np.ptp(usual) else float(usual.mean())
-        earlier, uneven = self.step_of_like, bool(self.like and self.like.get("time", time).get("uneven"))
+        earlier, uneven = self._step_of_like, bool(self.like and self.like.get("time", time).get("uneven"))
         # A few rows cannot tell months from 31 days, and a single row has no step at all.
         if earlier and (not steps.size or (step and uneven and abs(step - earlier) < earlier / 8)):
             time["step"], time["uneven"] = earlier, uneven
         return time
 
+    def warnings(self, layout: Layout) -> list[str]:
+        step, earlier = self.time.get("step") if self.time else None, self._step_of_like
+        if layout.reach == (0, 0) or not (self.time and step and earlier) or abs(step - earlier) <= earlier / 8:
+            return []
+        unit = self.time["units"].partition(" since ")[0]
+        return [
+            f"a step of {self.time['name']} is {f'{step:g} {unit}'.strip()} here, but {earlier:g} in the dataset of "
+            "'like', so windows and shifts span other lengths of time"
+        ]
+
     @cached_property
-    def step_of_like(self) -> float | None:
+    def _step_of_like(self) -> float | None:
         """In the units of these files."""
         first, earlier = self._times[0], self.like.get("time") if self.like else None
         if not (first and earlier and "step" in earlier):
@@ -160,9 +168,10 @@ class Metadata:
         return first, parts
 
 
-def _own_points(survey: Survey, key: str) -> list[Coordinate]:
-    arrays = ArrayStore.load(survey["arrays"])
-    return [load_coordinate(each, arrays) for each in survey["points"][key]]
+def _as_source(owner: Description, name: str, units: str | None) -> Description:
+    """A coordinate has the axes of the source that it describes, and units of its own."""
+    coordinate = owner.coordinate(name)
+    return replace(owner, units=[units if units and units != "ignore" else coordinate.units if coordinate else ""])
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hpcdl.data.convert.forecasts import FORECAST, SeriesEnd
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.periods import rows_in_periods
 from hpcdl.data.convert.recipe import digest
@@ -40,6 +41,8 @@ class Piece:
     lottery: Lottery | None = None
     skipped: int = 0
     """The file's samples before those that are used."""
+    end: SeriesEnd | None = None
+    """Set if its samples reach past the end of the series."""
 
     @property
     def name(self) -> str:
@@ -49,14 +52,22 @@ class Piece:
 
     @cached_property
     def key(self) -> str:
-        return digest([each.identity for each in self.inputs], self.first_row, self.samples, self.lottery)
+        identities = [each.identity for each in self.inputs]
+        return digest(identities, self.first_row, self.samples, self.lottery, *filter(None, [self.end]))
 
 
-def plan(spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed]) -> tuple[dict[str, list[Piece]], int]:
-    """The pieces of each split, and how many samples are left out because they would span a gap in time."""
-    cutter = _Cutter(inputs, layout, spec.shard_size)
+def plan(
+    spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed], end: SeriesEnd | None
+) -> tuple[dict[str, list[Piece]], int]:
+    """The pieces of each split, and how many samples are left out because they would span a gap in time.
+
+    With `end`, a split that reaches the end of a series has a second entry, for the samples that forecasts start from.
+    """
+    cutter = _Cutter(inputs, layout, spec.shard_size, end)
     pieces = (_by_period if spec.periods else _by_share)(spec, cutter)
-    return pieces, cutter.at_gaps
+    forecasts = {name + FORECAST: [piece for piece in some if piece.end] for name, some in pieces.items()}
+    pieces = {name: [piece for piece in some if not piece.end] for name, some in pieces.items()}
+    return pieces | {name: some for name, some in forecasts.items() if some}, cutter.at_gaps
 
 
 def _by_period(spec: ConvertSpec, cutter: "_Cutter") -> dict[str, list[Piece]]:
@@ -139,6 +150,7 @@ class _Cutter:
     inputs: Sequence[Surveyed]
     layout: Layout
     shard_size: int | None
+    end: SeriesEnd | None
     at_gaps: int = 0
 
     def cut(self, series: list[int], within: range, lottery: Lottery | None = None) -> Iterator[Piece]:
@@ -151,7 +163,11 @@ class _Cutter:
         edges = [within.start, *(each for each in breaks if within.start < each < within.stop), within.stop]
         spans = [range(begin - low * tiles, end - high * tiles) for begin, end in itertools.pairwise(edges)]
         self.at_gaps += len(range(spans[0].start, spans[-1].stop)) - sum(map(len, spans))
-        for span in filter(None, spans):
+        ends: list[SeriesEnd | None] = [None] * len(spans)
+        if self.end and within and within.stop == starts[-1] * tiles:
+            spans.append(range(max(spans[-1].start, spans[-1].stop), within.stop - self.end.rows_needed * tiles))
+            ends.append(self.end)
+        for span, end in (each for each in zip(spans, ends, strict=True) if each[0]):
             for place in range(
                 bisect.bisect_right(starts, span[0] // tiles) - 1, bisect.bisect_right(starts, span[-1] // tiles)
             ):
@@ -164,7 +180,7 @@ class _Cutter:
                     right = bisect.bisect_right(starts, start + samples[-1] // tiles + high)
                     draw = lottery and lottery.for_file(start * tiles, samples.stop)
                     inputs = [self.inputs[each] for each in series[left:right]]
-                    yield Piece(file.number, samples, inputs, start - starts[left], draw, file.skipped * tiles)
+                    yield Piece(file.number, samples, inputs, start - starts[left], draw, file.skipped * tiles, end)
 
     def _step(self, samples: int) -> int:
         layout = self.layout

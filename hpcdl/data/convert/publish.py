@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcdl.data import functions
 from hpcdl.data.convert.containers import CONTAINERS
+from hpcdl.data.convert.forecasts import FORECAST
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.metadata import Metadata
 from hpcdl.data.convert.plan import Piece
@@ -75,10 +76,17 @@ def name_classes(
 def publish(
     out: Path, design: Design, done: dict[str, list[Done]], files: list[str], like: Manifest | None, metadata: Metadata
 ) -> dict[str, Any]:
+    forecasts = {name.removesuffix(FORECAST): some for name, some in done.items() if name.endswith(FORECAST)}
+    done = {split: some for split, some in done.items() if not split.endswith(FORECAST)}
     tallies = {split: [tally for each in some for tally in each.record["pieces"]] for split, some in done.items()}
+    starts = {
+        split: count
+        for split, some in forecasts.items()
+        if (count := sum(tally["samples"] for each in some for tally in each.record["pieces"]))
+    }
     samples = {split: sum(tally["samples"] for tally in some) for split, some in tallies.items()}
     dropped = {split: sum(tally["dropped"] for tally in some) for split, some in tallies.items()}
-    for split in (split for split, count in samples.items() if not count):
+    for split in (split for split, count in samples.items() if not count and split not in starts):
         reason = f"{_why_dropped(design.recipe, tallies[split])} left out all its {dropped[split]:,} samples"
         raise HpcdlError(f"split '{split}' is empty: {reason if dropped[split] else 'there are too few samples'}")
     fields = {name: _describe_field(name, design, tallies.get("train", []), like) for name in design.forms}
@@ -97,12 +105,20 @@ def publish(
             for split, some in done.items()
         },
     }
+    for split in starts:
+        suffix, end = CONTAINERS[design.container][0], forecasts[split][0].pieces[0].end
+        manifest["splits"][split]["forecast"] = _link(out, split + FORECAST, forecasts[split], suffix)
+        for name, last in end.last_rows.items() if end else ():
+            window = design.recipe.fields[name].window
+            if end and last > end.rows_needed:
+                fields[name]["last_rows"] = list(range(last - window + 1, last + 1)) if window else [last]
     metadata.write(out, manifest, design.recipe, design.layout)
     fault_point("convert.manifest")
     write_record(out / MANIFEST, manifest)
     cut = sum((Counter(tally["cut"]) for some in tallies.values() for tally in some), Counter[str]())
     return {
         "samples": samples,
+        **({"forecasts": starts} if starts else {}),
         "files": len(files),
         "shards": sum(len(split["shards"]) for split in manifest["splits"].values()),
         "bytes": sum(file["bytes"] for file in stored_files(manifest)),

@@ -31,6 +31,8 @@ class Recipe:
     sparse: bool = False
     optional: frozenset[str] = field(default_factory=frozenset)
     """Fields taken from `like`, which are left out if the files lack them."""
+    carried: frozenset[str] = field(default_factory=frozenset)
+    """Fields taken from `like` with the values of their shared companions."""
     by_period: bool = False
     """Whether the splits go by a coordinate. That changes no sample, so it is no part of `identity`."""
 
@@ -82,6 +84,7 @@ def make_recipe(spec: ConvertSpec, base: Path, like: tuple[Path, Manifest] | Non
     reader, where = (reference and str(base / reference) for reference in (spec.reader, spec.where))
     optional = frozenset(fields.keys() - spec.fields.keys())
     recipe = Recipe({name: fields[name] for name in order}, reader, where, spec.table, spec.sparse, optional)
-    recipe = replace(recipe, by_period=bool(spec.periods))
-    # The companions of the earlier dataset describe its own files, not these.
-    return recipe.without({name for name in optional if fields[name].files})
+    carried = optional & {key.partition("/")[0] for key in (like[1]["recipe"].get("companions", ()) if like else ())}
+    recipe = replace(recipe, carried=carried, by_period=bool(spec.periods))
+    # The other companions of the earlier dataset describe its own files, not these.
+    return recipe.without({name for name in optional - carried if fields[name].files})

@@ -10,6 +10,7 @@ import numpy as np
 from hpcdl.data import functions
 from hpcdl.data.convert import blocks
 from hpcdl.data.convert.columns import OpenInput
+from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.plan import BLOCK_BYTES, Piece
 from hpcdl.data.convert.recipe import Recipe
@@ -44,18 +45,19 @@ class Sampler(AbstractContextManager["Sampler"]):
     def __exit__(self, *_: object) -> None:
         self.series([])
 
-    def series(self, inputs: Sequence[Surveyed]) -> Series:
+    def series(self, inputs: Sequence[Surveyed], end: SeriesEnd | None = None) -> Series:
         for name in self._open.keys() - {each.input.name for each in inputs}:
             self._open.pop(name).close()
         for each in inputs:
             if each.input.name not in self._open:
                 copies = {key: copy for (number, key), copy in self._copies.items() if number == each.number}
-                self._open[each.input.name] = OpenInput(each.input, self._recipe, each.notes, each.adjustments, copies)
-        return Series(self._recipe, self._layout, [(self._open[each.input.name], each) for each in inputs])
+                opened = OpenInput(each.input, self._recipe, each.notes, each.adjustments, {**copies, **each.constants})
+                self._open[each.input.name] = opened
+        return Series(self._recipe, self._layout, [(self._open[each.input.name], each) for each in inputs], end)
 
     def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[Kept]:
         """Of the named fields. Others are computed only if they may decide which samples are kept."""
-        layout, series = self._layout, self.series(piece.inputs)
+        layout, series = self._layout, self.series(piece.inputs, piece.end)
         most = min(_SAMPLES_PER_BLOCK, max(1, BLOCK_BYTES // layout.sample_bytes))
         most = max(most, layout.tiles) if layout.whole_rows else most
         start = piece.samples.start
@@ -101,7 +103,8 @@ class Sampler(AbstractContextManager["Sampler"]):
         fields, keep = self._recipe.fields, drawn.copy()
         flags = {flag: places.ravel() for flag, places in blocks.merge_flags([b.flags for b in found.values()]).items()}
         for (kind, name), places in flags.items():
-            if kind == "missing" and fields[name].missing == "drop":
+            # A forecast that cannot be made is no reason to refuse the files.
+            if (kind == "missing" and fields[name].missing == "drop") or (piece.end and kind != "cut"):
                 keep &= places == 0
         # A value that overflowed must not reach `where`, which could take it for a reason to leave the sample out.
         incomplete = np.any([places > 0 for (kind, _), places in flags.items() if kind == "missing"], axis=0)

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from hpcdl.data import functions
-from hpcdl.data.clock import clock_values
+from hpcdl.data.clock import clock_values, times_after
 from hpcdl.data.convert import blocks
 from hpcdl.data.convert.blocks import Block, Box
 from hpcdl.data.convert.columns import Column, OpenInput
+from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
@@ -21,7 +22,11 @@ from hpcdl.errors import HpcdlError
 
 
 class Series:
-    def __init__(self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, Surveyed]]) -> None:
+    def __init__(
+        self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, Surveyed]], end: SeriesEnd | None
+    ) -> None:
+        """`end` is given if rows past the last may be asked for."""
+        self._end = end
         self._recipe, self._layout = recipe, layout
         self._inputs = [opened for opened, _ in inputs]
         self._times = [each.times for _, each in inputs]
@@ -32,7 +37,7 @@ class Series:
 
     def place(self, row: int, name: str) -> str:
         """For a message."""
-        number = bisect.bisect_right(self._starts, row) - 1
+        number = bisect.bisect_right(self._starts, min(row, self._starts[-1] - 1)) - 1
         given, source = self._inputs[number].input, self._recipe.fields[name].source
         file = given.companions[name][0] if given.companions.get(name) else given.name
         return f"{file}: field '{name}'{f' ({source})' if source else ''}, sample {row + self._shifts[number]}"
@@ -44,9 +49,11 @@ class Series:
         spec = self._recipe.fields[name]
         wanted = range(rows.start + spec.shift, rows.stop + spec.shift + (spec.window or 1) - 1)
         if spec.source:
-            block = blocks.join_rows(
-                [self._from_input(name, number, part, box) for number, part in self._parts(wanted)]
-            )
+            parts = [self._from_input(name, number, part, box) for number, part in self._parts(wanted)]
+            if beyond := self._beyond(wanted):
+                last = self._from_input(name, *self._last_row(), box)
+                parts.append(blocks.spread(replace(last, flags={}), len(beyond), last.data.shape[1]))
+            block = blocks.join_rows(parts)
         elif spec.clock:
             block = self._cast(name, Block(self._clock(spec.clock, wanted)[:, np.newaxis]), wanted)
         elif spec.map:
@@ -97,7 +104,21 @@ class Series:
             times = self._times[number]
             assert times
             values.append(clock_values(cycles, times.values[np.array(part) + self._shifts[number]], times.stored()))
+        if beyond := self._beyond(rows):
+            number, (last,) = self._last_row()
+            times = self._times[number]
+            assert self._end and times
+            time, own = times.stored(), np.full(len(beyond), times.values[last + self._shifts[number]])
+            if self._end.step_seconds:
+                time["step"], time["uneven"] = self._end.step_seconds / time["seconds"][0], self._end.uneven
+            values.append(clock_values(cycles, times_after(own, np.array(beyond) - last, time), time))
         return np.concatenate(values)
+
+    def _beyond(self, rows: range) -> range:
+        return range(max(rows.start, self._starts[-1]), rows.stop)
+
+    def _last_row(self) -> tuple[int, range]:
+        return next(self._parts(range(self._starts[-1] - 1, self._starts[-1])))
 
     def _from_input(self, name: str, number: int, rows: range, box: Box) -> Block:
         spec, columns = self._recipe.fields[name], self._inputs[number].columns(name)

@@ -116,7 +116,7 @@ class _Writer:
     def __init__(self, design: Design, pieces: list[Piece]) -> None:
         self._design, self._pieces = design, pieces
         self._normalized = {name: spec for name, spec in design.recipe.fields.items() if spec.normalize}
-        self.sparse = design.recipe.filters or any(piece.lottery for piece in pieces)
+        self.sparse = design.recipe.filters or any(piece.lottery or piece.end for piece in pieces)
         self.tallies: list[_Tally] = []
         self.tables: dict[str, list[np.ndarray]] = {}
 
@@ -132,6 +132,9 @@ class _Writer:
                 tally.cut.update(kept.cut)
                 if self.sparse:
                     self.tables.setdefault("origins", []).append(kept.origins)
+                if piece.end:
+                    rows = piece.first_row + (kept.origins - piece.skipped) // self._design.layout.tiles
+                    self.tables.setdefault("rows_left", []).append(sum(each.rows for each in piece.inputs) - 1 - rows)
                 self._keep_lengths(kept)
                 for name, moments in tally.moments.items():
                     self._measure(name, kept, moments, piece)

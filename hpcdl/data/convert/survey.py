@@ -2,8 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from hpcdl.data.convert.alignment import Aligner, Finding
-from hpcdl.data.convert.columns import Column, Lacking, OpenInput
+from hpcdl.data.convert.columns import Column, Constant, Lacking, OpenInput
 from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.inputs import Input
@@ -75,6 +75,8 @@ class Survey(TypedDict):
     times: dict[str, Any] | None
     coordinate: dict[str, Any] | None
     """What the splits go by, if they need it and there are no `times`."""
+    coordinate_of: dict[str, tuple[str, list[int]]]
+    """For each field of coordinates: the key of the source that they describe, and the shape of its samples."""
     companions: dict[str, CompanionTime]
     chunked: dict[str, ChunkedSource]
     absent: list[str]
@@ -96,6 +98,8 @@ class Surveyed:
     """The rows that follow a gap in time."""
     times: Times | None = None
     """Of all rows of the file, if a clock or the splits need them."""
+    constants: dict[str, Constant] = field(default_factory=dict)
+    """By the key of the source."""
 
 
 def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str) -> list[str]:
@@ -133,16 +137,35 @@ def _fingerprint(path: Path) -> str:
 
 
 def survey(inputs: list[Input], recipe: Recipe, reference: dict[str, Description]) -> list[Survey]:
-    return [_survey(each, recipe, Aligner(reference)) for each in inputs]
+    coordinates = set(_coordinate_fields(recipe, reference))
+    return [_survey(each, recipe, Aligner(reference), coordinates) for each in inputs]
 
 
-def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
+def _coordinate_fields(recipe: Recipe, described: Mapping[str, Description]) -> dict[str, str]:
+    """The fields whose sources are coordinates within the samples of another, each with that source's key."""
+    owners = {
+        key: each
+        for key, each in sorted(described.items(), key=lambda item: (len(item[1].kept), item[0]))
+        if (spec := recipe.fields.get(key.partition("/")[0])) and not (spec.files or spec.grid)
+        if each.axis is not None or spec.shift or spec.window
+    }
+    found = {}
+    for name, spec in recipe.fields.items():
+        if spec.source and not (spec.per or spec.files or spec.grid) and spec.axis is None:
+            paths = [source.path if source.text == source.path else "" for source in spec.sources]
+            if keys := [key for key, each in owners.items() if all(map(each.coordinate, paths))]:
+                found[name] = keys[0]
+    return found
+
+
+def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str]) -> Survey:
+    """`coordinates` are fields that take their values from the description of another."""
     forms: dict[str, Form] = {}
     lacking, rows, notes = dict[str, str](), dict[int, str](), [dict[str, Any]() for _ in given.paths]
     with OpenInput(given, recipe, notes, aligner) as opened:
         for name, spec in sorted(recipe.fields.items(), key=lambda item: bool(item[1].files)):
             try:
-                if not spec.source or not (columns := opened.columns(name)):
+                if not spec.source or name in coordinates | recipe.carried or not (columns := opened.columns(name)):
                     continue
                 if spec.grid:
                     found = Particles(opened, name, spec, spec.grid)
@@ -159,6 +182,16 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
             for source, column in zip(spec.sources, columns, strict=True):
                 if column.rows is not None:
                     rows.setdefault(column.rows, source.text)
+        described = {key: each for key, (_, each) in aligner.described.items()}
+        owners = _coordinate_fields(recipe, {key: aligner.reference.get(key, each) for key, each in described.items()})
+        if owners.keys() - coordinates:
+            return _survey(given, recipe, Aligner(aligner.reference), coordinates | owners.keys())
+        for name in sorted(coordinates - owners.keys()):
+            lacking[name] = f"{given.name} has no field that {recipe.fields[name].source} is a coordinate of"
+        coordinate_of = {}
+        for name, key in owners.items():
+            owner, _, position = key.partition("/")
+            coordinate_of[name] = key, [*(opened.columns(owner) or [])[int(position)].shape]
         chunked = dict(_chunked(opened, recipe, forms, aligner))
         linked = {path for reader in opened.readers.values() for path in reader.linked}
     if len(rows) > 1:
@@ -167,9 +200,10 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
             f"{given.name}: fields differ in their number of samples: {counts}; "
             "check 'axis', or give 'per: file' to a field that describes the whole file"
         )
-    described = {key: each for key, (_, each) in aligner.described.items()}
     arrays = ArrayStore()
-    times = time_of_rows(aligner.described.values(), count := next(iter(rows), 1))
+    # What serves all files holds for all times, whatever its own date.
+    dated = [(subject, each) for subject, each in aligner.described.values() if subject.name not in given.shared]
+    times = time_of_rows(dated, count := next(iter(rows), 1))
     for name in (name for name, spec in recipe.fields.items() if spec.clock and count):
         if name in recipe.optional and not described:
             break
@@ -188,7 +222,8 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner) -> Survey:
         "arrays": arrays.dump(),
         "times": times.dump() if times else None,
         "coordinate": coordinate.dump() if coordinate else None,
-        "companions": compare_companions(list(aligner.described.values())),
+        "coordinate_of": coordinate_of,
+        "companions": compare_companions(dated),
         "chunked": chunked,
         "absent": sorted(opened.absent),
     }
