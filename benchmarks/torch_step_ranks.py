@@ -44,7 +44,7 @@ class Variants:
         training = self._training()
         learner = training.context.learner
         learner.begin(Position(), training=True)
-        share = next(learner.data.feed.epoch(ROWS * self._group.size))
+        share = next(learner.data.feed().epoch(ROWS * self._group.size))
         return lambda: training.step(learner.load(share))
 
     def hpcdl_epoch(self):

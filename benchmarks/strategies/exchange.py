@@ -45,7 +45,7 @@ def measure(task, port):
     setup = Setup(TrainSpec.model_validate(task.spec), task, keras.world())
     member = Member(keras, setup, StopRequest(None), CoordinatorClient(ClusterSpec.read(task.cluster), 0, setup.group))
     strategy, learner = member.strategy, member.training.context.learner
-    replica, batch = learner.replica, learner.load(next(learner.data.feed.epoch(4)))
+    replica, batch = learner.replica, learner.load(next(learner.data.feed().epoch(4)))
     gradients, loss = replica.gradients(batch)
     replica.gradients = lambda _: (gradients, loss)
     payload = np.ones(sum(buffer.size for buffer in strategy.layout.buffers), "float32")

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from hpcdl.data.dataset import Dataset
 
 Augment = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+Value = TypeVar("Value")
+
+_LATER = "+"
+"""It is in no field's name."""
 
 # Small batches are read many at a time, which spreads the cost per shard and leaves the interpreter to the model.
 _BYTES_PER_READ = 4 << 20
@@ -33,6 +37,36 @@ class Share:
     """The samples in the global batch, over all ranks."""
 
 
+@dataclass(frozen=True)
+class Chains:
+    """Rollouts, which a feed gives in place of single samples."""
+
+    starts: np.ndarray
+    steps: int
+    following: Callable[[np.ndarray], np.ndarray]
+    """For samples, those a step later."""
+    fields: Sequence[str]
+    """Of the steps after the first. A share has them under the names that `by_step` takes apart."""
+
+
+def by_step(arrays: Mapping[str, Value]) -> list[dict[str, Value]]:
+    """The fields of each step of a share's rollouts. Single samples have one step."""
+    steps: dict[int, dict[str, Value]] = {0: {}}
+    for key, array in arrays.items():
+        name, _, step = key.partition(_LATER)
+        steps.setdefault(int(step or 0), {})[name] = array
+    return [steps[step] for step in sorted(steps)]
+
+
+def in_one(steps: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    """The reverse of `by_step`."""
+    return {
+        f"{name}{_LATER}{step}" if step else name: array
+        for step, arrays in enumerate(steps)
+        for name, array in arrays.items()
+    }
+
+
 class Feed:
     """`augment` is a function or names one as `file.py:function`. It sees all fields of a sample."""
 
@@ -43,10 +77,15 @@ class Feed:
         rank: int,
         node_of_rank: Sequence[int],
         augment: Augment | str | None = None,
+        chains: Chains | None = None,
     ) -> None:
         self._ds, self._fields = ds, [ds._known(name) for name in fields]
         self._augment = load_function(augment) if isinstance(augment, str) else augment
+        self._chains, self.samples = chains, len(chains.starts if chains else ds)
+        """Of an epoch."""
         if holdings := ds._holdings():
+            if chains:
+                raise HpcdlError(f"rollout: {ds.path} holds only a part of the dataset, and each node needs all of it")
             self._node, runs = holdings
             peers = [peer for peer, node in enumerate(node_of_rank) if node == node_of_rank[rank]]
             if self._node != node_of_rank[rank] or set(node_of_rank) != set(range(len(runs))):
@@ -55,7 +94,7 @@ class Feed:
                     f"read by ranks on all of the {len(runs)} nodes that it was staged to, in the same order"
                 )
         else:
-            self._node, runs, peers = 0, [np.array([[0, len(ds)]])], list(range(len(node_of_rank)))
+            self._node, runs, peers = 0, [np.array([[0, self.samples]])], list(range(len(node_of_rank)))
         self._place, self._peers = peers.index(rank), len(peers)
         self._held = [int(node_runs[:, 1].sum()) for node_runs in runs]
         self._firsts, counts = runs[self._node].T
@@ -64,7 +103,7 @@ class Feed:
     def steps(self, batch_size: int) -> int:
         if batch_size < 1:
             raise ValueError(f"a batch needs at least one sample, not {batch_size}")
-        return -(-len(self._ds) // batch_size)
+        return -(-self.samples // batch_size)
 
     def epoch(
         self, batch_size: int, *, seed: int = 0, epoch: int = 0, shuffle: bool = True, start: int = 0
@@ -74,8 +113,9 @@ class Feed:
             raise ValueError(f"an epoch has no step {start}")
         steps, ds = range(start, self.steps(batch_size)), self._ds
         read = self._reader(batch_size, seed, epoch, shuffle)
-        sample_bytes = sum(math.prod(ds.shapes[name]) * ds.dtypes[name].itemsize for name in self._fields)
-        rows = max(1, batch_size * self._held[self._node] // len(ds) // self._peers)
+        fields = [*self._fields, *(list(self._chains.fields) * (self._chains.steps - 1) if self._chains else ())]
+        sample_bytes = sum(math.prod(ds.shapes[name]) * ds.dtypes[name].itemsize for name in fields)
+        rows = max(1, batch_size * self._held[self._node] // self.samples // self._peers)
         rows_per_read = 256 if self._augment else _SAMPLES_PER_READ
         together = max(1, min(_BYTES_PER_READ // max(1, rows * sample_bytes), rows_per_read // rows, 256))
 
@@ -104,7 +144,7 @@ class Feed:
 
     def _span(self, step: int, batch_size: int) -> tuple[range, int]:
         """This rank's positions in its node's order, and the size of the global batch."""
-        begin, end = step * batch_size, min((step + 1) * batch_size, len(self._ds))
+        begin, end = step * batch_size, min((step + 1) * batch_size, self.samples)
         low, high = self._used(begin), self._used(end)
         each, extra = divmod(high - low, self._peers)
         first = low + self._place * each + min(self._place, extra)
@@ -123,24 +163,49 @@ class Feed:
         return count
 
     def _indices(self, positions: np.ndarray) -> np.ndarray:
+        if self._chains:
+            return self._chains.starts[positions]
         run = np.searchsorted(self._before, positions, side="right") - 1
         return self._firsts[run] + positions - self._before[run]
 
     def _load(self, indices: np.ndarray, seed: tuple[int, int]) -> dict[str, np.ndarray]:
-        if not self._augment:
-            return self._ds.take(indices, self._fields)
         # A rank without samples still needs the shapes that augmenting gives, so it borrows one.
-        chosen = indices if len(indices) else self._firsts[:1]
-        if not len(chosen):
-            return self._ds.take(indices, self._fields)
-        batch, samples = self._ds.take(chosen), []
-        for row, index in enumerate(chosen.tolist()):
-            rng = np.random.default_rng([seed[0] % 2**64, seed[1], index])
+        borrows = self._augment and not len(indices) and len(self._firsts)
+        starts = samples = self._indices(np.zeros(1, np.int64)) if borrows else indices
+        steps = [self._take(samples, self._fields, seed, starts)]
+        while self._chains and len(steps) < self._chains.steps:
+            samples = self._chains.following(samples)
+            steps.append(self._take(samples, self._chains.fields, seed, starts))
+        return {name: array[: len(indices)] for name, array in in_one(steps).items()}
+
+    def _take(
+        self, indices: np.ndarray, fields: Sequence[str], seed: tuple[int, int], starts: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """All steps of a rollout draw the numbers of its start, so that they are flipped or cropped alike."""
+        if not self._augment or not len(indices):
+            return self._ds.take(indices, fields)
+        batch, samples = self._ds.take(indices), []
+        masks = {name: mask for name, mask in self._ds.masks.items() if name in fields and mask in fields}
+        before = {name: (batch[name] == 0, batch[mask].copy()) for name, mask in masks.items()}
+        for row, start in enumerate(starts.tolist()):
+            rng = np.random.default_rng([seed[0] % 2**64, seed[1], start])
             sample = self._augment({name: array[row, ...] for name, array in batch.items()}, rng)
-            if not isinstance(sample, Mapping) or not set(self._fields) <= set(sample):
-                raise HpcdlError(f"augment must return the sample: a dict with {', '.join(self._fields)}")
+            if not isinstance(sample, Mapping) or not set(fields) <= set(sample):
+                raise HpcdlError(f"augment must return the sample: a dict with {', '.join(fields)}")
             samples.append(sample)
-        return {name: _stack(name, samples, batch[name].dtype)[: len(indices)] for name in self._fields}
+        arrays = {name: _stack(name, samples, batch[name].dtype) for name in fields}
+        for name, mask in masks.items():
+            if _left_behind(*before[name], arrays[name] == 0, arrays[mask]):
+                raise HpcdlError(f"augment moved the values of '{name}', but not its mask; treat '{mask}' alike")
+        return arrays
+
+
+def _left_behind(zeros: np.ndarray, mask: np.ndarray, new_zeros: np.ndarray, new_mask: np.ndarray) -> bool:
+    """Missing values are zeros. If as many are elsewhere under the same mask, they were moved without it."""
+    if new_zeros.shape != new_mask.shape:
+        return True
+    is_same = np.array_equal(mask, new_mask) and zeros.sum() == new_zeros.sum()
+    return bool(is_same and not new_zeros[mask == 0].all())
 
 
 def _stack(name: str, samples: list[Mapping[str, Any]], dtype: np.dtype) -> np.ndarray:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpcdl.data.feedback import Cell, Feedback
 from hpcdl.data.manifest import read_manifest
 from hpcdl.data.normalize import Normalizer
 from hpcdl.data.successors import successors
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.feedback import Cell, Feedback
 
 if TYPE_CHECKING:
     from hpcdl.data.dataset import Dataset
@@ -38,12 +38,10 @@ class Rollout:
     """The rollouts of a model with these inputs and targets on one split. Arrays are as `Dataset.take` gives them."""
 
     def __init__(self, dataset: "Dataset", inputs: Sequence[str], targets: Sequence[str]) -> None:
-        if not inputs or not targets:
-            raise HpcdlError("rollout: the model needs inputs and targets, so that the targets can become the inputs")
         for name in (*inputs, *targets):
             dataset._known(name)
         self._dataset, self._manifest = dataset, read_manifest(dataset.path)
-        self._recipe, self._masks = self._manifest["recipe"]["fields"], dict(getattr(dataset, "masks", {}))
+        self._recipe, self._masks = self._manifest["recipe"]["fields"], dataset.masks
         self._feedback = feedback = Feedback(self._recipe, inputs, targets)
         self.rows, self.warnings = feedback.rows, feedback.warnings
         """`rows` are those of one step."""
@@ -83,6 +81,15 @@ class Rollout:
                     f"{len(self._dataset):,} samples allow {reached} at most before a series ends or has a gap{hint}"
                 )
         return starts
+
+    def check_output(self, target: str, shape: Sequence[int] | None, wanted: Sequence[int]) -> None:
+        """`shape` is that of the model's output, if it is one array, and `wanted` that of the target."""
+        if shape is None or [n for n in shape[1:] if n != 1] != [n for n in wanted[1:] if n != 1]:
+            given = "is not one tensor" if shape is None else f"has the shape {tuple(shape[1:])}"
+            raise HpcdlError(
+                f"rollout: the model's output for '{target}' {given}, so it cannot take the place of that target, "
+                f"whose samples have the shape {tuple(wanted[1:])}"
+            )
 
     def check_times(self) -> None:
         """Raises if the time axis is irregular, as the first use of `later` or `starts` does."""
@@ -190,8 +197,8 @@ class Rollout:
             values = backend.like(move.change(values, backend), current.get(name, values))
             if not mask:
                 return values, None
-            valid, fill = part.of(current[mask]), np.zeros(()) if move.fill is None else move.fill
-            return backend.ops.where(valid != 0, values, backend.like(fill, values)), valid
+            valid, fill = part.of(current[mask]), 0.0 if move.fill is None else backend.like(move.fill, values)
+            return backend.ops.where(valid != 0, values, fill), valid
 
         def joined(name: str, rows: list[list[Array]]) -> Array:
             content = self._feedback.contents[name]

@@ -13,6 +13,7 @@ from typing import Any
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.document import Place
+from hpcdl.spec.feedback import Feedback
 from hpcdl.spec.foreach import Item, expand, table_warnings
 from hpcdl.spec.framework import framework_of, misplaced_keys
 from hpcdl.spec.references import REFERENCE, BadReference, descend, texts_in
@@ -199,6 +200,18 @@ def _check_training(workflow: Workflow, train: TrainSpec, checked: Checked) -> I
             for name in field_names(getattr(train, key)):
                 if name not in stored and not is_deferred(name):
                     yield key, f"the dataset has no field '{name}'{suggest(name, stored)}"
+        if train.rolls_out:
+            yield from (("rollout", problem) for problem in _unfit_for_rollout(train, dataset))
+
+
+def _unfit_for_rollout(train: TrainSpec, dataset: ConvertStep) -> Iterator[str]:
+    recipe = {name: spec.dump() for name, spec in dataset.convert.fields.items()}
+    inputs, targets = field_names(train.inputs), field_names(train.targets)
+    if set(targets) <= set(recipe) and not is_deferred([recipe, inputs]):
+        try:
+            Feedback(recipe, inputs, targets)
+        except HpcdlError as error:
+            yield str(error).removeprefix("rollout: ")
 
 
 def _check_search(workflow: Workflow, step: SearchStep, checked: Checked) -> Iterator[Problem]:

@@ -1,49 +1,13 @@
 """The keys of `train` that make a large batch work: a growing size, rate scaling and LARC."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import Field
 
 from hpcdl.spec.base import Count, Model
+from hpcdl.spec.by_epoch import by_epoch
 
-
-def _whole(value: Any) -> int | None:
-    """JSON's keys, and values that came from the environment, are text."""
-    if isinstance(value, str) and value.isdecimal():
-        return int(value)
-    return int(value) if type(value) is int or (type(value) is float and value.is_integer()) else None
-
-
-def _parse_size(value: Any) -> int:
-    if (size := _whole(value)) is None or size < 1:
-        raise ValueError(f"expected a whole number from 1, or epochs and sizes as in {{1: 32, 5: 128}}, not {value!r}")
-    return size
-
-
-def _parse_sizes(value: Any) -> int | dict[int, int]:
-    if not isinstance(value, dict):
-        return _parse_size(value)
-    sizes: dict[int, int] = {}
-    for key, size in value.items():
-        if (epoch := _whole(key)) is None or epoch < 0:
-            raise ValueError(f"{key!r} is not the number of an epoch; write sizes as in {{1: 32, 5: 128}}")
-        if epoch in sizes:
-            raise ValueError(f"epoch {epoch} is given twice")
-        sizes[epoch] = _parse_size(size)
-    if min(sizes, default=2) > 1:
-        raise ValueError("the first epoch has no size; write sizes as in {1: 32, 5: 128}")
-    # Who begins at 0 counts as Keras's callbacks do.
-    return {epoch + 1 - min(sizes): sizes[epoch] for epoch in sorted(sizes)}
-
-
-_SIZE = {"type": "integer", "minimum": 1}
-BatchSize = Annotated[
-    int | dict[int, int],
-    PlainValidator(_parse_sizes),
-    PlainSerializer(lambda value: {str(e): size for e, size in value.items()} if isinstance(value, dict) else value),
-    WithJsonSchema({"anyOf": [_SIZE, {"type": "object", "additionalProperties": _SIZE}]}),
-]
-"""One size, or the sizes from these epochs on. They count from 1 and are in order."""
+BatchSize = Annotated[int | dict[int, int], *by_epoch("size", "{1: 32, 5: 128}")]
 
 
 class RateScaling(Model):

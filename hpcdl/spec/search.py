@@ -79,6 +79,11 @@ class SearchSpec(Model):
             yield ("space",), f"the grid's {points:,} points are more than the limit of {MAX_TRIALS:,} trials"
         if self.goal is None and more_is_better(self.metric):
             yield ("metric",), f"the default goal is the least {self.metric}; add goal: max, or goal: min"
+        validates = self.metric.startswith("val")
+        if len({train.validation_steps if validates else str(train.rollouts) for train in self.examples}) > 1:
+            key = next(key for key in self.space if "rollout" in key)
+            advice = "set train.val_rollout, and compare them by a metric of validation"
+            yield ("space", key), f"{self.metric} would be over rollouts of different lengths; {advice}"
         if self.halving and self.halving.first and not self.rungs:
             yield ("halving", "first"), "no trial has more epochs than that, so none would be stopped"
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, PlainSerializer, PlainValidator, ValidationInfo, WithJsonSchema, field_validator
 
 from hpcdl.spec.base import CallableRef, Count, FunctionRef, Model, Natural, parse_duration
+from hpcdl.spec.by_epoch import by_epoch, from_epochs
 from hpcdl.spec.large_batches import BatchSize, Larc, RateScaling
 from hpcdl.spec.pytorch import Losses, LossWeight, Metrics, OptimizerKey
 
@@ -58,6 +59,8 @@ Interval = Annotated[
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "examples": ["auto", "10m"]}]}),
 ]
 """An int counts steps, a float seconds."""
+
+RolloutLength = Annotated[int | dict[int, int], *by_epoch("length", "{1: 1, 5: 4}")]
 
 
 def field_names(fields: str | list[str] | dict[str, str] | None) -> list[str]:
@@ -127,6 +130,12 @@ class TrainSpec(Model):
         default=32, description="Samples in one update, however many ranks share them; or {epoch: size} to grow it."
     )
     accumulate: Count = Field(default=1, description="In how many pieces a rank works through its share of a batch.")
+    rollout: RolloutLength = Field(
+        default=1, description="Steps for which the model is fed its own output; or {epoch: steps} to grow them."
+    )
+    val_rollout: Count | None = Field(
+        default=None, description="The steps in every validation. Default: the most that rollout has."
+    )
     lr_scaling: RateScaling | None = Field(default=None, description="Scales the learning rate with the batch size.")
     lr_decay: Literal["cosine", "linear"] | None = Field(
         default=None, description="Lowers the learning rate with each epoch, towards 0 at the end."
@@ -179,6 +188,14 @@ class TrainSpec(Model):
             raise ValueError("expected a number of stages, or a list that names the first layer of each later one once")
         return value
 
+    @field_validator("partitions")
+    @classmethod
+    def _has_no_rollout(cls, value: int | list[str], info: ValidationInfo) -> int | list[str]:
+        steps = [*from_epochs(info.data.get("rollout", 1)).values(), info.data.get("val_rollout") or 1]
+        if value != 1 and max(steps) > 1:
+            raise ValueError("partitions cannot be combined with rollout; to save memory use accumulate")
+        return value
+
     @field_validator("microbatches")
     @classmethod
     def _has_stages(cls, value: int | None, info: ValidationInfo) -> int | None:
@@ -206,7 +223,21 @@ class TrainSpec(Model):
     @property
     def batch_sizes(self) -> dict[int, int]:
         """By the epoch, from 1, in which each begins."""
-        return self.batch_size if isinstance(self.batch_size, dict) else {1: self.batch_size}
+        return from_epochs(self.batch_size)
+
+    @property
+    def rollouts(self) -> dict[int, int]:
+        """Their steps, by the epoch, from 1, in which each length begins."""
+        return from_epochs(self.rollout)
+
+    @property
+    def validation_steps(self) -> int:
+        """Of a rollout. They are the same in all epochs, so that those can be compared."""
+        return self.val_rollout or max(self.rollouts.values())
+
+    @property
+    def rolls_out(self) -> bool:
+        return max(*self.rollouts.values(), self.validation_steps) > 1
 
     @property
     def round(self) -> int:

@@ -46,7 +46,7 @@ class AllBatches(BatchSource):
         context, spec, asked = self._context, self._context.spec, time.perf_counter()
         epoch, step = context.position
         if self._next != context.position:
-            feed = context.learner.data.feed
+            feed = context.learner.data.feed(epoch)
             shares = feed.epoch(context.batch_size, seed=spec.seed, epoch=epoch, shuffle=spec.shuffle, start=step)
             self._batches = self._loaded_ahead(shares)
         self._paused = False

@@ -46,7 +46,7 @@ class Context:
         self.saved_at = self.position = Position(*position)
         self.loop = LoopState(**saved.get("course", {}))
         self.learner = framework.make_learner(replace(setup, choices=setup.choices or saved))
-        self.epochs, self.clock = Epochs(spec, len(self.learner.data.dataset)), Clock(group)
+        self.epochs, self.clock = Epochs(spec, self.learner.data.samples), Clock(group)
         self.best_weights: Arrays = {}
         """On the chief, under `early_stopping`."""
         self.open_records()
@@ -61,6 +61,11 @@ class Context:
     @property
     def batch_size(self) -> int:
         return self.epochs.phase(self.position.epoch).size
+
+    @property
+    def rollout(self) -> int:
+        """Its steps in the present epoch."""
+        return self.epochs.phase(self.position.epoch).rollout
 
     @property
     def steps(self) -> int:

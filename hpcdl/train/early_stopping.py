@@ -19,6 +19,8 @@ def best_epoch(spec: EarlyStoppingSpec, history: list[dict[str, Any]]) -> int:
     sign = -1 if (spec.goal or ("max" if more_is_better(spec.metric) else "min")) == "max" else 1
     best, least = 0, math.inf
     for epoch, line in enumerate(history, 1):
+        if not spec.metric.startswith("val") and line.get("rollout") != history[-1].get("rollout"):
+            continue  # the loss of a shorter rollout is smaller, and no better for that
         if (value := line.get(spec.metric)) is not None and sign * value < least - spec.min_delta:
             best, least = epoch, sign * value
     return best

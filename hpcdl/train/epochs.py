@@ -1,27 +1,34 @@
-"""How many steps each epoch has, when the batch may grow. Epochs count from 0 here."""
+"""How many steps each epoch has, when the batch and the rollouts may grow. Epochs count from 0 here."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from hpcdl.spec.by_epoch import in_epoch
 from hpcdl.spec.train import TrainSpec
 
 
 class Phase(NamedTuple):
-    """Epochs with one batch size."""
+    """Epochs with one batch size and one length of rollout."""
 
     first_epoch: int
     first_step: int
     size: int
     steps: int
     """In each epoch."""
+    samples: int
+    """In each epoch."""
+    rollout: int
 
 
 class Epochs:
-    def __init__(self, spec: TrainSpec, samples: int, batches_per_step: int = 1) -> None:
+    def __init__(self, spec: TrainSpec, samples: Mapping[int, int], batches_per_step: int = 1) -> None:
+        """`samples` are those of an epoch, by the epoch, from 1, in which each number begins."""
         self.phases: list[Phase] = []
-        for epoch, size in spec.batch_sizes.items():
-            size = min(size * batches_per_step, samples)
+        for epoch in sorted({*spec.batch_sizes, *spec.rollouts}):
+            count, rollout = in_epoch(samples, epoch), in_epoch(spec.rollouts, epoch)
+            size = min(in_epoch(spec.batch_sizes, epoch) * batches_per_step, count)
             first_step = self.steps_before(epoch - 1) if self.phases else 0
-            self.phases.append(Phase(epoch - 1, first_step, size, -(-samples // size)))
+            self.phases.append(Phase(epoch - 1, first_step, size, -(-count // size), count, rollout))
 
     def phase(self, epoch: int) -> Phase:
         return next(phase for phase in reversed(self.phases) if phase.first_epoch <= epoch)

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data.dataset import Dataset, open_dataset
-from hpcdl.data.feed import Feed, Share
+from hpcdl.data.feed import Chains, Feed, Share, by_step, in_one
+from hpcdl.data.rollout import Rollout
 from hpcdl.errors import HpcdlError, suggest
+from hpcdl.spec.by_epoch import in_epoch
 from hpcdl.spec.train import TrainSpec, field_names
 from hpcdl.train.group import Group
 from hpcdl.usercode import load_function
@@ -29,26 +31,82 @@ def open_split(data: str, split: str) -> Dataset:
     return open_dataset(data_folder(data), split)
 
 
+def target_masks(spec: TrainSpec, dataset: Dataset) -> dict[str, str]:
+    """The mask of each target that has one."""
+    return {name: dataset.masks[name] for name in field_names(spec.targets) if name in dataset.masks}
+
+
 def used_fields(spec: TrainSpec, dataset: Dataset) -> list[str]:
     if spec.inputs is None:
         return list(dataset.shapes)
-    return list(dict.fromkeys(field_names(spec.inputs) + field_names(spec.targets) + field_names(spec.weights)))
+    return list(dict.fromkeys(field_names(spec.inputs) + _for_loss(spec, dataset)))
+
+
+def _for_loss(spec: TrainSpec, dataset: Dataset) -> list[str]:
+    return [*field_names(spec.targets), *field_names(spec.weights), *target_masks(spec, dataset).values()]
+
+
+def _rollout(spec: TrainSpec, dataset: Dataset) -> Rollout | None:
+    return Rollout(dataset, field_names(spec.inputs), field_names(spec.targets)) if spec.rolls_out else None
+
+
+def epoch_samples(spec: TrainSpec, dataset: Dataset) -> dict[int, int]:
+    """How many an epoch has, from these epochs on. A rollout only starts where the split has all its steps."""
+    rollout = _rollout(spec, dataset)
+    return {epoch: len(rollout.starts(steps) if rollout else dataset) for epoch, steps in spec.rollouts.items()}
 
 
 @dataclass(frozen=True)
 class TrainingData:
     dataset: Dataset
-    feed: Feed
+    feeds: dict[int, Feed]
+    """By the epoch, from 1, in which each begins."""
+    trial: Feed
+    """For the trial steps before training. It has the longest rollouts of any epoch."""
     validation: Feed | None
+    masks: dict[str, str]
+    """Of the targets."""
+    rollout: Rollout | None
 
     @classmethod
     def open(cls, spec: TrainSpec, group: Group, *, reads: bool = True) -> "TrainingData":
         """Shared out over `group`. Unless it `reads`, the shares have their sizes but no arrays."""
+
+        def feed(dataset: Dataset, rollout: Rollout | None, steps: int, augment: str | None) -> Feed:
+            fields, chains = used_fields(spec, dataset) if reads else [], None
+            if rollout and steps > 1:
+                fields = list(dict.fromkeys([*fields, *rollout.masks.values()]))
+                later = list(dict.fromkeys(rollout.from_data + _for_loss(spec, dataset)))
+                chains = Chains(rollout.starts(steps), steps, rollout.later, later)
+            return Feed(dataset, fields, group.rank, group.node_of_rank, augment if reads else None, chains)
+
         dataset = open_split(spec.data, "train")
-        fields, augment = (used_fields(spec, dataset), spec.augment) if reads else ([], None)
-        split = next((name for name in _VALIDATION_SPLITS if name in dataset.splits), None)
-        validation = Feed(open_split(spec.data, split), fields, group.rank, group.node_of_rank) if split else None
-        return cls(dataset, Feed(dataset, fields, group.rank, group.node_of_rank, augment), validation)
+        rollout, longest = _rollout(spec, dataset), max(*spec.rollouts.values(), 1 + spec.rolls_out)
+        by_length = {steps: feed(dataset, rollout, steps, spec.augment) for steps in {*spec.rollouts.values(), longest}}
+        validation = None
+        if split := next((name for name in _VALIDATION_SPLITS if name in dataset.splits), None):
+            held_out = open_split(spec.data, split)
+            validation = feed(held_out, _rollout(spec, held_out), spec.validation_steps, None)
+        feeds = {epoch: by_length[steps] for epoch, steps in spec.rollouts.items()}
+        return cls(dataset, feeds, by_length[longest], validation, target_masks(spec, dataset), rollout)
+
+    def feed(self, epoch: int = 0) -> Feed:
+        """Of the epoch with this number, from 0."""
+        return in_epoch(self.feeds, epoch + 1)
+
+    @property
+    def samples(self) -> dict[int, int]:
+        """As `epoch_samples` gives them."""
+        return {epoch: feed.samples for epoch, feed in self.feeds.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.rollout.warnings if self.rollout else []
+
+
+def first_steps(share: Share, steps: int) -> Share:
+    """With its rollouts cut short."""
+    return replace(share, arrays=in_one(by_step(share.arrays)[:steps]))
 
 
 def first_samples(feed: Feed, group: Group) -> Share:

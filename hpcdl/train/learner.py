@@ -181,7 +181,7 @@ class Learner(ABC):
     choices: dict[str, Any]
     """What it has chosen by timing, as JSON. A resumed training gets it back, so that its numbers stay the same."""
     flop: float | None = None
-    """To train on one sample."""
+    """To train on one sample, for one step of a rollout."""
     loss_is_mean_over_samples = True
     stage = 0
     """In a pipeline, which part of the model this rank has."""

@@ -101,7 +101,7 @@ class Training:
         if epoch and context.epochs.phase(epoch).first_epoch == epoch:
             self._callbacks.count_steps(context.steps)
             self._has_validated = False
-            context.progress.expect("compiling")  # for the new size of batch
+            context.progress.expect("compiling")  # for the new size of batch or length of rollout
         learner.begin(context.position, training=True)
         if not context.position.step:
             self._notify("on_epoch_begin", epoch, {})
@@ -140,6 +140,7 @@ class Training:
         self.strategy.fetch_optimizer(only_settings=True)
         rate, scale = self._learner.learning_rate(), self._learner.loss_scale
         settings = {"learning_rate": rate, "batch_size": self.context.batch_size, "loss_scale": scale}
+        settings["rollout"] = self.context.rollout if self._spec.rolls_out else None
         return {name: value for name, value in settings.items() if value is not None}
 
     def _epoch_figures(self) -> dict[str, Any]:
@@ -147,7 +148,7 @@ class Training:
         speed = loop.samples / loop.seconds
         figures = {"samples_per_second": round(speed, 2)}
         if self._learner.flop:
-            figures["flop_per_second"] = round(speed * self._learner.flop)
+            figures["flop_per_second"] = round(speed * self._learner.flop * self.context.rollout)
         figures |= {f"{kind}_seconds": round(spent, 4) for kind, spent in loop.times.items()}
         return figures | self.batches.figures()
 
@@ -192,9 +193,10 @@ class Training:
             with variables.whole():
                 if chief:
                     self.context.best_weights = variables.read(n for n in variables.shapes() if n.startswith(WEIGHTS))
-        elif len(history) - best >= spec.patience:
+        # A rollout that is still to grow gets its chance.
+        if is_over := len(history) - max(best, max(self._spec.rollouts) - 1) >= spec.patience:
             log.info("%s has not improved for %d epochs, so the training ends", spec.metric, spec.patience)
-        return bool(len(history) - best >= spec.patience)
+        return bool(is_over)
 
     def _check_weights(self, when: str) -> None:
         """For those that no checkpoint has seen. One at a time, as a pipeline's leader has no room for all."""

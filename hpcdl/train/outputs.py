@@ -21,7 +21,8 @@ CARD_FILE = "model.json"
 """How the model was connected to its data. `predict` reads it."""
 METRICS_FILE = "metrics.jsonl"
 NOT_METRICS = {
-    *("epoch", "learning_rate", "batch_size", "loss_scale", "staleness_mean", "staleness_max", "group_samples"),
+    *("epoch", "learning_rate", "batch_size", "rollout", "loss_scale"),
+    *("staleness_mean", "staleness_max", "group_samples"),
     *("seconds", "samples_per_second", "flop_per_second"),
     *("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds"),
 }

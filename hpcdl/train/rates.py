@@ -1,10 +1,12 @@
 """The factors by which `lr_scaling` and `lr_decay` change a learning rate."""
 
 import math
+from collections.abc import Mapping
+from itertools import pairwise
 
 from hpcdl.spec.large_batches import RateScaling
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
-from hpcdl.train.epochs import Epochs
+from hpcdl.train.epochs import Epochs, Phase
 
 DECAYS = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2, "linear": lambda done: 1 - done}
 """The part of the rate that is left when a part of the epochs is done."""
@@ -13,9 +15,8 @@ DECAYS = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2, "linear": l
 class UpdateCount:
     """How far a training has come when one optimizer has made so many updates."""
 
-    def __init__(self, spec: TrainSpec, samples: int, groups: int) -> None:
-        """`samples` are those of an epoch."""
-        self.samples = samples
+    def __init__(self, spec: TrainSpec, samples: Mapping[int, int], groups: int) -> None:
+        """`samples` are as `Epochs` takes them."""
         on_servers, lockstep = spec.strategy in GRADIENT_STRATEGIES, spec.max_lead == 0
         # While one optimizer takes a step, the groups get through this many batches.
         self.epochs = Epochs(spec, samples, 1 if on_servers and not lockstep else groups)
@@ -28,22 +29,32 @@ class UpdateCount:
 
     def factor(self, scaling: RateScaling, update: int) -> float:
         """Of the update with this number, from 0."""
-        epoch, samples = self._progress(update)
-        warm = min((epoch + samples / self.samples) / scaling.warmup_epochs, 1) if scaling.warmup_epochs else 1
+        phase, epochs, samples = self._progress(update)
+        done = phase.first_epoch + epochs + samples / phase.samples
+        warm = min(done / scaling.warmup_epochs, 1) if scaling.warmup_epochs else 1
         return 1 + (self.full_factor(scaling) - 1) * warm
 
     def schedule_steps(self, scaling: RateScaling | None, update: int) -> int:
         """The steps that the model's own schedule has taken before this update."""
         if not scaling or scaling.schedule_in == "updates":
             return update
-        epoch, samples = self._progress(update)
-        return epoch * -(-self.samples // scaling.base_batch) + samples // scaling.base_batch
+        phase, epochs, samples = self._progress(update)
+        before = self.base_batches_before(phase, scaling) + epochs * -(-phase.samples // scaling.base_batch)
+        return before + samples // scaling.base_batch
 
-    def _progress(self, update: int) -> tuple[int, int]:
-        """The whole epochs before an update, and the samples of its own epoch."""
+    def base_batches_before(self, phase: Phase, scaling: RateScaling) -> int:
+        """The steps that the epochs before a phase would have taken with the base batch."""
+        return sum(
+            (following.first_epoch - each.first_epoch) * -(-each.samples // scaling.base_batch)
+            for each, following in pairwise(self.epochs.phases)
+            if each.first_epoch < phase.first_epoch
+        )
+
+    def _progress(self, update: int) -> tuple[Phase, int, int]:
+        """An update's phase, the whole epochs of that before it, and the samples of its own epoch."""
         phase = next(phase for phase in reversed(self.epochs.phases) if phase.first_step <= update)
         epochs, steps = divmod(update - phase.first_step, phase.steps)
-        return phase.first_epoch + epochs, steps * phase.size
+        return phase, epochs, steps * phase.size
 
 
 def momentum_groups(spec: TrainSpec, groups: int) -> int:

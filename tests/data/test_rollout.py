@@ -36,6 +36,17 @@ WIRINGS = {
         {"y": {"source": ["u", "v"], "shift": 3, "window": 2, **STANDARD}},
         2,
     ),
+    "tiles": ({"x": {"source": "u", "tile": [1, 2]}}, {"y": {"source": "u", "tile": [1, 2], "shift": 1, **LOG}}, 1),
+    "masks": (
+        {"x": {"source": ["gaps", "u"], "window": 2, "missing": "mask", **STANDARD}},
+        {"y": {"source": "gaps", "shift": 2, "missing": "mask", **MINMAX}},
+        1,
+    ),
+    "a masked target and a filled input": (
+        {"x": {"source": "gaps", "missing": 5, **STANDARD}},
+        {"y": {"source": "gaps", "shift": 1, "missing": "mask", **MINMAX}},
+        1,
+    ),
     "made from others": (
         {"a": {"source": "u"}, "b": {"source": "v"}, "x": {"from": ["a", "b"], "window": 2, "shift": -1, **MINMAX}},
         {"y": {"from": "a", "shift": 1, **STANDARD}, "y2": {"source": "v", "shift": 1}},
@@ -46,7 +57,8 @@ WIRINGS = {
 
 def fields_file(lab):
     rng = np.random.default_rng(0)
-    return lab.hdf5("f.h5", **{name: rng.uniform(1, 9, (16, 2, 4)) * (1 + at) for at, name in enumerate("uvwz")})
+    arrays = {name: rng.uniform(1, 9, (16, 2, 4)) * (1 + at) for at, name in enumerate("uvwz")}
+    return lab.hdf5("f.h5", gaps=np.where(arrays["u"] > 6, np.nan, arrays["v"]), **arrays)
 
 
 @pytest.mark.parametrize("name", WIRINGS)
@@ -56,12 +68,13 @@ def test_a_perfect_model_gets_the_inputs_of_the_later_samples(lab, name):
     rollout = Rollout(ds, list(inputs), list(targets))
     assert (rollout.rows, rollout.warnings) == (rows, [])
     indices = rollout.starts(3)
-    assert len(ds) - len(indices) == 2 * rows
+    assert len(ds) - len(indices) == 2 * rows * (4 if name == "tiles" else 1)
     current = ds.take(indices)
     for _ in range(2):
         outputs, indices = ds.take(indices, list(targets)), rollout.later(indices)
-        current = rollout.advance(current, outputs, ds.take(indices, rollout.from_data))
-        for field, expected in ds.take(indices, list(inputs)).items():
+        masks = [ds.masks[field] for field in targets if field in ds.masks]
+        current = rollout.advance(current, outputs, ds.take(indices, rollout.from_data + masks))
+        for field, expected in ds.take(indices, [*inputs, *rollout.masks.values()]).items():
             assert current[field].dtype == expected.dtype
             np.testing.assert_allclose(current[field], expected, rtol=1e-5, atol=1e-5)
 
@@ -95,10 +108,20 @@ def test_a_rollout_stops_at_a_gap_the_end_of_a_file_and_the_end_of_the_split(lab
     assert followers(lab, range(8), [], split={"train": 0.5, "val": 0.5}, split_by="order")[-2:] == [(1, 2), (2, None)]
 
 
+def test_a_rollout_goes_on_through_joined_files_in_the_order_of_time(lab):
+    found = followers(lab, [3, 4], [0, 1, 2], [5], [7, 8, 9], [4, 5], join=True, overlap="last")
+    assert found == [(0, 1), (1, 2), (2, 3), (3, 4), (4, None), (7, 8), (8, None)]
+
+
+def test_a_rollout_stops_at_a_sample_that_was_left_out(lab):
+    keep = lab.function("def f(batch): return batch['now'] != 2")
+    assert followers(lab, range(6), where=keep) == [(0, 1), (1, None), (3, 4), (4, None)]
+
+
 def test_a_dataset_that_does_not_list_its_series_is_taken_file_by_file(lab):
     followers(lab, [0, 1, 2], [3, 4, 5], join=True)
     manifest = json.loads((lab.out / "manifest.json").read_text())
-    manifest.pop("series", None)
+    del manifest["series"]
     (lab.out / "manifest.json").write_text(json.dumps(manifest))
     rollout = Rollout(open_dataset(lab.out), ["now"], ["next"])
     assert rollout.later(range(5)).tolist() == [1, 2, -1, 4, -1]
@@ -109,6 +132,7 @@ def test_a_dataset_that_does_not_list_its_series_is_taken_file_by_file(lab):
 def test_an_irregular_time_axis_is_refused_but_months_are_regular(lab):
     with pytest.raises(HpcdlError, match=r"'time' is irregular.* 0\.9 hours after 1 in f0\.nc, but by 1\.1 hours"):
         followers(lab, [0, 1, 1.9, 3, 4])
+    assert followers(lab, [0, 1, 1.9, 3], times="ignore") == [(0, 1), (1, 1.9), (1.9, None)]
     months = [0, 31, 59, 90, 120]
     assert [later for _, later in followers(lab, months, written={"since": "days since 2021-01-01"})][:3] == months[1:4]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hpcdl.data.dataset import open_dataset
-from hpcdl.data.feed import Feed
+from hpcdl.data.feed import Chains, Feed
 from hpcdl.data.sources import folder_size
 from hpcdl.errors import HpcdlError
 
@@ -136,6 +136,8 @@ def test_what_does_not_fit_is_shared_out_and_every_sample_is_still_fed_once(stag
         part[:]
     with pytest.raises(HpcdlError, match="only part 2 of 3"):
         Feed(part, ["n"], 1, [0, 1])
+    with pytest.raises(HpcdlError, match=r"rollout: .* holds only a part"):
+        Feed(part, ["n"], 1, [0, 1, 2], chains=Chains(np.arange(9), 2, lambda samples: samples + 1, ["n"]))
     stage(dataset, 2)
     assert content(stage.node(1)) == content(dataset)
     assert len(open_dataset(stage.node(1))[:]["n"]) == 100

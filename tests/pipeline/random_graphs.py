@@ -12,7 +12,7 @@ from hpcdl.frameworks.keras.pipeline.graph import Graph
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.pipeline.segment import Segment
 from hpcdl.frameworks.keras.pipeline.stage import Stage
-from hpcdl.frameworks.keras.replica import Batch
+from hpcdl.frameworks.keras.replica import Batch, Data
 
 layers, ops = keras.layers, keras.ops
 WIDTH = 3
@@ -69,7 +69,7 @@ def compare(group, seeds):
         cuts = [0, *sorted(rng.sample(places, group.size - 1)), len(graph.calls)]
         segment, ends = Segment(graph, *cuts[mesh.stage :][:2]), Ends(graph, Wiring(["a", "b"], ["c", "d"], "w"))
         stage = Stage(segment, ends, mesh, "graph", lambda batch, count=microbatches: batch.pieces(count))
-        batch = Batch((x, y, weights), rows, rows)
+        batch = Batch(Data(x, y, weights), rows, rows)
         stage.trace_training(batch)
         packed, part = stage.gradients(batch)
         found = stage.packing.unpack(packed.dense, packed.sparse)

@@ -6,6 +6,7 @@ from hpcdl.train.task import EXIT_STOPPED
 from tests.pytorch import plain
 from tests.pytorch.cases import SGD, assert_like_plain, cases
 from tests.pytorch.plain import own_step, spec_for
+from tests.rollout.series import across_groups, assert_groups_roll_out
 from tests.train.cluster_launches import cluster_launch, run_clusters
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pytorch_groups")]
@@ -37,7 +38,7 @@ def lockstep_cases(dataset):
 
 
 @pytest.fixture(scope="module")
-def trained(dataset, tmp_path_factory):
+def trained(dataset, series, tmp_path_factory):
     folder = tmp_path_factory.mktemp("groups")
     specs = {name: spec for name, (spec, _) in lockstep_cases(dataset).items()}
     noisy = {"args": {"schedule": "epoch", "dropout": 0.3, "width": 700}, "shuffle": True, "lr_decay": "linear"}
@@ -48,6 +49,7 @@ def trained(dataset, tmp_path_factory):
     specs["decayed"] = own_step(dataset, "Scheduled", args={"schedule": "epoch"}, strategy="easgd", lr_decay="linear")
     specs["compressed"] = specs["adam"] | {"gradient_compression": "bfloat16"}
     specs["float16"] = specs["adam"] | {"precision": "mixed_float16"}
+    specs |= across_groups("torch", series)
     works = {"resumed": folder / "stopped" / "work"}
     launches = {name: cluster_launch(folder / name, spec, [2, 1, 1], works.get(name)) for name, spec in specs.items()}
     (launches["stopped"].folder / "stop").touch()
@@ -70,6 +72,10 @@ def test_lockstep_goes_on_bit_for_bit_with_dropout_and_schedules(trained):
 def test_groups_that_train_apart_learn(trained, name):
     lines = trained[name].history()
     assert lines[-1]["val_loss"] < lines[0]["val_loss"] and sum(lines[-1]["group_samples"]) == 41
+
+
+def test_every_strategy_trains_on_rollouts(trained):
+    assert_groups_roll_out(trained)
 
 
 def test_every_batch_is_counted_in_a_buffer_on_the_servers(trained):

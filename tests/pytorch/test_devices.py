@@ -59,7 +59,7 @@ def test_steps_stay_on_the_device_and_never_wait_for_it(dataset, tmp_path, monke
         Setup(TrainSpec.model_validate(spec), Task("train", spec, tmp_path, tmp_path), Alone(0, 1))
     )
     learner.begin(Position(), training=True)
-    for step, share in enumerate(learner.data.feed.epoch(10)):
+    for step, share in enumerate(learner.data.feed().epoch(10)):
         learner.backward(learner.load(share), Position(0, step))
         learner.step()
     assert all(parameter.grad.is_meta for parameter in learner.module.parameters())

@@ -31,6 +31,7 @@ MISTAKES = [
     ("space: {args.rate: {int: [1, 3]}}, sampler: grid", "trials: the grid has only 3 points"),
     (f"{RATE}, metric: val_accuracy", "metric: the default goal is the least val_accuracy; add goal: max"),
     (f"{RATE}, halving: {{first: 9}}", "halving.first: no trial has more epochs than that"),
+    ("space: {rollout: {choice: [1, 2]}}", "space.rollout: val_loss would be over rollouts of different lengths"),
     (f"{RATE}, ranks: 2", "search.ranks is 2, but the job has 1 rank"),
     ("space: {strategy: {choice: [easgd]}, groups: {int: [1, 2]}}", "train.groups is 2, but a trial has 1 rank"),
 ]

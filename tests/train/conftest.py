@@ -6,6 +6,7 @@ import pytest
 
 from hpcdl.data.convert import Conversion, convert
 from hpcdl.spec.convert import ConvertSpec
+from tests.rollout.conftest import series  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@
 import pytest
 
 from hpcdl.data.dataset import open_dataset
+from tests.rollout.series import across_groups, assert_groups_roll_out
 from tests.train.cluster_launches import cluster_launch, run_clusters
 from tests.train.launches import HERE, largest_difference, plain_fits
 
@@ -58,9 +59,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def trained(dataset, folder):
+def trained(dataset, series, folder):
     specs = {name: fit_spec(dataset, *entry) for name, entry in LIKE_FIT.items()}
-    specs |= {name: spec_of(dataset, keys) for name, keys in OTHERS.items()}
+    specs |= {name: spec_of(dataset, keys) for name, keys in OTHERS.items()} | across_groups("keras", series)
     launches = {name: cluster_launch(folder / name, spec, SIZES) for name, spec in specs.items()}
     run_clusters(list(launches.values()), folder / "log")
     return launches
@@ -122,3 +123,7 @@ def test_a_lagging_gradient_is_pushed_a_round_late(trained):
 def test_only_hybrid_out_of_lockstep_corrects_the_momentum(trained, folder):
     corrections = [line for line in (folder / "log").read_text().splitlines() if "in place of" in line]
     assert len(corrections) == 1 and "for 3 groups, the momentum is" in corrections[0]
+
+
+def test_every_strategy_trains_on_rollouts(trained):
+    assert_groups_roll_out(trained)

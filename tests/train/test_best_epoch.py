@@ -26,3 +26,9 @@ def test_the_best_epoch(keys, values, best):
 def test_without_validation_a_misspelling_is_told_from_the_missing_split(metric, words):
     with pytest.raises(HpcdlError, match=words):
         best_epoch(EarlyStoppingSpec(metric=metric), [{"epoch": 1, "loss": 1.0}])
+
+
+@pytest.mark.parametrize(("metric", "best"), [("loss", 3), ("val_loss", 1)])
+def test_only_validation_is_compared_across_lengths_of_rollout(metric, best):
+    history = [{metric: value, "rollout": steps} for value, steps in ((1, 1), (3, 4), (2, 4))]
+    assert best_epoch(EarlyStoppingSpec(metric=metric), history) == best

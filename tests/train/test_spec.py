@@ -76,6 +76,8 @@ def test_the_supervisors_imports_are_light():
     ("keys", "words"),
     [
         ({"precision": "mixed_float16", "gradient_lag": True}, "gradient_lag would make the loss scale"),
+        ({"rollout": {1: 1, 3: 2}, "partitions": 2}, "partitions cannot be combined with rollout"),
+        ({"rollout": {3: 2}}, "the first epoch has no length"),
         ({"servers": 2}, "strategy sync has no servers"),
         ({"strategy": "sync", "max_staleness": 0}, "strategy sync has no max_staleness"),
         ({"strategy": "hybrid", "period": 2}, "strategy hybrid has no period; it is for easgd, local_sgd"),

@@ -42,7 +42,8 @@ class Workload:
     shapes: dict[str, tuple[int, ...]]
     samples: Share
     example: Batch
-    epoch_samples: int
+    """Of one step, also in a training with rollouts."""
+    epoch_samples: dict[int, int]
     steps: int
 
 

@@ -175,7 +175,8 @@ class KerasLearner(Learner):
                 f"a layer assigns to its trainable weight {both[0].path}, as spectral normalization does, and under "
                 f"{strategy} only the servers change those. Use sync, local_sgd or easgd"
             )
-        decays = {id(w): norm.momentum for norm in batch_norms(self._model) for w in norm.non_trainable_weights}
+        passes = max(self._spec.rollouts.values())
+        decays = {id(w): norm.momentum**passes for norm in batch_norms(self._model) for w in norm.non_trainable_weights}
         return [
             Weight(
                 f"{WEIGHTS}{number}",

@@ -46,6 +46,10 @@ def has_sums(model: Any) -> bool:
     return any(getattr(loss, "reduction", _MEANS[0]) in ("sum", "none", None) for _, loss in entries)
 
 
+def takes_logits(model: Any) -> bool:
+    return any(getattr(loss, "from_logits", False) for _, loss in compiled.losses_by_output(model))
+
+
 def item_by_item(model: Any) -> list[tuple]:
     """The paths of the outputs whose loss is known to want a target of the same shape."""
 

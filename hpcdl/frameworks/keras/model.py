@@ -1,25 +1,27 @@
 """Builds the user's model, and connects it with the fields of a dataset."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hpcdl.data.feed import Share
+from hpcdl.data.feed import Share, by_step
+from hpcdl.data.rollout import Backend, Rollout
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.frameworks.keras import backend, losses, precision
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.internals.layers import all_layers, input_structure
-from hpcdl.frameworks.keras.replica import Batch
+from hpcdl.frameworks.keras.replica import Batch, Data
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.inputs import model_maker
 from hpcdl.train.mpi_group import MpiGroup
 
 MODEL_FILE = "model.keras"
+_KERAS = Backend(keras.ops, lambda values, other: keras.ops.cast(values, other.dtype))
 
 
 def build_model(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Any:
@@ -97,16 +99,44 @@ class Wiring:
     weights: Any = None
     output_shapes: Mapping[tuple, tuple[int | None, ...]] = field(default_factory=dict)
     """For one sample, by the path of each output."""
+    masks: Any = None
+    rollout: Rollout | None = None
+
+    def with_data(self, masks: Mapping[str, str], rollout: Rollout | None = None) -> "Wiring":
+        """`masks` are those of the targets."""
+        return replace(
+            self, masks=keras.tree.map_structure(masks.get, self.targets) if masks else None, rollout=rollout
+        )
 
     def batch(self, share: Share) -> Batch:
-        x, y, weights = (fill(names, share.arrays) for names in (self.inputs, self.targets, self.weights))
-        return Batch((x, y, weights), len(share.indices), share.total)
+        first, *later = by_step(share.arrays)
+        data = self._data(first, [{name: fill(name, step) for name in step} for step in later])
+        return Batch(data, len(share.indices), share.total)
+
+    def advance(self, data: Data, outputs: Any) -> Data:
+        assert self.rollout
+        by_path, truths = (dict(keras.tree.flatten_with_path(nest)) for nest in (outputs, data.y))
+        fed = {}
+        for path, name in keras.tree.flatten_with_path(self.targets):
+            if name and name not in fed:
+                output, shape = by_path.get(path), truths[path].shape
+                self.rollout.check_output(name, getattr(output, "shape", None), shape)
+                fed[name] = keras.ops.reshape(keras.ops.cast(output, keras.config.floatx()), shape)
+        current = dict(zip(keras.tree.flatten(self.inputs), keras.tree.flatten(data.x), strict=True)) | data.steps[0]
+        return self._data(self.rollout.advance(current, fed, data.steps[1], _KERAS), data.steps[2:])
+
+    def _data(self, fields: Mapping[str, Any], later: Sequence[dict[str, Any]]) -> Data:
+        x, y, weights, masks = (fill(names, fields) for names in (self.inputs, self.targets, self.weights, self.masks))
+        if not (later and self.rollout):
+            return Data(x, y, weights, masks)
+        return Data(x, y, weights, masks, ({mask: fill(mask, fields) for mask in self.rollout.masks.values()}, *later))
 
 
-def fill(names: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def fill(names: Any, arrays: Mapping[str, Any]) -> Any:
     if isinstance(names, str):
         array = arrays[names]
-        return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
+        is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"
+        return array.astype(keras.config.floatx(), copy=False) if is_float else array
     if isinstance(names, dict):
         return {key: fill(name, arrays) for key, name in names.items()}
     return None if names is None else type(names)(fill(name, arrays) for name in names)

@@ -7,14 +7,14 @@ from typing import Any
 
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, flop, kernel_timing, precision, probes, scaling
+from hpcdl.frameworks.keras import backend, flop, kernel_timing, losses, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Mode
 from hpcdl.frameworks.keras.internals import access, guard
 from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State
 from hpcdl.train.epochs import Epochs
-from hpcdl.train.inputs import TrainingData, first_samples, pick
+from hpcdl.train.inputs import TrainingData, first_samples, first_steps, pick
 from hpcdl.train.learner import Setup
 from hpcdl.train.mpi_group import MpiGroup
 
@@ -40,14 +40,15 @@ class Prepared:
 
 def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     spec, data = setup.spec, TrainingData.open(setup.spec, group)
-    dataset, samples = data.dataset, first_samples(data.feed, group)
+    dataset, longest = data.dataset, first_samples(data.trial, group)
+    samples = first_steps(longest, 1)
     xla = (setup.choices or {}).get("xla") if spec.xla == "auto" else spec.xla  # None has it chosen by timing
 
     guard.check_training(spec)
     started = time.monotonic()
     model = build_model(spec, dataset.shapes)
     check_trainable(model, spec.model, group.job_size * spec.accumulate)
-    wiring = wire(model, spec, samples)
+    wiring = wire(model, spec, samples).with_data(data.masks, data.rollout)
     precision.check_policy(model, spec)
     if not model.trainable_weights:
         raise HpcdlError(f"{spec.model}: the model has no trainable weights")
@@ -55,34 +56,41 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
         load_init(model, spec.init, group, nullcontext())
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
-    scaling.tune(model.optimizer, spec, len(dataset), setup.groups)
+    scaling.tune(model.optimizer, spec, data.samples, setup.groups)
     if not group.chief:
         backend.seed_native_ops(spec.seed + group.job_rank)
 
-    epochs = Epochs(spec, len(dataset))
-    example = example_share(wiring, samples, epochs, group)
-    replica = Replica(model, _mode(model, xla), group.sum, spec.accumulate)
-    eager = Replica(model, "eager", lambda own: own)
+    epochs = Epochs(spec, data.samples)
+
+    def example_of(steps: int) -> Batch:
+        return example_share(wiring, first_steps(longest, steps), epochs, group)
+
+    example, trial = example_of(spec.rollouts[1]), wiring.batch(first_steps(longest, 2))
+    replica = Replica(model, _mode(model, xla), group.sum, spec.accumulate, wiring.advance)
+    eager = Replica(model, "eager", lambda own: own, advance=wiring.advance)
     with probes.undone([*model.variables, *model.optimizer.variables]), access.watching(reads=True) as used:
         with flop.counting(model) as count:
-            eager.trace_evaluation(wiring.batch(samples))
+            eager.trace_evaluation(trial)
+        if data.rollout and losses.takes_logits(model):
+            raise HpcdlError("rollout: the loss has from_logits=True, and logits cannot go back into the inputs")
         if data.validation:
-            replica.trace_evaluation(example)
+            replica.trace_evaluation(example_of(spec.validation_steps))
         replica.trace_training(example)
     state = State(model, used.values(), group)
     state.start()
 
-    warnings = []
+    probes.check_masks(eager, wiring, samples, state)
+    warnings = list(data.warnings)
     if group.chief and group.job_size * spec.accumulate > 1:
-        warnings = probes.check_splitting(eager, wiring.batch(samples), state, between_ranks=group.job_size > 1)
+        warnings += probes.check_splitting(eager, trial, state, between_ranks=group.job_size > 1)
     if xla is None and replica.mode == "graph":
         steps = epochs.steps_before(spec.epochs)
         with probes.undone(state.everything()):
             timed = probes.faster_of(replica, example, steps, group.all_gather)
-        work = kernel_timing.Workload(spec, dict(dataset.shapes), samples, example, len(dataset), steps)
+        work = kernel_timing.Workload(spec, dict(dataset.shapes), samples, example_of(1), data.samples, steps)
         kernel_timing.choose(setup, work, timed, state, time.monotonic() - started)
         replica = timed.replica
-    return Prepared(data, wiring, replica, state, warnings, count.per_trained_sample(samples.total))
+    return Prepared(data, wiring, replica, state, warnings, count.per_trained_sample(samples.total * trial.steps))
 
 
 def _mode(model: Any, xla: bool | None) -> Mode:

@@ -4,14 +4,17 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Variable, keras
 from hpcdl.frameworks.keras.internals import compiled
+from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State, flatten, metric_logs, unflatten
 
@@ -82,6 +85,35 @@ def check_splitting(
     ]
 
 
+def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: State) -> None:
+    """Refuses a loss or a metric that depends on what a target holds where it is missing."""
+    if wiring.masks is None:
+        return
+    arrays = dict(samples.arrays)
+    for name in filter(None, keras.tree.flatten(wiring.masks)):  # these samples may have few missing values, or none
+        arrays[name] = np.where(np.arange(arrays[name].size).reshape(arrays[name].shape) % 2, 0, arrays[name])
+    batch = wiring.batch(replace(samples, arrays=arrays))
+
+    def logs(filler: int) -> dict:
+        def hidden(target: Any, mask: Any) -> Any:
+            return target if mask is None else np.where(mask, target, filler).astype(target.dtype)
+
+        data = batch.data._replace(y=keras.tree.map_structure(hidden, batch.data.y, batch.data.masks))
+        with undone(state.everything()):
+            eager.model.reset_metrics()
+            eager.evaluate(replace(batch, data=data))
+            return metric_logs(eager.model)
+
+    zeros, again, ones = logs(0), logs(0), logs(1)
+    for name in zeros:
+        is_random = not np.allclose(zeros[name], again[name], 1e-6, 0, equal_nan=True)
+        if not is_random and not np.allclose(zeros[name], ones[name], 1e-5, 0, equal_nan=True):
+            raise HpcdlError(
+                f"targets: they have missing values, which '{name}' would take for zeros. Give losses and metrics to "
+                "compile, and have a metric's update_state apply sample_weight, which is 0 for those values"
+            )
+
+
 class Timed(NamedTuple):
     replica: Replica
     seconds: float
@@ -94,7 +126,7 @@ def faster_of(plain: Replica, example: Batch, steps: int, all_gather: Callable[[
     if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not compiled.supports_xla(plain.model):
         return Timed(plain, plain_seconds)
     backend.start_xla()
-    xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate)
+    xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate, plain.advance)
     try:
         xla.trace_evaluation(example)
         xla.trace_training(example)

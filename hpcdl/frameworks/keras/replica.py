@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcdl.frameworks.keras import backend, losses, precision
+from hpcdl.frameworks.keras import backend, losses, masks, precision
 from hpcdl.frameworks.keras.backend import Mode, Tensor, keras
 from hpcdl.frameworks.keras.internals import access, compiled, layers
 from hpcdl.frameworks.keras.packing import Gradients, Packing
@@ -15,12 +15,27 @@ from hpcdl.frameworks.keras.packing import Gradients, Packing
 ops = keras.ops
 
 
+class Data(NamedTuple):
+    """Arrays or tensors, nested as the model takes or returns them."""
+
+    x: Any
+    y: Any
+    weights: Any
+    masks: Any = None
+    """Of the targets, if any has one."""
+    steps: tuple[dict[str, Any], ...] = ()
+    """For each step of a rollout, from this one on: the fields that `Advance` needs of it."""
+
+
+Advance = Callable[[Data, Any], Data]
+"""Gives a rollout's next step, from this one and the model's outputs."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """A rank's share of a batch, arranged for the model."""
 
-    data: tuple[Any, Any, Any]
-    """Inputs, targets and sample weights."""
+    data: Data
     rows: int
     total: int
     """The rows of all ranks."""
@@ -28,6 +43,10 @@ class Batch:
     @property
     def fraction(self) -> np.ndarray:
         return np.array(self.rows / self.total, np.float32)
+
+    @property
+    def steps(self) -> int:
+        return max(1, len(self.data.steps))
 
     def part(self, rows: slice) -> "Batch":
         data = keras.tree.map_structure(lambda array: None if array is None else array[rows], self.data)
@@ -45,14 +64,22 @@ class Replica:
     stage = 0
     """In a pipeline, which part of the model this rank has."""
 
-    def __init__(self, model: Any, mode: Mode, add_up: Callable[[np.ndarray], np.ndarray], accumulate: int = 1) -> None:
+    def __init__(
+        self,
+        model: Any,
+        mode: Mode,
+        add_up: Callable[[np.ndarray], np.ndarray],
+        accumulate: int = 1,
+        advance: Advance | None = None,
+    ) -> None:
         """`add_up` sums a vector over those who share the batch. Only losses with masks or such weights need it."""
         self.model = model
-        self.mode, self.accumulate = mode, accumulate
+        self.mode, self.accumulate, self.advance = mode, accumulate, advance
         self.variables = list(model.trainable_weights)
         self.packing: Packing
         self.add_up = add_up
         self._divisor_count: dict[bool, int] = {}
+        """In each step of a rollout."""
         self._gradients = backend.compiled(self._compute_gradients, mode)
         self._evaluate = backend.compiled(self._compute_metrics, mode)
         self._divisors = backend.compiled(self._compute_divisors, "graph" if mode == "xla" else mode)
@@ -112,13 +139,13 @@ class Replica:
 
     def divisors(self, batch: Batch, *, training: bool) -> np.ndarray:
         """What the model's masked and weighted means divide by, on this share."""
-        count = self._divisor_count[training]
+        count = self._divisor_count[training] * batch.steps
         return np.array(self._divisors(batch.data, training) if count and batch.rows else np.zeros(count), np.float64)
 
     def _pieces(self, batch: Batch, *, training: bool) -> list[tuple[Any, np.ndarray, np.ndarray | None]]:
         """For each call of the compiled step: the data, its fraction of the batch, and its portion of each divisor."""
         pieces = batch.pieces(self.accumulate)
-        if not (count := self._divisor_count[training]):
+        if not (count := self._divisor_count[training] * batch.steps):
             return [(piece.data, piece.fraction, None) for piece in pieces]
         own = np.reshape([self.divisors(piece, training=training) for piece in pieces], (len(pieces), count))
         portions = self._portions(own)
@@ -129,13 +156,23 @@ class Replica:
         total = self.add_up(own.sum(axis=0))
         return np.divide(own, total, out=np.zeros_like(own), where=total != 0).astype(np.float32)
 
-    def _forward(self, data: Any, training: bool) -> tuple[Tensor, Tensor]:
-        x, y, sample_weight = data
+    def _forward(self, data: Data, training: bool) -> tuple[Tensor, Tensor]:
+        x = data.x
         outputs = self.model(x, training=training) if layers.takes_training(self.model) else self.model(x)
-        loss = compiled.compute_loss(self.model, (x, y, outputs, sample_weight), training)
-        return outputs, loss
+        return outputs, compute_loss(self.model, data, outputs, training)
 
-    def _weighted_loss(self, data: Any, fraction: Tensor, portions: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+    def _roll_out(self, data: Data, training: bool) -> tuple[list[tuple[Data, Any]], Tensor]:
+        """The data and the outputs of each step, and the mean of their losses."""
+        outputs, loss = self._forward(data, training)
+        steps = [(data, outputs)]
+        while len(data.steps) > 1:
+            assert self.advance
+            data = self.advance(data, outputs)
+            outputs, own = self._forward(data, training)
+            steps, loss = [*steps, (data, outputs)], loss + own
+        return steps, loss / len(steps) if len(steps) > 1 else loss
+
+    def _weighted_loss(self, data: Data, fraction: Tensor, portions: Tensor, training: bool) -> tuple[list, Tensor]:
         asked = []
 
         def portion(divisor: Tensor) -> Tensor:
@@ -143,21 +180,22 @@ class Replica:
             return fraction if portions is None else portions[len(asked) - 1]
 
         with losses.corrected(fraction, portion):
-            outputs, loss = self._forward(data, training)
-        self._divisor_count[training] = len(asked)
-        compiled.track_loss(self.model, loss, keras.tree.flatten(data[0])[0].shape[0])
+            steps, loss = self._roll_out(data, training)
+        self._divisor_count[training] = len(asked) // len(steps)
+        compiled.track_loss(self.model, loss, keras.tree.flatten(data.x)[0].shape[0])
         # Keras takes the gradient of an unreduced loss's sum.
-        return outputs, ops.sum(loss) if len(loss.shape) else loss * ops.cast(fraction, loss.dtype)
+        return steps, ops.sum(loss) if len(loss.shape) else loss * ops.cast(fraction, loss.dtype)
 
     def _compute_gradients(self, data: Any, fraction: Tensor, portions: Tensor) -> tuple[list, list, Tensor]:
         def objective() -> tuple[Tensor, Any]:
-            outputs, loss = self._weighted_loss(data, fraction, portions, True)
-            return precision.scaled(self.model.optimizer, loss), (outputs, loss)
+            steps, loss = self._weighted_loss(data, fraction, portions, True)
+            return precision.scaled(self.model.optimizer, loss), (steps, loss)
 
         undo_overflow = precision.guard(self.model)
         with access.watching() as written:
-            gradients, (outputs, loss) = backend.differentiate(objective, self.variables)
-        self.model.compute_metrics(data[0], data[1], outputs, sample_weight=data[2])
+            gradients, (steps, loss) = backend.differentiate(objective, self.variables)
+        for step in steps:
+            update_metrics(self.model, *step)
         undo_overflow(loss, written)
         if not hasattr(self, "packing"):
             statistics = [weight for weight in self.model.weights if id(backend.storage(weight)) in written]
@@ -165,8 +203,8 @@ class Replica:
         return *self.packing.pack(gradients, fraction), loss
 
     def _compute_metrics(self, data: Any, fraction: Tensor, portions: Tensor) -> None:
-        outputs, _ = self._weighted_loss(data, fraction, portions, False)
-        self.model.compute_metrics(data[0], data[1], outputs, sample_weight=data[2])
+        for step in self._weighted_loss(data, fraction, portions, False)[0]:
+            update_metrics(self.model, *step)
 
     def _compute_divisors(self, data: Any, training: bool) -> Tensor:
         divisors = []
@@ -177,11 +215,21 @@ class Replica:
 
         # Nothing is assigned in this scope, so the graph is pruned to what the masks and weights depend on.
         with keras.StatelessScope([(v, v.value) for v in self.variables]), losses.corrected(1.0, note):
-            self._forward(data, training)
+            self._roll_out(data, training)
         return ops.stack(divisors)
 
     def _apply_gradients(self, dense: list, sparse: list) -> None:
         self.model.optimizer.apply_gradients(zip(self.packing.unpack(dense, sparse), self.variables, strict=True))
+
+
+def compute_loss(model: Any, data: Data, outputs: Any, training: bool) -> Tensor:
+    with masks.applied(data.y, data.masks):
+        return compiled.compute_loss(model, (data.x, data.y, outputs, data.weights), training)
+
+
+def update_metrics(model: Any, data: Data, outputs: Any) -> None:
+    with masks.applied(data.y, data.masks):
+        model.compute_metrics(data.x, data.y, outputs, sample_weight=data.weights)
 
 
 def _add(first: Any, second: Any) -> tuple[list, list, Tensor]:

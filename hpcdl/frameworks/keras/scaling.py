@@ -4,7 +4,7 @@ Both depend on nothing but the optimizer's count of updates, and so add nothing 
 class, its variables and, outside an update, its own learning rate: callbacks and `model.keras` see plain Keras.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 from hpcdl.frameworks.keras.internals import optimizer_steps
-from hpcdl.spec.large_batches import Larc
+from hpcdl.spec.large_batches import Larc, RateScaling
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.rates import UpdateCount
 
@@ -21,9 +21,9 @@ _ATTRIBUTE = "_hpcdl_tuning"
 
 
 class Tuning:
-    def __init__(self, spec: TrainSpec, samples: int, groups: int) -> None:
+    def __init__(self, spec: TrainSpec, samples: Mapping[int, int], groups: int) -> None:
         self.larc = Larc() if spec.larc is True else spec.larc or None
-        self._scaling, self._samples = spec.lr_scaling, samples
+        self._scaling = spec.lr_scaling
         self._count = UpdateCount(spec, samples, groups)
         self.whole_norms: dict[int, tuple[Tensor, Tensor]] = {}
         """By the id of a variable that is a slice: the norms of the whole weight and of its gradient."""
@@ -33,23 +33,25 @@ class Tuning:
         scaling = self._scaling
         if not scaling:
             return _own_rate(optimizer, update)
-        epoch, samples = self._progress(update)
+        done, base_batches = self._progress(update, scaling)
         if scaling.schedule_in == "base_batches":
-            update = epoch * -(-self._samples // scaling.base_batch) + samples // scaling.base_batch
+            update = base_batches
         factor = self._count.full_factor(scaling, optimizer.gradient_accumulation_steps or 1)
         if scaling.warmup_epochs:
-            done = ops.cast(epoch, "float32") + ops.cast(samples, "float32") / self._samples
             factor = 1 + (factor - 1) * ops.minimum(done / scaling.warmup_epochs, 1.0)
         return ops.multiply(_own_rate(optimizer, update), factor)
 
-    def _progress(self, update: Tensor) -> tuple[Tensor, Tensor]:
-        """The whole epochs before an update, and the samples of its own epoch."""
-        epoch = samples = update = backend.as_tensor(update)
+    def _progress(self, update: Tensor, scaling: RateScaling) -> tuple[Tensor, Tensor]:
+        """How much is done before an update: in epochs, and in steps of the base batch."""
+        done, base_batches = 0.0, (update := backend.as_tensor(update))
         for phase in self._count.epochs.phases:
             since = update - phase.first_step
-            epoch = ops.where(since >= 0, phase.first_epoch + since // phase.steps, epoch)
-            samples = ops.where(since >= 0, since % phase.steps * phase.size, samples)
-        return epoch, samples
+            epochs, samples = since // phase.steps, since % phase.steps * phase.size
+            own = ops.cast(phase.first_epoch + epochs, "float32") + ops.cast(samples, "float32") / phase.samples
+            before = self._count.base_batches_before(phase, scaling) + epochs * -(-phase.samples // scaling.base_batch)
+            done = ops.where(since >= 0, own, done)
+            base_batches = ops.where(since >= 0, before + samples // scaling.base_batch, base_batches)
+        return done, base_batches
 
     def install(self, optimizer: Any) -> None:
         # Through `vars`, since Keras would track what is set as an attribute.
@@ -64,8 +66,8 @@ class Tuning:
         return _times(gradient, _larc_factor(larc, *norms, rate))
 
 
-def tune(optimizer: Any, spec: TrainSpec, samples: int, groups: int = 1) -> None:
-    """`samples` are those of an epoch."""
+def tune(optimizer: Any, spec: TrainSpec, samples: Mapping[int, int], groups: int = 1) -> None:
+    """`samples` are as `Epochs` takes them."""
     if not (spec.lr_scaling or spec.larc):
         return
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)

@@ -15,7 +15,7 @@ from hpcdl.frameworks.keras.internals import access, meta_variables
 from hpcdl.frameworks.keras.model import build_model, check_trainable, wire
 from hpcdl.frameworks.keras.pipeline.building import build_meta
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train.inputs import samples_for_server
+from hpcdl.train.inputs import epoch_samples, samples_for_server
 from hpcdl.train.learner import OPTIMIZER, WEIGHTS
 from hpcdl.train.param_server.pushes import Span
 from hpcdl.train.param_server.rpc import Malformed
@@ -34,7 +34,7 @@ class KerasShardOptimizer:
             model = build_model(spec, dataset.shapes)
             check_trainable(model, spec.model, 1)
             wire(model, spec, samples)
-        scaling.tune(model.optimizer, spec, len(dataset), groups)
+        scaling.tune(model.optimizer, spec, epoch_samples(spec, dataset), groups)
         self._model, self._momentum_groups = model, momentum_groups(spec, groups)
         self._mode: Mode = "eager" if model.run_eagerly else "xla" if spec.xla is True else "graph"
         self._optimizer = model.optimizer

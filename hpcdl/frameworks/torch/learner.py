@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hpcdl.data.feed import Share
+from hpcdl.data.feed import Share, by_step, in_one
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch import backend, probe, sums
 from hpcdl.frameworks.torch.all_reduce import AllReduce
@@ -20,7 +20,7 @@ from hpcdl.frameworks.torch.callbacks import EpochSchedules
 from hpcdl.frameworks.torch.device import own_device
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
 from hpcdl.frameworks.torch.model import load_weights, save_module, set_training
-from hpcdl.frameworks.torch.objective import GivenLoss, Microbatch, Objective
+from hpcdl.frameworks.torch.objective import Counted, GivenLoss, Microbatch, Objective
 from hpcdl.frameworks.torch.optimizer import Optimization
 from hpcdl.frameworks.torch.own_steps import OwnSteps
 from hpcdl.frameworks.torch.prepare import prepare_module
@@ -31,7 +31,7 @@ from hpcdl.spec.framework import misplaced_keys
 from hpcdl.spec.train import GRADIENT_STRATEGIES, field_names
 from hpcdl.train.checkpoint import Position
 from hpcdl.train.flat import JoinedArrays
-from hpcdl.train.inputs import TrainingData, first_samples
+from hpcdl.train.inputs import TrainingData, first_samples, first_steps
 from hpcdl.train.learner import OPTIMIZER, WEIGHTS, Arrays, FlatWeights, Learner, Setup, Weight
 from hpcdl.train.rates import UpdateCount
 
@@ -44,8 +44,8 @@ class DeviceBatch:
     tensors: Callable[[], dict[str, Tensor]]
     rows: int
     total: int
-    labels: dict[str, int]
-    """The valid ones in this rank's share, by field."""
+    valid: dict[Counted, int]
+    """This rank's part of `Microbatch.valid`."""
 
 
 class TorchLearner(Learner):
@@ -57,19 +57,19 @@ class TorchLearner(Learner):
             raise HpcdlError(f"{key}: {problem}")
         self._device = device = own_device(spec.device)
         self.data, self.device, self.choices = TrainingData.open(spec, group), device.name, {}
-        dataset, samples = self.data.dataset, first_samples(self.data.feed, group)
-        count = UpdateCount(spec, len(dataset), setup.groups)
+        dataset, samples = self.data.dataset, first_steps(first_samples(self.data.trial, group), 2)
+        count = UpdateCount(spec, self.data.samples, setup.groups)
         self._trainer = Trainer(spec.epochs, count.epochs.steps_before(spec.epochs), group.job_rank, group.job_size)
-        self.module = module = prepare_module(spec, dataset.shapes, samples, device, self._trainer)
+        self.module = module = prepare_module(spec, dataset.shapes, first_steps(samples, 1), device, self._trainer)
         if spec.init:
             load_weights(module, spec.init)
         self._objective: Objective = (
-            OwnSteps(spec, module, device, self._trainer, group)
+            OwnSteps(spec, module, device, self.data, self._trainer, group)
             if own_method(module, "training_step")
-            else GivenLoss(spec, module, device)
+            else GivenLoss(spec, module, device, self.data)
         )
         self.warnings = self._objective.warnings
-        self.warnings += device.warnings
+        self.warnings += device.warnings + self.data.warnings
         self._optimization = Optimization(spec, module, count, self._trainer)
         self.callbacks, self.divisibility = EpochSchedules(spec, self._optimization), self._optimization.divisibility
         self._scaler = torch.amp.GradScaler(device.torch.type, enabled=spec.precision == "mixed_float16")
@@ -87,7 +87,8 @@ class TorchLearner(Learner):
         self._set_training = set_training(module)
         self._findings = findings = self._probe(samples)
         self._trainable = [parameter.requires_grad for parameter in module.parameters()]
-        self.flop, self.loss_is_mean_over_samples = findings.flop, not self._objective.count_labels(samples.arrays)
+        self.flop = findings.flop and findings.flop / len(by_step(samples.arrays))
+        self.loss_is_mean_over_samples = not self._objective.count_valid(samples.arrays)
         self.variables = TorchVariables(module, self._optimization, findings.written, group)
         for name in self.variables.model_shapes():  # one at a time, as each is copied
             self.variables.broadcast([name])
@@ -103,8 +104,8 @@ class TorchLearner(Learner):
         return self._scale
 
     def load(self, share: Share) -> DeviceBatch:
-        tensors = self._device.put(self._objective.wiring.tensors(share.arrays))
-        return DeviceBatch(tensors, len(share.indices), share.total, self._objective.count_labels(share.arrays))
+        tensors = self._device.put(in_one([*map(self._objective.wiring.tensors, by_step(share.arrays))]))
+        return DeviceBatch(tensors, len(share.indices), share.total, self._objective.count_valid(share.arrays))
 
     def begin(self, position: Position, *, training: bool) -> None:
         if position.step:
@@ -213,8 +214,8 @@ class TorchLearner(Learner):
     def _pieces(self, batch: DeviceBatch, position: Position) -> list[Microbatch]:
         """This rank's share in at most `accumulate` pieces, none of them empty."""
         self._seed(position)
-        counts = self._group.sum(list(batch.labels.values())).tolist() if batch.labels else []
-        labels, tensors = dict(zip(batch.labels, counts, strict=True)), batch.tensors()
+        counts = self._group.sum(list(batch.valid.values())).tolist() if batch.valid else []
+        valid, tensors = dict(zip(batch.valid, counts, strict=True)), batch.tensors()
         count, pieces = min(self._spec.accumulate, batch.rows), []
         if self._synced_norms and self._objective.training:
             # Each of their forward passes is a collective, so all ranks must make as many.
@@ -225,7 +226,7 @@ class TorchLearner(Learner):
             own = tensors if count == 1 else {name: tensor[start:stop] for name, tensor in tensors.items()}
             if stop - start == 1 and self._norms and self._objective.training:
                 own = {name: torch.cat([tensor, tensor]) for name, tensor in own.items()}
-            pieces.append(Microbatch(own, stop - start, batch.total, position.step, labels))
+            pieces.append(Microbatch(own, stop - start, batch.total, position.step, valid))
         return pieces
 
     def _seed(self, position: Position) -> None:
@@ -256,7 +257,7 @@ class TorchLearner(Learner):
             )
             rows = [0, 0] if batch.rows == 1 else slice(None)
             tensors = {name: tensor[rows] for name, tensor in batch.tensors().items()}
-            return Microbatch(tensors, batch.rows, batch.total, 0, batch.labels)
+            return Microbatch(tensors, batch.rows, batch.total, 0, batch.valid)
 
         findings = probe.probe(
             self._objective,
@@ -275,7 +276,8 @@ class TorchLearner(Learner):
 
     def _changing_weights(self, written: Sequence[str]) -> list[Weight]:
         learned = [name for name, parameter in self._optimization.parameters.items() if parameter.requires_grad]
-        decays = dict.fromkeys(learned) | {name: decay_of(self.module, name) for name in written}
+        passes = max(self._spec.rollouts.values())
+        decays = dict.fromkeys(learned) | {name: decay_of(self.module, name) ** passes for name in written}
         weights = []
         for name, decay in decays.items():
             tensor = self.variables.tensor(f"{WEIGHTS}{name}")

@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import numpy as np
+
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
@@ -58,9 +60,28 @@ class Criterion:
             not inspect.isbuiltin(call) and "weight" in inspect.signature(call).parameters
         )
 
-    def mean(self, output: Any, target: Tensor, weight: Tensor | None) -> Tensor:
+    def check_takes_masks(self) -> None:
+        if not self.takes_weights:
+            raise HpcdlError(
+                f"{self._key}: '{self._field}' has missing values, which {self.name} would take for zeros. "
+                "Give it a third parameter, weight, which is 0 for those"
+            )
+
+    def valid(self, target: np.ndarray, mask: np.ndarray | None, *, are_labels: bool) -> np.ndarray | None:
+        """Which values `total` counts for a named loss, if not all."""
+        if not self.is_named or self.name != "cross_entropy":
+            return mask if self.is_named else None
+        if are_labels:
+            return target >= 0 if mask is None else (target >= 0) & (mask != 0)
+        if mask is None or not len(mask):
+            return mask
+        return np.asarray(mask.reshape(len(mask), *_without_ones(mask.shape)).all(1))
+
+    def mean(self, output: Any, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
         """Of the user's function."""
         assert self._function
+        if mask is not None:
+            weight = mask if weight is None else mask * self._spread(weight, mask)
         value = self._function(output, target, **({} if weight is None else {"weight": weight}))
         value = torch.tensor(value) if isinstance(value, int | float) and self._key != "loss" else value
         if not (torch.is_tensor(value) and value.numel() == 1):
@@ -70,7 +91,7 @@ class Criterion:
             )
         return widened(value.reshape(()))
 
-    def total(self, output: Any, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Any]:
+    def total(self, output: Any, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Any]:
         """Of a named one: the weighted sum over the valid values, and their number. A negative label is not valid."""
         if not torch.is_tensor(output) or output.shape[:1] != target.shape[:1]:
             raise self._misfit(output, target)
@@ -86,6 +107,11 @@ class Criterion:
             values = self._by_value(output, target.reshape(output.shape).to(output.dtype), target)
         else:
             raise self._misfit(output, target)
+        if mask is not None:
+            # What is worked out from all classes of a point needs them all.
+            known = mask != 0 if mask.numel() == values.numel() else mask.reshape(output.shape).ne(0).all(1)
+            valid = known.reshape(values.shape) if valid is None else valid & known.reshape(values.shape)
+            values = torch.where(valid, values, 0)
         count = values.numel() if valid is None else valid.sum()
         return (values if weight is None else values * self._spread(weight, values)).sum(), count
 

@@ -7,14 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.feed import by_step
+from hpcdl.data.rollout import Backend
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch.backend import Module, Tensor, torch
+from hpcdl.frameworks.torch.backend import Module, Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.losses import Criterion, has_labels
 from hpcdl.frameworks.torch.sums import MetricSums
 from hpcdl.frameworks.torch.wiring import ModuleWiring, Tensors
 from hpcdl.spec.base import as_list
 from hpcdl.spec.train import TrainSpec
+from hpcdl.train.inputs import TrainingData
+
+Counted = tuple[int, Any]
+"""A step of the rollout, from 0, and the key of a target."""
+
+_TORCH = Backend(torch, lambda values, other: torch.as_tensor(values, dtype=other.dtype, device=other.device))
 
 
 @dataclass(frozen=True)
@@ -28,14 +36,14 @@ class Microbatch:
     """The rows of the whole batch, on all ranks."""
     index: int
     """Of the batch in its epoch."""
-    labels: Mapping[str, float]
-    """For each field of labels, how many valid ones the whole batch has."""
+    valid: Mapping[Counted, float]
+    """How many valid values the whole batch has, where a named loss leaves some out."""
 
 
 class Objective(ABC):
-    def __init__(self, spec: TrainSpec, module: Module, device: Device) -> None:
+    def __init__(self, spec: TrainSpec, module: Module, device: Device, data: TrainingData) -> None:
         self.spec, self.module, self.device = spec, module, device
-        self.wiring, self.sums = ModuleWiring(spec, module), MetricSums()
+        self.wiring, self.sums = ModuleWiring(spec, module, data.masks.values()), MetricSums()
         self.warnings: list[str] = []
         self.training = True
 
@@ -49,8 +57,8 @@ class Objective(ABC):
     def check(self, piece: Microbatch) -> None:  # noqa: B027
         """Before the first `loss`."""
 
-    def count_labels(self, arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-        """A share's part of `Microbatch.labels`."""
+    def count_valid(self, arrays: Mapping[str, np.ndarray]) -> dict[Counted, int]:
+        """A share's part of `Microbatch.valid`."""
         return {}
 
     def begin(self, epoch: int, *, training: bool) -> None:
@@ -81,96 +89,117 @@ class _Term:
     loss: Criterion
     factor: float
     weights: str | None
+    mask: str | None
     metrics: list[Criterion]
 
 
 class GivenLoss(Objective):
-    """Calls the module on `inputs`, and compares its outputs with `targets` by `loss`."""
+    """Calls the module on `inputs`, and compares its outputs with `targets` by `loss`, in each step of a rollout."""
 
-    def __init__(self, spec: TrainSpec, module: Module, device: Device) -> None:
-        super().__init__(spec, module, device)
+    def __init__(self, spec: TrainSpec, module: Module, device: Device, data: TrainingData) -> None:
+        super().__init__(spec, module, device, data)
         if not spec.loss:
             raise HpcdlError(f"loss: {type(module).__name__} has no training_step, so the step needs this key")
-        self._terms = [self._term(key, field) for key, field in self.wiring.targets.items()]
-        self._classes: dict[str, int] = {}
-        """For each field of labels."""
-        self._counted: list[str] = []
-        """Those of them whose loss divides by the number of valid ones."""
+        self._rollout = data.rollout
+        self._terms = [self._term(key, field, data.masks.get(field)) for key, field in self.wiring.targets.items()]
+        self._classes: dict[Any, int] = {}
+        """By the key of each target that holds labels."""
 
-    def _term(self, key: Any, field: str) -> _Term:
+    def _term(self, key: Any, field: str, mask: str | None) -> _Term:
         spec, own = self.spec, self.wiring.for_target
         loss, weights = Criterion("loss", own(spec.loss, key), field, self.device), own(spec.weights, key)
         if weights and not loss.takes_weights:
             raise HpcdlError(f"weights: the loss {loss.name} would ignore them. Give it a third parameter, weight")
+        if self._rollout and loss.is_named and "cross_entropy" in loss.name:
+            raise HpcdlError(f"rollout: under {loss.name} the model gives logits, which cannot go back as '{field}'")
         names = own(spec.metrics, key, []) if isinstance(spec.metrics, dict) else as_list(spec.metrics or [])
         exclusive = loss.name != "binary_cross_entropy"
         metrics = [Criterion("metrics", name, field, self.device, exclusive_classes=exclusive) for name in names]
-        return _Term(key, field, loss, own(spec.loss_weights, key, 1.0), weights, metrics)
+        for criterion in (loss, *metrics) if mask else ():
+            criterion.check_takes_masks()
+        return _Term(key, field, loss, own(spec.loss_weights, key, 1.0), weights, mask, metrics)
 
     def check(self, piece: Microbatch) -> None:
         """Also finds the targets that are labels, whose valid ones must be counted before each step."""
-        self.wiring.check_call(piece.tensors)
-        with self.device.autocast(self.spec.precision), self.wiring.explaining(piece.tensors):
-            outputs = self.wiring.paired(self.wiring.call(piece.tensors))
+        tensors = by_step(piece.tensors)[0]
+        self.wiring.check_call(tensors)
+        with self.device.autocast(self.spec.precision), self.wiring.explaining(tensors):
+            outputs = self.wiring.paired(self.wiring.call(tensors))
         for term in self._terms:
-            output, names = (
-                outputs[term.key],
-                {criterion.name for criterion in (term.loss, *term.metrics) if criterion.is_named},
-            )
-            if (
-                names & {"cross_entropy", "accuracy"}
-                and torch.is_tensor(output)
-                and has_labels(output, piece.tensors[term.field])
-            ):
-                self._classes[term.field] = output.shape[1]
-                self._counted += [term.field] * (term.loss.is_named and term.loss.name == "cross_entropy")
+            output, target = outputs[term.key], tensors[term.field]
+            names = {criterion.name for criterion in (term.loss, *term.metrics) if criterion.is_named}
+            if names & {"cross_entropy", "accuracy"} and torch.is_tensor(output) and has_labels(output, target):
+                self._classes[term.key] = output.shape[1]
+            if self._rollout:
+                self._rollout.check_output(term.field, output.shape if torch.is_tensor(output) else None, target.shape)
 
-    def count_labels(self, arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-        for field, classes in self._classes.items():
-            if (largest := arrays[field].max(initial=0)) >= classes:
-                raise HpcdlError(
-                    f"targets: '{field}' has the class {largest:g}, but the model gives scores for {classes} classes, "
-                    "which count from 0"
-                )
-        return {field: int(np.count_nonzero(arrays[field] >= 0)) for field in self._counted}
+    def count_valid(self, arrays: Mapping[str, np.ndarray]) -> dict[Counted, int]:
+        counts = {}
+        for step, fields in enumerate(by_step(arrays)):
+            for term in self._terms:
+                target, classes = fields[term.field], self._classes.get(term.key)
+                if classes and (largest := target.max(initial=0)) >= classes:
+                    raise HpcdlError(
+                        f"targets: '{term.field}' has the class {largest:g}, but the model gives scores for {classes} "
+                        "classes, which count from 0"
+                    )
+                valid = term.loss.valid(target, fields[term.mask] if term.mask else None, are_labels=bool(classes))
+                if valid is not None:
+                    counts[step, term.key] = int(np.count_nonzero(valid))
+        return counts
 
     def compile(self) -> None:
         self.module.compile()
 
     def loss(self, piece: Microbatch) -> Tensor:
+        fields, *later = by_step(piece.tensors)
+        outputs, loss = self._step(fields, piece, 0)
+        for step, following in enumerate(later, 1):
+            assert self._rollout
+            fed = {
+                term.field: widened(outputs[term.key]).reshape(fields[term.field].shape) for term in self._terms[::-1]
+            }
+            fields = self._rollout.advance(fields, fed, following, _TORCH)
+            outputs, own = self._step(fields, piece, step)
+            loss = loss + own
+        return loss / (1 + len(later)) if later else loss
+
+    def _step(self, fields: Tensors, piece: Microbatch, step: int) -> tuple[dict[Any, Any], Tensor]:
+        """The outputs of one step of the rollout, and the piece's part of that step's loss."""
         prefix, parts = "" if self.training else "val_", []
         with self.device.autocast(self.spec.precision):
-            outputs = self.wiring.paired(self.wiring.call(piece.tensors))
+            outputs = self.wiring.paired(self.wiring.call(fields))
             for term in self._terms:
                 label = (
                     f"{prefix}{term.key if isinstance(term.key, str) else term.field}_"
                     if len(self._terms) > 1
                     else prefix
                 )
-                part = self._part(term, outputs[term.key], piece)
+                part = self._part(term, outputs[term.key], fields, piece, step)
                 if len(self._terms) > 1:
                     self.sums.add(f"{label}loss", part, piece.rows, factor=piece.total)
-                self._measure(term, outputs[term.key], piece, label)
+                self._measure(term, outputs[term.key], fields, piece.rows, label)
                 parts.append(part if term.factor == 1 else part * term.factor)
         loss = sum(parts[1:], parts[0])
         self.sums.add(f"{prefix}loss", loss, piece.rows, factor=piece.total)
-        return loss
+        return outputs, loss
 
-    def _part(self, term: _Term, output: Any, piece: Microbatch) -> Tensor:
-        target, weight = piece.tensors[term.field], piece.tensors[term.weights] if term.weights else None
+    def _part(self, term: _Term, output: Any, fields: Tensors, piece: Microbatch, step: int) -> Tensor:
+        target = fields[term.field]
+        weight, mask = (fields[name] if name else None for name in (term.weights, term.mask))
         if not term.loss.is_named:
-            return term.loss.mean(output, target, weight) * (piece.rows / piece.total)
-        total, count = term.loss.total(output, target, weight)
-        whole = piece.labels[term.field] if term.field in piece.labels else count / len(target) * piece.total
+            return term.loss.mean(output, target, weight, mask) * (piece.rows / piece.total)
+        total, count = term.loss.total(output, target, weight, mask)
+        whole = piece.valid[step, term.key] if (step, term.key) in piece.valid else count / len(target) * piece.total
         return total * (piece.rows / len(target) / max(whole, 1))
 
-    def _measure(self, term: _Term, output: Any, piece: Microbatch, label: str) -> None:
-        target = piece.tensors[term.field]
+    def _measure(self, term: _Term, output: Any, fields: Tensors, rows: int, label: str) -> None:
+        target, mask = fields[term.field], fields[term.mask] if term.mask else None
         for metric in term.metrics:
             with torch.no_grad():
                 if metric.is_named:
-                    (total, count), factor = metric.total(output, target, None), piece.rows / len(target)
+                    (total, count), factor = metric.total(output, target, None, mask), rows / len(target)
                     reduce: Any = "root" if metric.name == "rmse" else "mean"
                     self.sums.add(label + metric.name, total, count * factor, factor=factor, reduce=reduce)
                 else:
-                    self.sums.add(label + metric.name, metric.mean(output, target, None), piece.rows, factor=piece.rows)
+                    self.sums.add(label + metric.name, metric.mean(output, target, None, mask), rows, factor=rows)

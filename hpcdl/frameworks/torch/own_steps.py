@@ -10,15 +10,24 @@ from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.lightning import AROUND_UPDATES, Trainer, call_step, is_lightning, own_method, transferred
 from hpcdl.frameworks.torch.objective import Microbatch, Objective
 from hpcdl.frameworks.torch.wiring import Tensors, described
-from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
+from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec, field_names
 from hpcdl.train.group import Group
+from hpcdl.train.inputs import TrainingData
 from hpcdl.train.outputs import NOT_METRICS
 
 
 class OwnSteps(Objective):
-    def __init__(self, spec: TrainSpec, module: Module, device: Device, trainer: Trainer, group: Group) -> None:
-        super().__init__(spec, module, device)
+    def __init__(
+        self, spec: TrainSpec, module: Module, device: Device, data: TrainingData, trainer: Trainer, group: Group
+    ) -> None:
+        super().__init__(spec, module, device, data)
         kind = type(module).__name__
+        if spec.rolls_out:
+            raise HpcdlError(
+                f"rollout: {kind} has a training_step, which gives a loss but no output to feed back. "
+                "Use the key loss, or convert the targets with a window and roll out in that step"
+            )
+        self._check_masks(kind, data)
         for key in ("loss", "loss_weights", "metrics"):
             if getattr(spec, key):
                 raise HpcdlError(f"{key}: {kind} has a training_step, which takes the place of this key; leave it out")
@@ -43,6 +52,20 @@ class OwnSteps(Objective):
             module.log = torch.compiler.disable(self._log) if spec.compile else self._log
         if self._metric_paths and group.job_size > group.size:
             self.warnings.append("a torchmetrics object that is logged has seen only the samples of one of the groups")
+
+    def _check_masks(self, kind: str, data: TrainingData) -> None:
+        spec = self.spec
+        given = {name for key in (spec.inputs, spec.targets, spec.weights) for name in field_names(key)}
+        for name, mask in data.masks.items():
+            if spec.inputs is not None and mask not in given:
+                raise HpcdlError(
+                    f"targets: '{name}' has missing values, which the training_step of {kind} would take for zeros. "
+                    f"Give it the mask with 'weights: {mask}', and apply that there"
+                )
+        if spec.inputs is None and (masks := list(data.dataset.masks.values())):
+            self.warnings.append(
+                f"missing values are zeros in the batch, so the training_step of {kind} must apply {', '.join(masks)}"
+            )
 
     def compile(self) -> None:
         self._training_step = torch.compile(self._training_step)

@@ -13,7 +13,7 @@ from hpcdl.frameworks.torch.optimizer import SETTINGS, Optimization
 from hpcdl.frameworks.torch.prepare import prepare_module
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.flat import joined
-from hpcdl.train.inputs import samples_for_server
+from hpcdl.train.inputs import epoch_samples, samples_for_server
 from hpcdl.train.learner import WEIGHTS
 from hpcdl.train.param_server.pushes import Span, WeightPiece
 from hpcdl.train.param_server.rpc import Malformed
@@ -23,7 +23,7 @@ from hpcdl.train.rates import UpdateCount, momentum_groups
 class TorchShardOptimizer:
     def __init__(self, spec: TrainSpec, groups: int) -> None:
         dataset, samples = samples_for_server(spec)
-        count = UpdateCount(spec, len(dataset), groups)
+        count = UpdateCount(spec, epoch_samples(spec, dataset), groups)
         trainer = Trainer(spec.epochs, count.epochs.steps_before(spec.epochs))
         module = prepare_module(spec, dataset.shapes, samples, Device(), trainer)
         self._optimization = Optimization(spec, module, count, trainer)

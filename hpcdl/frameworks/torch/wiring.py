@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,12 +16,14 @@ Tensors = Mapping[str, Tensor]
 
 
 class ModuleWiring:
-    def __init__(self, spec: TrainSpec, module: Module) -> None:
+    def __init__(self, spec: TrainSpec, module: Module, masks: Iterable[str] = ()) -> None:
         self._spec, self._module = spec, module
         floats = (p.dtype for p in module.parameters() if p.is_floating_point() or p.is_complex())
         self._dtype = next(floats, torch.get_default_dtype()).to_real()
         # A loss is worked out in 32 bits, so the fields that only it sees are not rounded to a model's 16.
-        self._for_loss = set(field_names(spec.targets) + field_names(spec.weights)) - set(field_names(spec.inputs))
+        self._for_loss = {*field_names(spec.targets), *field_names(spec.weights), *masks} - set(
+            field_names(spec.inputs)
+        )
         names = field_names(spec.targets)
         self.targets: dict[Any, str] = spec.targets if isinstance(spec.targets, dict) else dict(enumerate(names))
         """Each target's field, by the key or index of its output."""

@@ -1,6 +1,7 @@
 """What `model.compile` leaves in a model, and the function through which all of Keras's losses are reduced."""
 
 from contextlib import AbstractContextManager
+from functools import partial, update_wrapper
 from typing import Any
 
 from hpcdl.frameworks.keras.backend import Tensor, keras
@@ -39,6 +40,18 @@ def supports_xla(model: Any) -> bool:
 def reducing(around: Around) -> AbstractContextManager[None]:
     """In the block, `around` reduces each loss: it gets its values, `sample_weight`, `mask` and `reduction`."""
     return wrapping((keras.src.losses.loss, "reduce_weighted_values", around))
+
+
+def updating_metrics(around: Around) -> AbstractContextManager[None]:
+    """In the block, `around` updates each output's compiled metrics: it gets an object with them as `metrics`."""
+    return wrapping((keras.src.trainers.compile_utils.MetricsList, "update_state", around))
+
+
+def metric_function(metric: Any) -> Any:
+    """What a metric that is the mean of a function calls, with its settings. None for any other."""
+    if not isinstance(metric, keras.metrics.MeanMetricWrapper):
+        return None
+    return update_wrapper(partial(metric._fn, **metric._fn_kwargs), metric._fn)
 
 
 def masked_weights(sample_weight: Tensor, mask: Tensor, reduction: str) -> Tensor:

@@ -10,7 +10,7 @@ from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.pipeline import segment
 from hpcdl.frameworks.keras.pipeline.graph import Graph
 from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
-from hpcdl.frameworks.keras.replica import Replica
+from hpcdl.frameworks.keras.replica import Data, Replica, compute_loss, update_metrics
 
 
 class Ends:
@@ -20,7 +20,7 @@ class Ends:
         self._graph, self._model = graph, graph.model
         hooks = ("compute_loss", "compute_metrics")
         sees_inputs = any(getattr(type(self._model), name) is not getattr(keras.Model, name) for name in hooks)
-        self._fields = (wiring.inputs if sees_inputs else None, wiring.targets, wiring.weights)
+        self._fields = Data(wiring.inputs if sees_inputs else None, wiring.targets, wiring.weights, wiring.masks)
 
     def start(self, data: Any) -> Crossing:
         inputs = self._graph.enter(data[0])
@@ -30,22 +30,20 @@ class Ends:
         return crossing | segment.pack(dict(zip(self._graph.inputs, inputs, strict=True)))
 
     def loss(self, final: Crossing, training: bool) -> Tensor:
-        x, y, weights = self._data(final)
         if "loss" not in final and self._model.loss is None and self._fields[0] is None:
             raise HpcdlError("the model has no loss: give one to compile, or use add_loss")
         with layers.having_losses(self._model, [final["loss"]] if "loss" in final else []):
-            return compiled.compute_loss(self._model, (x, y, self.outputs(final), weights), training)
+            return compute_loss(self._model, self._data(final), self.outputs(final), training)
 
     def update_metrics(self, final: Crossing, loss: Tensor) -> None:
-        x, y, weights = self._data(final)
         compiled.track_loss(self._model, loss, final["rows"].shape[0])
-        self._model.compute_metrics(x, y, self.outputs(final), sample_weight=weights)
+        update_metrics(self._model, self._data(final), self.outputs(final))
 
     def outputs(self, final: Crossing) -> Any:
         values = segment.unpack(final)
         return self._graph.arranged([values[number] for number in self._graph.outputs])
 
-    def _data(self, final: Crossing) -> Any:
+    def _data(self, final: Crossing) -> Data:
         count = len(keras.tree.flatten(self._fields))
         return keras.tree.pack_sequence_as(self._fields, [final.get(f"data {number}") for number in range(count)])
 

@@ -57,15 +57,15 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     peers = mesh.peers
     data = TrainingData.open(spec, peers, reads=mesh.first)
     dataset = data.dataset
-    samples: Share = mesh.chain.broadcast(first_samples(data.feed, peers) if mesh.first else None)
+    samples: Share = mesh.chain.broadcast(first_samples(data.trial, peers) if mesh.first else None)
 
     built = build_meta(spec, dataset.shapes, samples)
-    model, graph, wiring = built.model, built.graph, built.wiring
+    model, graph, wiring = built.model, built.graph, built.wiring.with_data(data.masks)
     _check(built, spec)
-    scaling.tune(model.optimizer, spec, len(dataset), setup.groups)
+    scaling.tune(model.optimizer, spec, data.samples, setup.groups)
     if not group.chief:
         backend.seed_native_ops(spec.seed + group.job_rank)
-    example = example_share(wiring, samples, Epochs(spec, len(dataset)), peers)
+    example = example_share(wiring, samples, Epochs(spec, data.samples), peers)
     microbatches = Microbatches.of(spec, example.rows)
 
     def balance() -> list[int]:
@@ -95,6 +95,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     warnings: list[str] = []
     with probes.undone(state.everything()), state.whole():
         if group.chief:
+            probes.check_masks(uncut, wiring, samples, state)
             warnings = _warnings(uncut, trial, state, microbatches)
     state.start()
     own_wiring, per_sample = wiring if mesh.first else Wiring(None), count.per_trained_sample(samples.total)

@@ -84,6 +84,8 @@ class Feedback:
     """Where each value of the next step's inputs comes from: a target, or one of this step's inputs."""
 
     def __init__(self, recipe: Recipe, inputs: Sequence[str], targets: Sequence[str]) -> None:
+        if not inputs or not targets:
+            raise HpcdlError("rollout: the model needs inputs and targets, so that the targets can become the inputs")
         self.contents = {name: content_of(recipe, name) for name in (*inputs, *targets)}
         given, predicted = self._cells(inputs), self._cells(targets)
         steps = {name: self._step(name, given, inputs) for name in targets}
