@@ -196,6 +196,8 @@ def _check_training(workflow: Workflow, train: TrainSpec, checked: Checked) -> I
         yield "data", "this is not a converted dataset"
     if isinstance(dataset, ConvertStep) and not dataset.convert.like:
         stored = [name for name, spec in dataset.convert.fields.items() if spec.store]
+        masked = [name for name in stored if dataset.convert.fields[name].missing == "mask"]
+        stored += [f"{name}@mask" if f"{name}_mask" in stored else f"{name}_mask" for name in masked]
         for key in ("inputs", "targets", "weights"):
             for name in field_names(getattr(train, key)):
                 if name not in stored and not is_deferred(name):
