@@ -32,11 +32,30 @@ class IndexFile(StoredFile):
 
 
 class Placement(TypedDict, total=False):
-    """Sample i lies at `offset + i * stride` or, if compressed, in chunk `i // chunk`."""
+    """Sample i lies at `offset + i * stride` or, if compressed, in chunk `i // chunk`, unless it is a view."""
 
     offset: int
     stride: int
     chunk: int
+    view: "View"
+
+
+class View(TypedDict):
+    """A field whose samples are cut from an array of entries that they share.
+
+    The table `runs/ARRAY` gives each sample an entry, and the field takes `window` entries from `first` after that one.
+    """
+
+    array: str
+    stored: Placement
+    """Of the entries."""
+    entries: int
+    first: int
+    step: int
+    """Between the entries of a window."""
+    window: int
+    period: int
+    """After so many samples of a run, its entries start again. 0 for never."""
 
 
 class Shard(StoredFile):

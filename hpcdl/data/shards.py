@@ -3,7 +3,6 @@
 No HDF5 library is involved, so there are no locks, and nothing breaks across threads or a fork.
 """
 
-import math
 import mmap
 import os
 import weakref
@@ -20,6 +19,12 @@ from hpcdl.errors import DAMAGED_COPY, HpcdlError
 _MAPPED_BELOW = 32 << 10
 
 
+def first_entries(runs: np.ndarray, samples: np.ndarray, period: int) -> np.ndarray:
+    """Each sample's entry in a shared array. A run is its first sample, an entry, and where in a period it begins."""
+    first, entry, phase = runs[0].tolist() if len(runs) == 1 else runs[runs[:, 0].searchsorted(samples, "right") - 1].T
+    return entry + (samples + (phase - first)) % period if period else samples + (entry - first)
+
+
 class OpenShard:
     def __init__(self, folder: Path, shard: Shard, compression: str, staged_at: int | None = None) -> None:
         """`staged_at` is when a staged copy was last verified. Its files must not have been written to since."""
@@ -30,14 +35,23 @@ class OpenShard:
 
     def read(self, field: str, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
         """Sets `out[slots]` to the field's samples at the ascending `rows`."""
-        size = math.prod(out.shape[1:]) * out.itemsize
-        target = out.reshape(len(out), -1).view(np.uint8)
-        place = self._shard["fields"][field]
+        target, place = out.reshape(len(out), -1).view(np.uint8), self._shard["fields"][field]
+        name, count = field, self._shard["samples"]
+        if view := place.get("view"):
+            name, place, count, window = view["array"], view["stored"], view["entries"], view["window"]
+            rows = first_entries(self.table(f"runs/{name}"), rows, view["period"]) + view["first"]
+            if view["step"] == 1 and "chunk" not in place:
+                count -= window - 1  # a window lies in one piece, and overlaps the next
+            else:
+                rows = (rows[:, np.newaxis] + np.arange(window) * view["step"]).ravel()
+                slots = (slots[:, np.newaxis] * window + np.arange(window)).ravel()
+                order, target = np.argsort(rows), target.reshape(len(out) * window, -1)
+                rows, slots = rows[order], slots[order]
         if "chunk" in place:
-            self._read_chunks(field, rows, target, slots, out.itemsize)
-        elif size < _MAPPED_BELOW:
+            self._read_chunks(name, place["chunk"], rows, target, slots, out.itemsize)
+        elif (size := target.shape[1]) < _MAPPED_BELOW:
             record = np.dtype((np.void, size))
-            stored = np.ndarray(self._shard["samples"], record, self._map, place["offset"], (place["stride"],))
+            stored = np.ndarray(count, record, self._map, place["offset"], (place["stride"],))
             target.view(record)[:, 0][slots] = stored[rows]
         else:
             for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
@@ -49,8 +63,10 @@ class OpenShard:
         table = self._shard["index"]["tables"][name]
         return np.ndarray(table["shape"], np.dtype(table["dtype"]).newbyteorder("<"), self._index, table["offset"])
 
-    def _read_chunks(self, field: str, rows: np.ndarray, target: np.ndarray, slots: np.ndarray, width: int) -> None:
-        per_chunk, chunks = self._shard["fields"][field]["chunk"], self.table(f"chunks/{field}")
+    def _read_chunks(
+        self, name: str, per_chunk: int, rows: np.ndarray, target: np.ndarray, slots: np.ndarray, width: int
+    ) -> None:
+        chunks = self.table(f"chunks/{name}")
         numbers, starts = np.unique(rows // per_chunk, return_index=True)
         for number, start, stop in zip(numbers, starts, [*starts[1:], len(rows)], strict=True):
             offset, size, skipped_filters = chunks[number].tolist()

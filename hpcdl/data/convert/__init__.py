@@ -2,7 +2,8 @@
 
 `driver` leads. It has workers `survey` the inputs, which finds the `alignment` of each with the first, and puts them on
 a `timeline`. It then works out the `layout` of the fields, makes a `plan` of pieces, has workers write each `shard`,
-and `publish`es the manifest. A worker computes `samples` from a `series` of inputs.
+and `publish`es the manifest. Where samples overlap, `sharing` and `placement` store their rows once.
+A worker computes `samples` from a `series` of inputs.
 """
 
 import errno

@@ -4,7 +4,7 @@ import gzip
 import itertools
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -13,6 +13,8 @@ import google_crc32c
 import numpy as np
 
 from hpcdl.data import buffers
+from hpcdl.data.convert.placement import Part, PlacedArray, Write
+from hpcdl.data.convert.sharing import Form
 from hpcdl.data.hdf5_filters import load_filters
 from hpcdl.data.manifest import Placement
 from hpcdl.errors import HpcdlError
@@ -29,36 +31,84 @@ Written = tuple[dict[str, Placement], dict[str, np.ndarray]]
 
 @dataclass(frozen=True)
 class Content:
-    forms: dict[str, tuple[tuple[int, ...], np.dtype]]
+    forms: dict[str, Form]
     samples: int
     compression: str
+    shared: Sequence[PlacedArray] = ()
+    """Only for HDF5."""
 
     def size(self, name: str) -> int:
         shape, dtype = self.forms[name]
         return math.prod(shape) * dtype.itemsize
 
+    @property
+    def copied(self) -> list[str]:
+        """The fields that are stored sample by sample."""
+        return [name for name in self.forms if not any(name in each.array.rows for each in self.shared)]
+
 
 def write_hdf5(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
     import h5py
 
+    forms = {name: ((content.samples, *content.forms[name][0]), content.forms[name][1]) for name in content.copied}
+    forms |= {each.array.name: ((each.entries, *each.array.shape), each.array.dtype) for each in content.shared}
     # Through the Python file, HDF5 takes no lock, and a full disk stays an OSError.
     with h5py.File(file, "w", alignment_threshold=4096, alignment_interval=4096) as shard:
         datasets = {
-            name: shard.create_dataset(
-                name, (content.samples, *shape), dtype.newbyteorder("<"), **_storage(content, name)
-            )
-            for name, (shape, dtype) in content.forms.items()
+            name: shard.create_dataset(name, shape, dtype.newbyteorder("<"), **_storage(content, name, shape, dtype))
+            for name, (shape, dtype) in forms.items()
         }
-        if content.compression != "none":
-            return _compress(datasets, blocks)
-        offsets = {name: dataset.id.get_offset() for name, dataset in datasets.items()}
-    ends = dict(offsets)
+        for each in content.shared:
+            for name, parts in each.views().items():
+                _create_view(shard, name, parts)
+        if content.compression == "none":
+            places: dict[str, Placement] = {
+                name: {"offset": dataset.id.get_offset(), "stride": dataset.nbytes // len(dataset)}
+                for name, dataset in datasets.items()
+            }
+            tables: dict[str, np.ndarray] = {}
+        else:
+            places, tables = _compress(datasets, _writes(content, blocks))
+    if content.compression == "none":
+        for name, at, array in _writes(content, blocks):
+            file.seek(places[name]["offset"] + at * places[name]["stride"])
+            for stretch in _stretches(array, forms[name][1]):
+                file.write(stretch.data)
+    for each in content.shared:
+        places |= each.placements(places.pop(each.array.name))
+        tables[f"runs/{each.array.name}"] = each.runs
+    return places, tables
+
+
+def _writes(content: Content, blocks: Arrays) -> Iterator[Write]:
+    done, copied = 0, content.copied
     for arrays in blocks:
-        for name, array in arrays.items():
-            file.seek(ends[name])
-            for stretch in _stretches(array, content.forms[name][1]):
-                ends[name] += file.write(stretch.data)
-    return {name: {"offset": offset, "stride": content.size(name)} for name, offset in offsets.items()}, {}
+        yield from ((name, done, arrays[name]) for name in copied)
+        for each in content.shared:
+            yield from each.writes(done, arrays)
+        done += len(next(iter(arrays.values())))
+    for each in content.shared:
+        yield from each.fills()
+
+
+def _create_view(shard: Any, name: str, parts: list[Part]) -> None:
+    """A virtual dataset, so that any HDF5 library reads the field as if each sample were stored."""
+    from h5py import h5d, h5p, h5s
+
+    sources = {source: shard[source] for source in dict.fromkeys(part.source for part in parts)}
+    last = parts[-1]
+    entry = sources[last.source].shape[1:]
+    shape = (last.at + last.count, *([] if last.slot is None else [last.slot + 1]), *entry)
+    properties = h5p.create(h5p.DATASET_CREATE)
+    # h5py's own call records the time, and the same files must give the same bytes.
+    properties.set_obj_track_times(False)
+    for part in parts:
+        slot = [] if part.slot is None else [part.slot]
+        target, source = h5s.create_simple(shape), sources[part.source].id.get_space()
+        target.select_hyperslab((part.at, *slot, *[0] * len(entry)), (part.count, *[1] * len(slot), *entry))
+        source.select_hyperslab((part.first, *[0] * len(entry)), (part.count, *entry))
+        properties.set_virtual(target, b".", part.source.encode(), source)
+    h5d.create(shard.id, name.encode(), sources[last.source].id.get_type(), h5s.create_simple(shape), dcpl=properties)
 
 
 def _stretches(array: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
@@ -71,7 +121,7 @@ def _stretches(array: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
             yield from _stretches(array[start], dtype)
 
 
-def _storage(content: Content, name: str) -> dict[str, Any]:
+def _storage(content: Content, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
     if content.compression == "none":
         from h5py import h5d, h5p
 
@@ -79,9 +129,10 @@ def _storage(content: Content, name: str) -> dict[str, Any]:
         properties = h5p.create(h5p.DATASET_CREATE)
         properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         return {"dcpl": properties}
-    if content.size(name) > _LARGEST_MESSAGE:
+    if (size := math.prod(shape[1:]) * dtype.itemsize) > _LARGEST_MESSAGE:
+        name = name.rpartition("/")[2]
         raise HpcdlError(f"field '{name}': a sample of 2 GiB or more cannot be compressed; cut it with 'tile'")
-    chunks = (min(content.samples, max(1, _CHUNK_BYTES // content.size(name))), *content.forms[name][0])
+    chunks = (min(shape[0], max(1, _CHUNK_BYTES // size)), *shape[1:])
     if content.compression == "gzip":
         return {"chunks": chunks, "compression": "gzip", "compression_opts": 4, "shuffle": True}
     load_filters()
@@ -90,14 +141,11 @@ def _storage(content: Content, name: str) -> dict[str, Any]:
     return {"chunks": chunks, **Blosc("zstd", clevel=1, shuffle=Blosc.BITSHUFFLE)}
 
 
-def _compress(datasets: dict[str, Any], blocks: Arrays) -> Written:
-    done = dict.fromkeys(datasets, 0)
-    for arrays in blocks:
-        for name, array in arrays.items():
-            gathered = buffers.empty(array.shape, array.dtype)
-            gathered[...] = array
-            datasets[name][done[name] : done[name] + len(array)] = gathered
-            done[name] += len(array)
+def _compress(datasets: dict[str, Any], writes: Iterable[Write]) -> Written:
+    for name, at, array in writes:
+        gathered = buffers.empty(array.shape, array.dtype)
+        gathered[...] = array
+        datasets[name][at : at + len(array)] = gathered
     for dataset in datasets.values():
         dataset.flush()
     places: dict[str, Placement] = {name: {"chunk": dataset.chunks[0]} for name, dataset in datasets.items()}

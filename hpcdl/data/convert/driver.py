@@ -15,13 +15,15 @@ from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
 from hpcdl.data.convert.metadata import Metadata, reference_of
-from hpcdl.data.convert.plan import Piece, gather, plan, samples_per_shard
+from hpcdl.data.convert.packing import Packing
+from hpcdl.data.convert.plan import Piece, plan
 from hpcdl.data.convert.publish import Done, check_like, name_classes, publish
 from hpcdl.data.convert.recipe import Recipe, digest, make_recipe
 from hpcdl.data.convert.reuse import Work
 from hpcdl.data.convert.samples import probe
 from hpcdl.data.convert.scratch import copies_for, in_rounds, plan_copies, write_slab
 from hpcdl.data.convert.shard import Design, take_census, write_shard
+from hpcdl.data.convert.sharing import find_shared
 from hpcdl.data.convert.static import read_companions, static_fields, with_constants
 from hpcdl.data.convert.survey import Form, Survey, Surveyed, identify, survey
 from hpcdl.data.manifest import Manifest, StoredSeries, read_manifest
@@ -64,6 +66,10 @@ class ConversionDriver:
         pieces, at_gaps = plan(spec, layout, inputs, end)
         classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
         design = Design(recipe, layout, classes, spec.format, spec.compression)
+        if spec.format == "hdf5" and (
+            shared := find_shared(recipe, layout, design.forms, metadata.static, found.files)
+        ):
+            design = design if self._has_shards(design, pieces) else replace(design, shared=shared)
         shards, reused = self._write(design, pieces, found)
         results = publish(self._job.out, design, shards, [each.name for each in files], like, metadata)
         results |= {"reused_shards": reused, **gather_findings(files, surveys, found.timeline, at_gaps)}
@@ -130,14 +136,24 @@ class ConversionDriver:
         )
         return [(split, piece, texts) for (split, piece), texts in zip(every, found, strict=True)]
 
+    def _key(self, design: Design) -> str:
+        key = digest(design.recipe.identity, repr(design.layout), design.classes, design.container, design.compression)
+        return digest(key, self._spec.shard_size, *map(repr, design.shared))
+
+    def _has_shards(self, design: Design, pieces: dict[str, list[Piece]]) -> bool:
+        """Work that stored each sample whole is carried on in that way, so that its shards stay of use."""
+        finished = self._work.finished_runs(self._key(design))
+        return any(piece.key in finished for some in pieces.values() for piece in some)
+
     def _write(
         self, design: Design, pieces: dict[str, list[Piece]], found: Collation
     ) -> tuple[dict[str, list[Done]], int]:
-        shard_size = self._spec.shard_size
-        key = digest(design.recipe.identity, repr(design.layout), design.classes, design.container, design.compression)
-        key = digest(key, shard_size)
-        finished, most = self._work.finished_runs(key), samples_per_shard(pieces, design.layout, shard_size)
-        runs = {split: list(gather(some, most, finished)) for split, some in pieces.items()}
+        key, packing = (
+            self._key(design),
+            Packing.of(design, [*itertools.chain(*pieces.values())], self._spec.shard_size),
+        )
+        finished = self._work.finished_runs(key)
+        runs = {split: list(packing.gather(some, finished)) for split, some in pieces.items()}
         stems = {split: [self._work.stem(key, [p.key for p in run]) for run in some] for split, some in runs.items()}
         # Two links to one file give the same shard twice.
         unique = {stem: run for split in runs for stem, run in zip(stems[split], runs[split], strict=True)}

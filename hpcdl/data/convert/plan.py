@@ -1,4 +1,4 @@
-"""Cuts the work into pieces, and gathers pieces into shards.
+"""Cuts the work into pieces.
 
 A piece depends on its own input alone, never on the number of workers or of files. Statistics are merged piece by
 piece, so they come out the same however the pieces were gathered.
@@ -23,9 +23,8 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
 
 # Small datasets get small shards, so that workers and nodes can still share them out.
-_SMALLEST, _LARGEST = 64 << 10, 128 << 20
-_PIECES_PER_INPUT, _SHARDS_PER_DATASET = 16, 32
-_PIECES_PER_SHARD = 1024
+SMALLEST_SHARD, LARGEST_SHARD = 64 << 10, 128 << 20
+_PIECES_PER_INPUT = 16
 BLOCK_BYTES = 32 << 20
 
 
@@ -43,6 +42,8 @@ class Piece:
     """The file's samples before those that are used."""
     end: SeriesEnd | None = None
     """Set if its samples reach past the end of the series."""
+    number: int = 0
+    """That of its first sample, if the rows of all inputs were one series."""
 
     @property
     def name(self) -> str:
@@ -178,40 +179,23 @@ class _Cutter:
                     samples = range(max(first, edge), min(last, edge + step))
                     left = bisect.bisect_right(starts, start + samples[0] // tiles + low) - 1
                     right = bisect.bisect_right(starts, start + samples[-1] // tiles + high)
+                    number = self._rows_before[series[place]] * tiles + samples.start
                     draw = lottery and lottery.for_file(start * tiles, samples.stop)
                     inputs = [self.inputs[each] for each in series[left:right]]
-                    yield Piece(file.number, samples, inputs, start - starts[left], draw, file.skipped * tiles, end)
+                    yield Piece(
+                        file.number, samples, inputs, start - starts[left], draw, file.skipped * tiles, end, number
+                    )
+
+    @cached_property
+    def _rows_before(self) -> list[int]:
+        return [0, *itertools.accumulate(each.rows for each in self.inputs)]
 
     def _step(self, samples: int) -> int:
         layout = self.layout
-        size = min(max(samples * layout.sample_bytes // _PIECES_PER_INPUT, _SMALLEST), _LARGEST)
+        size = min(max(samples * layout.sample_bytes // _PIECES_PER_INPUT, SMALLEST_SHARD), LARGEST_SHARD)
         step = max(1, min(size, self.shard_size or size) // layout.sample_bytes)
         if layout.whole_rows or step >= layout.tiles:
             return max(1, step // layout.tiles) * layout.tiles
         # Tiles that are neighbours in the file are read in one go.
         run = layout.mesh[-1]
         return max(1, step // run) * run if run * layout.sample_bytes <= (self.shard_size or BLOCK_BYTES) else step
-
-
-def samples_per_shard(pieces: dict[str, list[Piece]], layout: Layout, shard_size: int | None) -> int:
-    total = sum(len(piece.samples) for split in pieces.values() for piece in split) * layout.sample_bytes
-    return max(1, (shard_size or min(max(total // _SHARDS_PER_DATASET, _SMALLEST), _LARGEST)) // layout.sample_bytes)
-
-
-def gather(pieces: list[Piece], most: int, finished: dict[str, list[list[str]]]) -> Iterator[list[Piece]]:
-    """Runs of pieces with up to `most` samples. A run that is `finished`, by the key of its first piece, is kept."""
-    keys, at = [piece.key for piece in pieces], 0
-
-    def reusable(at: int) -> int:
-        return max((len(run) for run in finished.get(keys[at], []) if keys[at : at + len(run)] == run), default=0)
-
-    while at < len(pieces):
-        end = at + reusable(at)
-        if end == at:
-            end, count = at + 1, len(pieces[at].samples)
-            while end < min(len(pieces), at + _PIECES_PER_SHARD) and not reusable(end):
-                if (count := count + len(pieces[end].samples)) > most:
-                    break
-                end += 1
-        yield pieces[at:end]
-        at = end

@@ -24,10 +24,11 @@ class Work:
             write_record(self._own(kind) / f"{digest(sorted(found))}.json", {"found": found}, durable=False)
 
     def finished_runs(self, design: str) -> dict[str, list[list[str]]]:
-        """The keys of the pieces in each finished shard, by the first of them."""
+        """The keys of the pieces in each finished shard, by the first of them. `adopt` then gives these shards."""
         for leftover in self._own(design).glob(".*.tmp"):
             leftover.unlink(missing_ok=True)
         runs: dict[str, list[list[str]]] = {}
+        self._shards = {}
         for path, record in self._records(design):
             if path.stem not in self._shards and _untouched(path.parent, record):
                 self._shards[path.stem] = (path.parent, record)

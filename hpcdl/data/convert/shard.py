@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +14,12 @@ from hpcdl.data.convert import blocks
 from hpcdl.data.convert.containers import CONTAINERS, Content
 from hpcdl.data.convert.flowing import FlowingFile
 from hpcdl.data.convert.layout import Layout
+from hpcdl.data.convert.placement import PlacedArray, stretches_of
 from hpcdl.data.convert.plan import Piece
 from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.samples import Kept, Sampler
 from hpcdl.data.convert.scratch import Copies
+from hpcdl.data.convert.sharing import Form, SharedArray
 from hpcdl.data.convert.statistics import Moments
 from hpcdl.data.manifest import ManifestTable, describe_file
 from hpcdl.data.normalize import is_padding
@@ -36,9 +38,10 @@ class Design:
     classes: dict[str, list[str]]
     container: str
     compression: str
+    shared: Sequence[SharedArray] = ()
 
     @property
-    def forms(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    def forms(self) -> dict[str, Form]:
         def dtype(name: str) -> np.dtype:
             given = self.layout.fields[name].dtype
             return np.dtype(self.recipe.fields[name].dtype or "int32") if given == TEXT else given
@@ -83,7 +86,7 @@ def write_shard(design: Design, pieces: list[Piece], stem: Path, copies: Copies)
             count = sum(tally.samples for tally in writer.tallies)
         if count:
             with replacing(stem.with_suffix(suffix), durable=False) as temporary, FlowingFile(temporary) as file:
-                places, tables = write(file, Content(design.forms, count, design.compression), arrays)
+                places, tables = write(file, Content(design.forms, count, design.compression, writer.placed()), arrays)
                 fault_point("convert.shard", file=pieces[0].file)
                 file.flush()
                 with ThreadPoolExecutor(1) as thread:
@@ -119,6 +122,16 @@ class _Writer:
         self.sparse = design.recipe.filters or any(piece.lottery or piece.end for piece in pieces)
         self.tallies: list[_Tally] = []
         self.tables: dict[str, list[np.ndarray]] = {}
+        self._stretches: list[np.ndarray] = []
+
+    def placed(self) -> list[PlacedArray]:
+        """The shared arrays that make this shard smaller. A sparse one must have been through its samples."""
+        if not self._design.shared or self._pieces[0].end:
+            return []
+        whole = [np.array([[piece.number, len(piece.samples), piece.file] for piece in self._pieces])]
+        stretches = np.concatenate(self._stretches if self.sparse else whole)
+        windowed = {name: bool(spec.window) for name, spec in self._design.recipe.fields.items()}
+        return [each for array in self._design.shared if (each := PlacedArray(array, stretches, windowed)).saves_space]
 
     def arrays(self, sampler: Sampler) -> Iterator[dict[str, np.ndarray]]:
         for piece in self._pieces:
@@ -132,6 +145,9 @@ class _Writer:
                 tally.cut.update(kept.cut)
                 if self.sparse:
                     self.tables.setdefault("origins", []).append(kept.origins)
+                if self.sparse and self._design.shared:
+                    numbers = kept.origins - piece.skipped - piece.samples.start + piece.number
+                    self._stretches.append(stretches_of(numbers, piece.file))
                 if piece.end:
                     rows = piece.first_row + (kept.origins - piece.skipped) // self._design.layout.tiles
                     self.tables.setdefault("rows_left", []).append(sum(each.rows for each in piece.inputs) - 1 - rows)
