@@ -5,10 +5,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from hpcdl.data import series_hints
 from hpcdl.data.convert.blocks import rows_with, settle
 from hpcdl.data.convert.columns import Column
 from hpcdl.data.readers.base import TEXT, Ragged, Reader, Variable, as_text
@@ -20,7 +22,7 @@ _MOST_FIELDS = 12
 _VALUES_PER_READ, _VALUES_CHECKED = 1 << 22, 1 << 25
 _SPACE = re.compile(
     r"(?i)(.*_)?([nrxy]|grid)?(lat(itude)?|lon(gitude)?)s?(_.*|\d*|[a-z])|n?[xyzij][\dchtuvq]?(_.*)?|(grid|projection)_[xy].*"
-    r"|[a-z]?lev.*|depth.*|height.*|south_north.*|west_east.*|bottom_top.*|(eta|xi|s)_(rho|[uvw])|(north|east)ing"
+    r"|[a-z]?lev.*|depth.*|height.*|south_north.*|west_east.*|bottom_top.*|(eta|xi|s)_(rho|[uvw])|(north|east)ing|values"
 )
 
 
@@ -55,12 +57,14 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
     chosen = sorted((name for name in names if columns[name].rows == rows), key=lambda name: name.count("/"))
     chosen = [name for name in chosen if rows or len(variables[name].shape) > 1] or chosen
     lines, taken, dropped = [], set[str](), np.zeros(min(rows or 1, _VALUES_CHECKED), bool)
+    offered = []
     for name in chosen[:_MOST_FIELDS]:
         try:
             content = _look(columns[name])
         except HpcdlError as error:
             lines.append(f"  # {name} is left out: {error}")
             continue
+        offered.append(columns[name])
         keys = [f"source: {_quoted(name)}", *_axis_keys(columns[name])]
         keys += [f"pad: {max(1, content.longest)}"] * (variables[name].jagged is not None)
         keys += _missing_keys(columns[name], content, dropped)
@@ -70,7 +74,30 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
         lines.append(f"  # and {len(chosen) - _MOST_FIELDS} more" + (f" with {rows:,} samples" if rows else ""))
     if (reader.parts_expected or 0) > 1:
         lines.append(f"  # this is one of {reader.parts_expected} parts: 'files' must match all, under one 'key'")
-    return "\n".join(["fields:", *lines]) if taken else ""
+    if not offered:
+        return ""
+    others = {name: variables[name] for name in data if name not in chosen}
+    return "\n".join(["fields:", *lines, *_proposals(reader, offered, others, taken)])
+
+
+def _proposals(reader: Reader, offered: list[Column], others: Mapping[str, Variable], taken: set[str]) -> list[str]:
+    """What may help a model of a series. They are comments, and the block also converts without their '# '."""
+    first, times = offered[0], series_hints.dates_of(offered)
+    if not times:
+        is_map = first.axis is None and not reader.parts_expected
+        return [f"  # to use this beside a series in other files, add 'files: {_quoted(str(reader.path))}'"] * is_map
+    fields = {}
+    for name in series_hints.static_maps(first, others)[:_MOST_FIELDS] if first.axis is not None else ():
+        with suppress(HpcdlError):
+            column = Column(others[name], None)
+            keys = [f"source: {_quoted(name)}", "per: file", *_missing_keys(column, _look(column), np.zeros(1, bool))]
+            fields[_field_name(name, taken)] = ", ".join(keys)
+    if names := series_hints.place_coordinates(first):
+        fields[_field_name("place", taken)] = f"source: [{', '.join(map(_quoted, names))}]"
+    if cycles := series_hints.clock_cycles(times):
+        fields[_field_name("clock", taken)] = f"clock: [{', '.join(cycles)}]"
+    split = series_hints.split_by_date(times)
+    return [*(f"  # {_quoted(name)}: {{{keys}}}" for name, keys in fields.items()), *[f"# {split}"] * bool(split)]
 
 
 def _is_usable(reader: Reader, name: str, variable: Variable) -> bool:
@@ -154,7 +181,8 @@ def _missing_keys(column: Column, content: _Content, dropped: np.ndarray) -> lis
     if is_precaution or (column.rows and not column.shape and 2 * also.sum() <= seen):
         dropped[:seen] = also
         return ["missing: drop"]
-    return [f"missing: {-1 if dtype == TEXT else 'nan'}"]
+    is_array = column.shape and column.variable.jagged is None
+    return [f"missing: {-1 if dtype == TEXT else 'mask' if is_array else 'nan'}"]
 
 
 def _field_name(source: str, taken: set[str]) -> str:

@@ -1,9 +1,13 @@
 """Small gridded files in each container that has coordinates."""
 
+import re
+
 import h5py
 import netCDF4
 import numpy as np
 import zarr
+
+from hpcdl.spec.document import parse_document
 
 HOURS = "hours since 2020-01-01"
 CONTAINERS = ("NETCDF4", "NETCDF3_64BIT_DATA", "zarr", "scales")
@@ -38,6 +42,11 @@ def write(path, values, axes, *, name="t", container="NETCDF4", others=None, chu
                 variable = file.createVariable(key, array.dtype, dims)
                 variable[:] = array
                 variable.setncatts(own)
+
+
+def with_proposals(shown):
+    """The keys that `inspect` printed, with those that it put in comments."""
+    return parse_document(re.sub(r"# (?=\w+: \{)", "", shown[shown.index("\nfields:") :]), "inspect").data
 
 
 def series(path, times, values=None, *, since=HOURS, calendar="standard", **keys):

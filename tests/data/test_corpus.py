@@ -9,6 +9,7 @@ import yaml
 from hpcdl.cli.inspect import inspect
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
+from tests.data.climate_files import with_proposals
 
 
 def expectations(corpus):
@@ -48,7 +49,10 @@ def test_the_fields_that_inspect_offers_convert_as_they_stand(lab, corpus, capsy
         shown = capsys.readouterr().out
         assert all(variable["name"] in shown for variable in expectations(corpus)[file]["variables"])
         fields = yaml.safe_load(shown[shown.index("\nfields:") :])["fields"]
-        assert set(open_dataset(lab.convert(corpus / file, fields)).shapes) == set(fields), file
+        masks = {f"{name}_mask" for name, field in fields.items() if field.get("missing") == "mask"}
+        assert set(open_dataset(lab.convert(corpus / file, fields)).shapes) == set(fields) | masks, file
+        assert masks or "nemo" not in file
+        lab.convert(corpus / file, **with_proposals(shown))
 
 
 @pytest.mark.parametrize("share", [0.02, 0.6, 0.999])

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpcdl.cli.inspect import inspect
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
+from tests.data.climate_files import with_proposals
 
 eccodes = pytest.importorskip("eccodes")
 
@@ -30,7 +32,7 @@ def dates(ds, shift=0):
     return [str(date) for date in cftime.num2date(ds.times(range(len(ds)), shift), ds.time_units, ds.calendar)]
 
 
-def test_the_corpus_converts_to_its_expected_values(lab, corpus):
+def test_the_corpus_converts_to_its_expected_values(lab, corpus, capsys):
     files = json.loads((corpus / "expected-more.json").read_text())["files"]
     files = {file: content["variables"] for file, content in files.items() if file.startswith("grib/")}
     assert len(files) == 4
@@ -48,6 +50,20 @@ def test_the_corpus_converts_to_its_expected_values(lab, corpus):
             assert dates(ds)[::743] == ["2019-03-01 00:00:00", "2019-03-31 23:00:00"]
         if "multi" in file:
             assert_array_equal(np.diff(ds.times(range(4))), [12 * 3600] * 3)
+        if "era5" not in file:
+            inspect(corpus / file)
+            lab.convert(corpus / file, **with_proposals(capsys.readouterr().out))
+            assert lab.results["samples"] == {"train": 1 if "reduced" in file else variables[0]["shape"][0]}
+
+
+def test_a_file_of_one_time_gets_the_axis_that_it_leaves_out(lab):
+    write(lab.folder / "a", *((hour, {"shortName": "2t", "dataTime": 100 * hour}) for hour in range(3)))
+    write(lab.folder / "b", (3, {"shortName": "2t", "dataTime": 300}))
+    lab.convert(["a", "b"], {"x": {"source": "t2m[:, 0]"}, "y": {"source": "t2m", "shift": 1}}, join=True)
+    assert lab.read()["y"][:, 0, 0].tolist() == [1, 2, 3]
+    ds = open_dataset(lab.convert("b", like=str(lab.out)), forecasts=True)
+    assert (ds[:]["x"][:, 0].tolist(), dates(ds, 1)) == ([3], ["2020-01-01 04:00:00"])
+    assert lab.values("b", "t2m", axis="time").shape == (1, *ds.shapes["y"])
 
 
 def test_variables_on_other_levels_share_a_file_and_nothing_is_left_beside_it(lab):

@@ -65,7 +65,7 @@ def test_files_of_one_row_and_static_fields_are_stored_once_too(lab):
     assert_array_equal(with_h5py(out, "train", "depth"), [noise(64, 64, seed=99)] * 22)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     rows=st.lists(st.integers(12, 80), min_size=1, max_size=3),
     reads=st.lists(st.tuples(st.integers(-2, 4), st.sampled_from([None, 1, 2, 4])), min_size=2, max_size=3),

@@ -111,6 +111,28 @@ def test_any_folder_is_kept_up_to_date(stage, tmp_path):
     assert content(stage.node(0)) == content(stage.node(1)) == content(source)
 
 
+def test_each_node_cuts_the_windows_of_its_own_part(stage, lab):
+    values = np.random.default_rng(0).random((120, 2000))
+    lab.hdf5("a.h5", t=values, own=values[0])
+    fields = {
+        "x": {"source": "t", "window": 4},
+        "y": {"source": "t", "shift": 4},
+        "own": {"source": "own", "per": "file"},
+    }
+    dataset = lab.convert("a.h5", like=str(lab.convert("a.h5", fields)), shard_size="500kB")
+    assert folder_size(dataset) < 1.5 * values.nbytes
+    stage(dataset, 2, "--capacity", folder_size(dataset) * 2 // 3)
+    assert "each with its own part" in stage.line
+    feeds = [Feed(open_dataset(stage.node(node), forecasts=True), list(fields), node, [0, 1]) for node in (0, 1)]
+    shares = [share for feed in feeds for share in feed.epoch(8, seed=1)]
+    rows = np.concatenate([share.indices for share in shares])
+    x, y, own = (np.concatenate([share.arrays[name] for share in shares]) for name in fields)
+    assert sorted(rows) == list(range(120 - 3))
+    np.testing.assert_array_equal(x, values[rows[:, np.newaxis] + np.arange(4)])
+    np.testing.assert_array_equal(y, np.pad(values, [(0, 1), (0, 0)])[rows + 4])
+    assert (own == values[0]).all()
+
+
 def test_what_does_not_fit_is_shared_out_and_every_sample_is_still_fed_once(stage, dataset):
     capacity = folder_size(dataset) // 2
     stage(dataset, 3, "--capacity", capacity)

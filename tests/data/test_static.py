@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpcdl.cli.inspect import inspect
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
-from tests.data.climate_files import maps, series
+from tests.data.climate_files import maps, series, with_proposals
 
 DEPTH = np.where(np.eye(3, 4), np.nan, np.arange(12.0).reshape(3, 4))
 SHARED = {"source": "depth[0]", "files": "depth.nc", "per": "file", "missing": "mask", "normalize": "minmax"}
@@ -68,6 +69,35 @@ def test_coordinates_are_given_at_every_point_of_a_sample(lab):
     assert (ds.dims["place"], ds.units["place"]) == (("lat", "lon", "channel"), ["degrees_north", "degrees_east"])
     assert ds.static == {"place", "angle", "row"}
     assert_array_equal(open_dataset(lab.convert("b.nc", like=str(ds.path)))[0]["place"], ds[0]["place"])
+
+
+def test_a_variable_that_is_only_named_like_a_coordinate_keeps_its_samples(lab):
+    maps(lab.folder / "a.h5", 0, times=range(3), container="scales", others={"ship/lat": ((), np.arange(3), {})})
+    lab.convert("a.h5", {"t": {"source": "t"}, "ship": {"source": "ship/lat"}, "grid": {"source": "scales/lat"}})
+    assert (lab.read()["ship"].tolist(), lab.read()["grid"].shape) == ([0, 1, 2], (3, 3, 4))
+
+
+def test_a_clock_and_a_carried_companion_alone_make_no_dataset(lab):
+    for name in ("t", "depth", "other"):
+        maps(lab.folder / f"{name}.nc", DEPTH, name=name)
+    fields = {"t": {"source": "t", "missing": 0}, "depth": SHARED, "c": {"clock": "hour_of_day"}}
+    with pytest.raises(HpcdlError, match="the files have none of the fields of 'like'"):
+        lab.convert("other.nc", like=str(lab.convert("t.nc", fields)))
+
+
+def test_inspect_proposes_masks_static_fields_a_clock_and_a_split(lab, capsys):
+    maps(lab.folder / "a.nc", DEPTH, times=range(0, 240, 6), others={"depth": (("lat", "lon"), DEPTH, {})})
+    inspect(lab.folder / "a.nc")
+    keys = with_proposals(capsys.readouterr().out)
+    assert keys["fields"] == {
+        "t": {"source": "t", "axis": "time", "missing": "mask"},
+        "depth": {"source": "depth", "per": "file", "missing": "mask"},
+        "place": {"source": ["lat", "lon"]},
+        "clock": {"clock": ["hour_of_day", "day_of_year"]},
+    }
+    inspect(lab.convert("a.nc", **keys))
+    assert lab.results["samples"] == {"train": 32, "val": 8}
+    assert "static; masked" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("rows", [2, 5])

@@ -45,6 +45,17 @@ class Aligner:
     elsewhere: set[str] = field(default_factory=set)
     """The sources whose points are not those of the reference."""
 
+    def find_time_axis(self, subject: Subject, variable: Variable) -> None:
+        """Notes if the field or the reference has an axis of time, and this file only a single time without one."""
+        reference, axis = self.reference.get(subject.key), subject.spec.axis
+        times = [each for each in variable.coordinates if each.role == "time"]
+        if not times or any(each.axes for each in times) or "time" in map(role_of, variable.dims):
+            return
+        if isinstance(axis, str) and role_of(axis) == "time":
+            self._adjust(f"{subject.key}/0")["time_axis"] = axis
+        elif reference and reference.roles[:1] == ["time"] and len(reference.dims) == len(variable.shape) + 1:
+            self._adjust(f"{subject.key}/0")["time_axis"] = reference.dims[0]
+
     def orient(self, subject: Subject, variable: Variable) -> None:
         """Puts the axes of the first part in the reference's order, which the slice and `axis` refer to."""
         own = Description.of(variable, full_index(subject.source.index, variable), None)

@@ -15,7 +15,7 @@ from hpcdl.data.convert.description import ArrayStore
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.rechunk import Rechunked
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.views import Adjustment, adjusted, concatenated, full_index, sliced
+from hpcdl.data.convert.views import Adjustment, adjusted, concatenated, full_index, sliced, with_time_axis
 from hpcdl.data.readers import blame, misnamed, open_file
 from hpcdl.data.readers.base import Options, Ragged, Reader, Region, Variable, in_memory
 from hpcdl.data.readers.coordinates import with_coordinates
@@ -130,6 +130,10 @@ class OpenInput(ExitStack):
                 return Column(sliced(parts[0], source.index if is_known else ()), None if spec.per or spec.grid else 0)
             subject = Subject(f"{name}/{position}", name, spec, source)
             if aligner := self._aligner:
+                aligner.find_time_axis(subject, parts[0])
+            if time_axis := self._adjustments.get(f"{subject.key}/0", {}).get("time_axis"):
+                parts = [with_time_axis(part, time_axis) for part in parts]
+            if aligner:
                 aligner.orient(subject, parts[0])
             whole = adjusted(parts[0], first := self._adjustments.get(f"{subject.key}/0", {}))
             spec = spec.model_copy(update={"axis": first["axis"]}) if "axis" in first else spec

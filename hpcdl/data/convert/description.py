@@ -120,7 +120,7 @@ class Description:
 
     def coordinate(self, path: str) -> Coordinate | None:
         """The variable at this path, if it says where the points within a sample are."""
-        named = (each for each in self.chosen if each.name == path.rpartition("/")[2])
+        named = (each for each in self.chosen if each.path and each.path == path.strip("/"))
         return next((each for each in named if each.axes and self.is_fixed(each)), None)
 
     def is_fixed(self, coordinate: Coordinate) -> bool:

@@ -63,7 +63,8 @@ class Recipe:
                 kept[name] = spec
             elif name not in self.optional:
                 raise HpcdlError(f"field '{name}' is made from {', '.join(spec.from_)}, which the files lack")
-        if not any(spec.store for spec in kept.values()):
+        is_read = any(spec.source and name not in self.carried for name, spec in kept.items())
+        if not any(spec.store for spec in kept.values()) or (self.optional and not is_read):
             raise HpcdlError(f"the files have none of the fields of 'like': {', '.join(self.stored)}")
         return replace(self, fields=kept)
 

@@ -203,11 +203,11 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str
     arrays = ArrayStore()
     # What serves all files holds for all times, whatever its own date.
     dated = [(subject, each) for subject, each in aligner.described.values() if subject.name not in given.shared]
-    times = time_of_rows(dated, count := next(iter(rows), 1))
-    for name in (name for name, spec in recipe.fields.items() if spec.clock and count):
-        if name in recipe.optional and not described:
-            break
-        check_clock(name, given.name, times)
+    times = time_of_rows([each for _, each in dated], count := next(iter(rows), 1))
+    for name, spec in recipe.fields.items():
+        # Files that have no field of `like` at all get the error for that.
+        if spec.clock and count and (forms or not lacking):
+            check_clock(name, given.name, times)
     coordinate = coordinate_of_rows(described.values()) if recipe.by_period and not times else None
     return {
         "rows": count,

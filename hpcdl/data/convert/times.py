@@ -82,9 +82,9 @@ def time_tolerance(series: Sequence[Times]) -> float:
     return min(max(rounding, step / 1000), step / 4) if step else rounding
 
 
-def time_of_rows(described: Iterable[tuple[Subject, Description]], rows: int) -> Times | None:
+def time_of_rows(described: Iterable[Description], rows: int) -> Times | None:
     """From the first source that has one, and from the input's own files before its companions."""
-    timed = [(each.time, each.axis) for _, each in described if each.time]
+    timed = [(each.time, each.axis) for each in described if each.time]
     for time, axis in timed:
         if time.axes == (axis,):
             # Events and observations have times too, but they are no series.

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from hpcdl.data.readers.base import TEXT, Ragged, Region, Variable
+from hpcdl.data.readers.base import TEXT, Coordinate, Ragged, Region, Variable
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import Index
 
@@ -14,6 +14,8 @@ from hpcdl.spec.convert import Index
 class Adjustment(TypedDict, total=False):
     """What is done to a variable so that it matches the reference, in this order."""
 
+    time_axis: str
+    """The name of a first axis of length 1, for a file of one time that leaves it out."""
     axis: str
     """This file's name for the dimension that the field's `axis` names."""
     transpose: list[int]
@@ -35,6 +37,22 @@ def adjusted(variable: Variable, adjustment: Adjustment, index: Index = ()) -> V
         parts[axis] = 0 if isinstance(parts[axis], int) else slice(None)
         variable, index = _taken(variable, axis, np.array(places)), tuple(parts)
     return sliced(variable, index)
+
+
+def with_time_axis(variable: Variable, name: str) -> Variable:
+    def moved(each: Coordinate) -> Coordinate:
+        if each.role == "time" and not each.axes:
+            return replace(each, axes=(0,), values=each.values.reshape(1), is_dimension=each.name == name)
+        return replace(each, axes=tuple(axis + 1 for axis in each.axes))
+
+    return replace(
+        variable,
+        shape=(1, *variable.shape),
+        dims=(name, *variable.dims),
+        chunks=variable.chunks and (1, *variable.chunks),
+        coordinates=tuple(map(moved, variable.coordinates)),
+        read=lambda region: variable.read(region[1:])[np.newaxis],
+    )
 
 
 def _transposed(variable: Variable, order: list[int]) -> Variable:

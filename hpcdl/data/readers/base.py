@@ -49,6 +49,8 @@ class Coordinate:
     """'time', 'latitude', 'longitude', 'level' or 'column', however the file names it; or else its name."""
     is_dimension: bool = False
     """Whether it is the dimension's own coordinate, and not a further one."""
+    path: str = ""
+    """Of the variable that holds it, if one does."""
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,7 @@ def _read(reader: Reader, path: str, owner: Variable, axis: int | None) -> Coord
         calendar=_text(attributes, "calendar"),
         role=_role(name, stored.units, attributes),
         is_dimension=axis is not None,
+        path=path,
     )
     return _as_time(coordinate) if coordinate.role == "time" else coordinate
 
