@@ -59,7 +59,7 @@ def compare(folder, case, repeats):
     # In turns. The first epoch warms up.
     rates = [[samples_per_second(ds, batch_size, epoch) for ds in (once, copied)] for epoch in range(repeats + 1)]
     medians = [statistics.median(each) for each in zip(*rates[1:], strict=True)]
-    report_ratio("… its samples over those of copied windows", medians, "a second", at_least(0.8))
+    report_ratio("… its loading speed over that of copied windows", medians, "a second", at_least(0.8))
 
 
 if __name__ == "__main__":
