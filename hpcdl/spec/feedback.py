@@ -28,8 +28,8 @@ class Channel:
     quantity: str
     """Equal for channels that hold the same values when they are at the same row."""
     shift: int
-    sources: frozenset[str]
-    """All that it is made from."""
+    sources: frozenset[tuple[str, str]]
+    """All that it is made from and that changes with time: each source, and the companions that it is in."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,10 @@ def content_of(recipe: Recipe, name: str) -> Content:
     if source := spec.get("source"):
         how = [spec.get(key) for key in _HOW_READ]
         texts = source if isinstance(source, list) else [source]
-        channels = [Channel(_text(_parsed(text), how), 0, frozenset([text])) for text in texts]
+        channels = [
+            Channel(_text(_parsed(text), how), 0, frozenset([] if spec.get("per") else [(text, spec.get("files", ""))]))
+            for text in texts
+        ]
         content = Content(tuple(channels), isinstance(source, list))
     elif parents := [content_of(recipe, other) for other in spec.get("from", [])]:
         content = parents[0]
@@ -137,14 +140,14 @@ class Feedback:
         return steps
 
     def _leaks(self, inputs: Sequence[str], targets: Sequence[str]) -> list[str]:
-        predicted = {text for name in targets for each in self.contents[name].channels for text in each.sources}
+        predicted = {found for name in targets for each in self.contents[name].channels for found in each.sources}
         found = {
             name: text
             for name in inputs
             for channel in self.contents[name].channels
             if channel.quantity not in self._quantities
-            for text in sorted(channel.sources)
-            if any(_overlap(text, other) for other in predicted)
+            for text, files in sorted(channel.sources)
+            if any(files == others and _overlap(text, other) for other, others in predicted)
         }
         return [
             f"rollout: the input '{name}' is made from {text}, as a target is, but in another way. It comes from the "

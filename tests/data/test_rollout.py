@@ -156,5 +156,7 @@ def test_targets_that_cannot_go_back_are_refused(lab, fields, message):
 
 def test_an_input_that_shows_later_steps_the_truth_gets_a_warning(lab):
     fields = {"x": {"source": "u"}, "edge": {"source": "u[:, 0]"}, "y": {"source": "u", "shift": 1}}
-    rollout = Rollout(open_dataset(lab.convert(fields_file(lab), fields)), ["x", "edge"], ["y"])
-    assert rollout.from_data == ["edge"] and "'edge' is made from u[:, 0]" in rollout.warnings[0]
+    fields["first"] = {"source": "u[0]", "per": "file"}
+    rollout = Rollout(open_dataset(lab.convert(fields_file(lab), fields)), ["x", "edge", "first"], ["y"])
+    (warning,) = rollout.warnings
+    assert rollout.from_data == ["edge", "first"] and "'edge' is made from u[:, 0]" in warning
