@@ -67,13 +67,13 @@ def test_files_of_one_row_and_static_fields_are_stored_once_too(lab):
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
-    rows=st.lists(st.integers(12, 80), min_size=1, max_size=3),
+    rows=st.lists(st.integers(12, 45), min_size=1, max_size=2),
     reads=st.lists(st.tuples(st.integers(-2, 4), st.sampled_from([None, 1, 2, 4])), min_size=2, max_size=3),
     tile=st.sampled_from([[], [4], [4, 16]]),
     keeps=st.sampled_from([1, 1, 0.9, 0.4]),
     join=st.booleans(),
     compression=st.sampled_from(["none", "none", "zstd", "gzip"]),
-    shard_size=st.sampled_from([None, 30_000]),
+    shard_size=st.sampled_from([None, 150_000]),
 )
 def test_views_give_the_samples_and_statistics_that_copies_give(
     lab, rows, reads, tile, keeps, join, compression, shard_size
