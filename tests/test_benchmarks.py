@@ -102,7 +102,14 @@ def test_figures_have_three_digits_and_aims_are_judged_unrounded():
 
 
 def test_every_script_is_listed():
-    started_by_others = {"__main__", "convert_workers", "step_time_ranks"}
+    started_by_others = {
+        "__main__",
+        "convert_workers",
+        "gpu_check",
+        "step_time_limit",
+        "step_time_ranks",
+        "torch_step_ranks",
+    }
     scripts = {
         ".".join(file.relative_to(machine.ROOT).with_suffix("").parts)
         for file in machine.ROOT.glob("benchmarks/**/*.py")
