@@ -106,10 +106,11 @@ class TrialStore:
         if folder.exists():
             shutil.rmtree(folder)  # of a job that ended before it had written the line
         folder.mkdir()
-        for file in outputs.iterdir() if outputs and outputs.is_dir() else ():
-            if file.is_file() and not file.name.startswith("."):
-                link_or_copy(file, folder / file.name)
-        sync(folder)
+        if outputs and outputs.is_dir():
+            left_out = shutil.ignore_patterns(".*", "checkpoints")
+            shutil.copytree(outputs, folder, ignore=left_out, copy_function=link_or_copy, dirs_exist_ok=True)
+        for each in (*(path for path in folder.rglob("*") if path.is_dir()), folder):
+            sync(each)
         self._inventory.add(dict(list_files(self.out, self.out, [f"trials/{trial.name}"])))
         fault_point("search.recording", ended=len(self.ended))
         with self._file.open("a") as lines:
