@@ -9,8 +9,9 @@ from hpcdl.errors import HpcdlError
 
 if TYPE_CHECKING:
     from hpcdl.data.dataset import Dataset
+    from hpcdl.train.loaded_model import LoadedModel
 
-__all__ = ["HpcdlError", "open_dataset", "run", "status"]
+__all__ = ["HpcdlError", "load_model", "open_dataset", "run", "status"]
 
 
 def run(
@@ -46,3 +47,10 @@ def open_dataset(path: str | os.PathLike[str], split: str = "train", raw: bool =
     from hpcdl.data import dataset
 
     return dataset.open_dataset(Path(path), split, raw)
+
+
+def load_model(path: str | os.PathLike[str]) -> "LoadedModel":
+    """The model in a train step's output. Its `predict` takes files or arrays, and runs in this process."""
+    from hpcdl.train.loaded_model import LoadedModel
+
+    return LoadedModel(Path(path))

@@ -1,4 +1,4 @@
-"""Predicted against true: dots for numbers, and a table for classes."""
+"""A prediction's errors, also by lead, and predicted against true: dots for numbers, and a table for classes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,15 +9,18 @@ from hpcdl.report.charts import ChartSeries, chart
 from hpcdl.report.markup import facts, figure, note, tag
 from hpcdl.report.wording import number, percent, shortened
 
-_NARROW_CLASSES = 3
+_NARROW_CLASSES, _MOST_LEAD_CHARTS = 3, 12
+_FORECASTS = {"rmse": "model", "persistence": "persistence", "climatology": "climatology"}
+_DAY = 86400
+_TIME_UNITS = {"years": 365.25 * _DAY, "months": 30.44 * _DAY, "days": _DAY, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 def prediction_facts(results: dict[str, Any]) -> Iterator[Element]:
     """Split by split, since an error that includes the training split flatters the model."""
-    weights = results.get("weights", {})
+    weights, at = results.get("weights", {}), " at lead 1" * ("leads" in results)
     for split, found in results["splits"].items():
         scores = [
-            (f"{label * (target in weights)}{key} of {target}, {split}", number(value))
+            (f"{label * (target in weights)}{key} of {target}{at}, {split}", number(value))
             for label, errors in (("weighted ", found["errors"]), ("unweighted ", found.get("errors_unweighted", {})))
             for target, of in errors.items()
             for key, value in of.items()
@@ -27,6 +30,38 @@ def prediction_facts(results: dict[str, Any]) -> Iterator[Element]:
         yield note(f"The scores of {target} are weighted by {label}, unless they are marked as unweighted.")
     for warning in results.get("warnings", []):
         yield note(f"Warning: {warning}")
+
+
+def lead_figures(results: dict[str, Any]) -> Iterator[Element | None]:
+    step, unit = _step_length(results.get("step", {}).get("seconds"))
+    charts = []
+    for split, found in results.get("splits", {}).items():
+        for target, leads in found.get("leads", {}).items():
+            parts = {f"{target}, {name}": each for name, each in leads.get("channels", {}).items()} or {target: leads}
+            kind = "weighted RMSE" if target in results.get("weights", {}) else "RMSE"
+            for name, errors in list(parts.items())[:_MOST_LEAD_CHARTS]:
+                series = [
+                    ChartSeries(label, [(step * lead, error) for lead, error in enumerate(errors[key], 1)])
+                    for key, label in _FORECASTS.items()
+                ]
+                title = f"{name}: {kind}{' in ' * bool(errors['units'])}{errors['units']}, {split}"
+                charts.append(chart(title, series, f"lead in {unit}", "count", "amount"))
+    if any(each is not None for each in charts):
+        yield from charts
+        yield note(
+            "Persistence repeats the last input, and the climatology is the training split's mean for that time."
+        )
+
+
+def _step_length(seconds: float | None) -> tuple[int, str]:
+    """In the largest unit of which it is a whole number. Calendar months and years are only nearly so."""
+    for unit, length in _TIME_UNITS.items() if seconds else ():
+        count = round((seconds or 0) / length)
+        if count and abs((seconds or 0) - count * length) <= {"years": 6 * _DAY, "months": 0.6 * _DAY}.get(
+            unit, 0.001 * length
+        ):
+            return count, unit
+    return 1, "steps"
 
 
 def prediction_figures(comparison: dict[str, Any]) -> Iterator[Element | None]:

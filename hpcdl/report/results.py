@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from hpcdl.report.maps import map_figures
 from hpcdl.report.markup import facts, note, tag
 from hpcdl.report.outputs import Outputs
 from hpcdl.report.placement import groups_on_switches, pipeline_stages
-from hpcdl.report.predictions import prediction_facts, prediction_figures
+from hpcdl.report.predictions import lead_figures, prediction_facts, prediction_figures
 from hpcdl.report.search import SearchView
 from hpcdl.report.training import training_facts, training_figures
 from hpcdl.report.wording import is_number
@@ -40,7 +41,9 @@ def _prediction(outputs: Outputs) -> Iterator[Element]:
         yield from prediction_facts(results)
         yield from _device(results)
     if comparison := outputs.record("comparison.json"):
-        yield tag("div.figures", prediction_figures(comparison))
+        parts = [part for part in (*lead_figures(results), *prediction_figures(comparison)) if part is not None]
+        yield tag("div.figures" + ".large" * ("leads" in results), sorted(parts, key=lambda part: part.tag == "p"))
+        yield from map_figures(comparison.get("maps", []))
 
 
 DRAWERS: dict[str, Callable[[Outputs], Iterator[Element]]] = {

@@ -18,6 +18,12 @@ class PredictSpec(Model):
     batch_size: Count | None = Field(
         default=None, description="Samples in one call, over all ranks. Default: the training's."
     )
+    rollout: Count | None = Field(
+        default=None, description="So many steps from every sample, each fed the outputs of the one before."
+    )
+    format: Literal["hdf5", "netcdf", "zarr"] = Field(
+        default="hdf5", description="Of the predictions. The last two have dates, coordinates and units."
+    )
     weights: Literal["none"] | ScoreWeightsSpec | None = Field(
         default=None, description="Of the scores: none, or {area: true}. Default: the training's, if the data has them."
     )

@@ -120,7 +120,9 @@ class Comparison:
             self._panels[name, dataset.split].add(*scores.labelled(outputs, truth, rule, weights))
 
 
-def write_comparison(out: Path, comparisons: Iterable[Comparison]) -> dict[str, dict[str, Any]]:
+def write_comparison(
+    out: Path, comparisons: Iterable[Comparison], maps: list[dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
     """Returns the R² and IoU that it shows, by split and target."""
     panels: dict[tuple[str, str], Any] = {}
     for comparison in comparisons:
@@ -128,7 +130,7 @@ def write_comparison(out: Path, comparisons: Iterable[Comparison]) -> dict[str, 
             if panels.setdefault(key, panel) is not panel:
                 panels[key].merge(panel)
     described = [{"target": target, "split": split, **panel.describe()} for (target, split), panel in panels.items()]
-    write_record(out / "comparison.json", {"panels": described})
+    write_record(out / "comparison.json", {"panels": described, "maps": maps})
     found: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))
     for (label, split), panel in panels.items():
         if isinstance(panel, _Confusion):

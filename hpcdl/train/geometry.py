@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from hpcdl.data.coordinates import read_arrays, sample_coordinates
-from hpcdl.data.manifest import Manifest
+from hpcdl.data.manifest import Manifest, read_manifest
+from hpcdl.spec.feedback import content_of
 
 
 class Geometry:
@@ -21,6 +22,18 @@ class Geometry:
         """Whether samples differ in their coordinates."""
         references = manifest["recipe"].get("reference", {}).values()
         self.roles = {each["name"]: each["role"] for reference in references for each in reference["chosen"]}
+        content = content_of(manifest["recipe"]["fields"], field)
+        self.shift = content.channels[0].shift
+        """The rows from a sample's own to the field's first."""
+        names = ["+".join(sorted(text for text, _ in channel.sources)) for channel in content.channels]
+        names = names if all(names) and len(set(names)) == len(names) else list(map(str, range(len(names))))
+        self.channels = names if content.stacked and self.shape[-1:] == (len(names),) else []
+        """The sources that are stacked on its last axis."""
+
+    def units(self, channel: int | None = None) -> str:
+        """Empty if they are unknown, or differ between its values."""
+        units = self._stored.get("units", "")
+        return units if isinstance(units, str) else "" if channel is None else units[channel]
 
     def named(self, role: str) -> str | None:
         """The coordinate with this role, such as 'latitude'. One that varies comes before a single value."""
@@ -41,3 +54,18 @@ class Geometry:
 
 def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)
+
+
+def geometry_of(field: str, data: Path, training: Path | None) -> Geometry | None:
+    """From the data, or from the description of the training's dataset if the data lacks the field."""
+    manifest = read_manifest(data)
+    if field in manifest["fields"]:
+        return Geometry(data, manifest, field)
+    if not training:
+        return None
+    trained = read_manifest(training)
+    stored = trained["fields"][field]
+    if any("own_coordinates" in each for each in (stored, *manifest["fields"].values())):
+        stored.pop("coordinates", None)  # these files may cover other points
+        stored.pop("own_coordinates", None)
+    return Geometry(training, trained, field)

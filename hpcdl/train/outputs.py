@@ -14,6 +14,7 @@ from hpcdl.spec.train import field_names
 from hpcdl.store.atomic import read_record, replacing, write_record
 from hpcdl.train import early_stopping
 from hpcdl.train.context import Context
+from hpcdl.train.model_dataset import keep_description
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ def write_trained(context: Context) -> None:
         "shapes": dataset.shapes,
         "dtypes": {name: dtype.name for name, dtype in open_dataset(dataset.path, raw=True).dtypes.items()},
         "normalization": {name: dataset.normalization[name] for name in fields},
+        "dataset": keep_description(dataset.path, spec.data, out),
     }
     write_record(out / CARD_FILE, card | learner.export(out))
     with replacing(out / METRICS_FILE) as temporary:

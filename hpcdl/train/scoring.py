@@ -13,15 +13,18 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.predict import PredictSpec, ScoreWeightsSpec
 from hpcdl.train import plain, scores
 from hpcdl.train.comparison import Comparison, write_comparison
+from hpcdl.train.forecaster import Lead
 from hpcdl.train.geometry import Geometry
 from hpcdl.train.group import Group
+from hpcdl.train.maps import describe_maps
+from hpcdl.train.prediction_file import PredictedSamples
 from hpcdl.train.score_weights import ScoreWeights, choose_weights
 from hpcdl.train.trained_model import ModelOutput, TrainedModel
 
 
 class Scoring:
-    def __init__(self, spec: PredictSpec, model: TrainedModel, datasets: list[Dataset]) -> None:
-        self._model, self._datasets, dataset = model, datasets, datasets[0]
+    def __init__(self, spec: PredictSpec, model: TrainedModel, samples: PredictedSamples) -> None:
+        self._model, self._samples, self._datasets, dataset = model, samples, samples.datasets, samples.datasets[0]
         self.warnings: list[str] = []
         manifest = read_manifest(dataset.path)
         self.targets = {name: each["field"] for name, each in model.targets.items() if each["field"] in dataset.shapes}
@@ -29,25 +32,62 @@ class Scoring:
         self.geometry = {name: Geometry(dataset.path, manifest, field) for name, field in self.targets.items()}
         self._weights = {} if spec.weights == "none" else self._choose_weights(spec)
         weights = [each.field for each in self._weights.values() if each.field]
-        self.fields = [*self.targets.values(), *weights]
+        self._masks = {field: dataset.masks[field] for field in self.targets.values() if field in dataset.masks}
+        self.fields = list(dict.fromkeys([*self.targets.values(), *self._masks.values(), *weights]))
         """Those that `truth` and `weights` read."""
         self._sums: dict[tuple[str, str, str], Counter] = defaultdict(Counter)
         self._comparison = Comparison()
+        self._maps: dict[tuple[str, bool], list[dict[str, Any]]] = {}
+        """By target, and whether they are of a later lead."""
 
     def truth(self, name: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """In the source's units."""
+        """In the source's units, and NaN where it is missing."""
         field, is_class = self.targets[name], self._model.targets[name]["classes"] is not None
-        return arrays[field] if is_class else self._model.in_source_units(field, arrays[field])
+        truth = arrays[field] if is_class else self._model.in_source_units(field, arrays[field])
+        return np.where(arrays[self._masks[field]], truth, np.nan) if field in self._masks else truth
 
     def weights(
         self, name: str, dataset: Dataset, indices: np.ndarray, arrays: Mapping[str, np.ndarray]
     ) -> np.ndarray | None:
         return self._weights[name].of(dataset, indices, arrays) if name in self._weights else None
 
-    def add(self, dataset: Dataset, indices: np.ndarray, arrays: Mapping[str, np.ndarray], output: ModelOutput) -> None:
-        name, rule = output.name, output.rule
-        if not output.field or name not in self.targets:
+    def add(self, dataset: Dataset, starts: np.ndarray, lead: Lead) -> None:
+        """The errors are those of the first step. The maps are of the last split's first sample."""
+        for output in (output for output in lead.outputs if output.field and output.name in self.targets):
+            if not lead.number:
+                self._compare(dataset, starts, lead.arrays, output)
+            if dataset is self._datasets[-1] and starts[0] == 0:
+                self._add_maps(dataset, lead, output)
+
+    def _add_maps(self, dataset: Dataset, lead: Lead, output: ModelOutput) -> None:
+        """Of the first lead, and of the last that has a truth, if any has."""
+        name, arrays = output.name, {field: array[:1] for field, array in lead.arrays.items()}
+        truth, columns = self.truth(name, arrays)[0].astype(np.float64), output.columns()
+        has_truth = lead.indices[0] >= 0 and not np.isnan(truth).all()
+        if not has_truth and any(each["has_truth"] for each in self._maps.get((name, False), [])):
             return
+        predicted = columns[name if output.rule is None else f"{name}_class"][0].astype(np.float64)
+        if predicted.size != truth.size:
+            return
+        predicted, truth = predicted.reshape(truth.shape), truth if has_truth else np.full(truth.shape, np.nan)
+        blank = np.zeros(truth.shape, bool) if output.rule is None else (predicted < 0) | (truth < 0)
+        if has_truth and (weights := self.weights(name, dataset, lead.indices[:1], arrays)) is not None:
+            blank |= weights[0] == 0
+        files, places = dataset.origins([0])
+        about: dict[str, Any] = {"split": dataset.split, "lead": lead.number + 1}
+        if dataset.time_units is not None:
+            time = plain.finite(dataset.times([0], self.geometry[name].shift + lead.rows)[0])
+            about["time"] = {"value": time, "units": dataset.time_units, "calendar": dataset.calendar}
+        about |= {"has_truth": bool(has_truth), "classes": output.rule is not None}
+        maps = describe_maps(
+            name, self.geometry[name], (int(files[0]), int(places[0])), *np.where(blank, np.nan, [predicted, truth])
+        )
+        self._maps[name, lead.number > 0] = [each | about for each in maps]
+
+    def _compare(
+        self, dataset: Dataset, indices: np.ndarray, arrays: Mapping[str, np.ndarray], output: ModelOutput
+    ) -> None:
+        name, rule = output.name, output.rule
         values, truth = output.beside(given := self.truth(name, arrays))
         weights = self.weights(name, dataset, indices, arrays)
         if weights is not None:
@@ -58,27 +98,31 @@ class Scoring:
         if rule is None:
             self._comparison.add_values(name, dataset, indices, values, truth, weights)
         else:
-            self._comparison.add_classes(name, dataset, output.field, values, truth, rule, weights)
+            self._comparison.add_classes(name, dataset, self.targets[name], values, truth, rule, weights)
 
     def finish(self, group: Group, out: Path) -> dict[str, Any]:
         """On all ranks. The leader writes comparison.json, and gets the entries of results.json."""
-        gathered = group.gather((dict(self._sums), self._comparison))
+        gathered = group.gather(
+            (dict(self._sums), self._comparison, [each for maps in self._maps.values() for each in maps])
+        )
         if not group.leads:
             return {}
-        scored = write_comparison(out, [comparison for _, comparison in gathered])
+        scored = write_comparison(
+            out, [each for _, each, _ in gathered], [each for *_, maps in gathered for each in maps]
+        )
 
         def errors(splits: list[str]) -> dict[str, Any]:
             totals: dict[str, dict[str, Counter]] = {"errors": {}}
-            for (split, key, name), tally in (each for sums, _ in gathered for each in sums.items()):
+            for (split, key, name), tally in (each for sums, *_ in gathered for each in sums.items()):
                 if split in splits:
                     totals.setdefault(key, {}).setdefault(name, Counter()).update(tally)
             return plain.finite({key: {n: scores.errors(t) for n, t in of.items()} for key, of in totals.items()})
 
         splits = {
-            each.split: {"samples": len(each), **errors([each.split]), "scores": scored.get(each.split, {})}
-            for each in self._datasets
+            each.split: {"samples": count, **errors([each.split]), "scores": scored.get(each.split, {})}
+            for each, count in zip(self._datasets, self._samples.counts, strict=True)
         }
-        results = {"samples": sum(map(len, self._datasets)), **errors(list(splits))}
+        results = {"samples": self._samples.total, **errors(list(splits))}
         labels = {name: each.label for name, each in self._weights.items() if name in results["errors"]}
         return results | ({"weights": labels} if labels else {}) | {"splits": splits}
 

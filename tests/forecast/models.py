@@ -16,6 +16,13 @@ class Damped(nn.Module):
         return values.flatten(1) if self.layout == "flat" else values.mT if self.layout == "transposed" else values
 
 
+class Smoothed(Damped):
+    """What it is given on land reaches the sea."""
+
+    def forward(self, now):
+        return self.factor * now + 0.1 * now.mean(dim=(1, 2), keepdim=True)
+
+
 class Both(Damped):
     def forward(self, now):
         return self.factor * now, torch.stack([self.factor * now, -now], dim=1)
@@ -23,3 +30,17 @@ class Both(Damped):
 
 def any_layout(output, target):
     return (output.mean() - target.mean()).square()
+
+
+class Stepper(nn.Module):
+    """From two rows, the hour of the next and a static field, and perhaps from a forcing."""
+
+    def __init__(self):
+        super().__init__()
+        self.factor = nn.Parameter(torch.tensor(0.8))
+
+    def forward(self, past, clock=None, depth=None, wind=None):
+        found = self.factor * past[:, 1] + 0.1 * past[:, 0]
+        found = found if clock is None else found + 0.2 * clock[:, :1, None]
+        found = found if depth is None else found + 0.01 * depth
+        return 0.6 + 0.25 * (found if wind is None else found + 0.05 * wind)

@@ -10,7 +10,8 @@ from hpcdl.spec.convert import ConvertSpec
 from tests.data.climate_files import write
 
 CODE = Path(__file__).with_name("models.py")
-FACTOR = 0.8
+FACTOR, STEPS = 0.8, 4
+DEPTH = np.arange(12.0).reshape(3, 4)
 LATITUDES, LONGITUDES = np.array([-20.0, 30.0, 75.0]), np.array([0.0, 90.0, 180.0, 270.0])
 SEA = np.array([[1, 1, 0, 1], [1, 0, 0, 1], [1, 1, 1, 1]], bool)
 AREA = np.cos(np.deg2rad(LATITUDES))[:, None]

@@ -1,56 +1,20 @@
 """The weights of the scores, and outputs that do not fit their targets."""
 
-from types import SimpleNamespace
-
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 
 from hpcdl.report.predictions import prediction_facts
 from hpcdl.spec.predict import PredictSpec
-from tests.forecast.ocean import AREA, CODE, FACTOR, SEA, converted, rmse, untrained, write_ocean
-from tests.train.launches import Launch, run_together
+from tests.forecast.ocean import AREA, FACTOR, SEA, rmse
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forecast_weights")]
-
-FIELDS = {
-    "now": {"source": "sst", "missing": 0},
-    "next": {"source": "sst", "missing": 0, "shift": 1},
-    "warm": {"source": "warm"},
-    "point": {"source": "sst[:, 0, 0]"},
-}
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forecast")]
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder, made = tmp_path_factory.mktemp("weights"), {}
-    sst = write_ocean(file := folder / "ocean.nc", 6 * np.arange(21))
-    more = {"sea": {"source": "sea"}, "wind": {"source": "wind[:, 0, 0]"}, "other": {"source": "sst[:, 0, 1]"}}
-    data = converted(folder / "data", file, FIELDS | more)
-
-    def train(name, *arguments, **keys):
-        made[f"fit_{name}"] = Launch.of(folder / f"fit_{name}", untrained(data, *arguments, **keys))
-
-    def predict(name, model, data=data, **keys):
-        made[name] = Launch.of(folder / name, {"model": str(made[f"fit_{model}"].out), "data": data, **keys}, "predict")
-
-    train("sea", "Damped", "now", "next", weights="sea")
-    train("both", "Both", "now", ["next", "warm"], loss=["mse", "cross_entropy"], weights={"warm": "sea"})
-    train("point", "Damped", "point", "other", weights="wind")
-    for layout in ("flat", "transposed"):
-        train(layout, "Damped", "now", "next", args={"layout": layout}, loss=f"{CODE}:any_layout")
-        predict(layout, layout)
-    predict("default", "sea")
-    predict("none", "sea", weights="none")
-    predict("area", "sea", weights={"area": True})
-    predict("lacking", "sea", converted(folder / "lacking_data", file, FIELDS))
-    predict("both", "both")
-    predict("point", "point")
-    bare = {"now": FIELDS["now"], "next": FIELDS["next"] | {"map": f"{CODE.with_name('maps.py')}:unchanged"}}
-    predict("no_latitude", "sea", converted(folder / "bare", file, bare), weights={"area": True})
-    run_together(2, made.values())
-    filled = np.nan_to_num(sst)
-    return SimpleNamespace(**made, sst=sst, errors=FACTOR * filled[:-1] - filled[1:], file=file)
+@pytest.fixture
+def runs(launched):
+    return launched["weights"]
 
 
 def results(launch):
@@ -112,3 +76,5 @@ def test_an_output_in_another_shape_gets_a_warning(runs):
     assert "shape (4, 3)" in unscored and "is not scored" in unscored
     with h5py.File(runs.transposed.out / "predictions.h5") as file:
         assert file["next"].shape == (20, 4, 3)
+    as_given = xr.load_dataset(runs.transposed_netcdf.out / "predictions.nc").next
+    assert as_given.dims == ("time", "next_axis0", "next_axis1") and "units" not in as_given.attrs

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import h5py
@@ -110,6 +112,24 @@ def test_an_output_is_scored_with_its_own_weights(runs, expected):
 def test_a_model_whose_code_is_gone_is_loaded_by_keras(runs):
     rmse = runs.without_code.record("out/results.json")["errors"]["y"]["rmse"]
     assert rmse**2 == pytest.approx(runs.plain.history()[-1]["val_loss"], rel=1e-5)
+
+
+LOAD_MODEL = """
+import sys, h5py, numpy, hpcdl
+model = hpcdl.load_model(sys.argv[1])
+assert "keras" not in sys.modules
+import tensorflow
+tensorflow.ones(2) + 1  # a notebook has used it before
+found = [model.predict(data) for data in (sys.argv[2], {"x": h5py.File(sys.argv[2])["x"][()]})]
+numpy.savez(sys.argv[3], **{name: [each[name] for each in found] for name in found[0]})
+"""
+
+
+def test_a_loaded_model_predicts_the_same_from_a_file_and_from_arrays(runs, expected, source, tmp_path):
+    subprocess.run([sys.executable, "-c", LOAD_MODEL, runs.fit.out, source, tmp_path / "found.npz"], check=True)
+    with np.load(tmp_path / "found.npz") as found:
+        for field, values in expected[1].items():
+            np.testing.assert_allclose(found[field], [values, values], rtol=1e-6, atol=1e-5)
 
 
 def test_refusals(runs):

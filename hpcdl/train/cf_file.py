@@ -1,0 +1,201 @@
+"""predictions.nc and predictions.zarr: predictions with their dates, coordinates and units, by the CF conventions."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hpcdl.train.cf_stores import CfStore
+from hpcdl.train.forecaster import Forecaster
+from hpcdl.train.geometry import Geometry, without_ones
+from hpcdl.train.prediction_file import PredictedSamples
+from hpcdl.train.trained_model import Columns, TrainedModel
+
+
+@dataclass
+class _Axes:
+    """Some dimensions of a variable with their lengths, and the further coordinates that lie along them."""
+
+    dims: dict[str, int] = field(default_factory=dict)
+    coordinates: list[str] = field(default_factory=list)
+
+    def __add__(self, other: "_Axes") -> "_Axes":
+        return _Axes(self.dims | other.dims, self.coordinates + other.coordinates)
+
+
+class CfFile:
+    def __init__(
+        self,
+        store: CfStore,
+        samples: PredictedSamples,
+        forecaster: Forecaster,
+        model: TrainedModel,
+        geometry: Mapping[str, Geometry],
+    ) -> None:
+        """`geometry` is by the name of a target's predictions."""
+        self._store, self._samples, self._rollout = store, samples, forecaster.rollout
+        self._model, self._geometry, self._steps = model, geometry, forecaster.steps
+        self._own_names = {*model.targets, *(f"{name}_class" for name in model.targets)} - {"time", "lead"}
+        self._taken = {*self._own_names, "lead"}
+        self._shared: dict[tuple, str] = {}
+        self._leading: dict[int | None, _Axes] = {}
+        self._variables: dict[str, list[Any]] = {}
+        self._indices = [samples.indices(split) for split in range(len(samples.datasets))]
+        self._has_times = samples.datasets[0].time_units is not None and len(geometry) == len(model.targets)
+        self._shift = next((each.shift for each in geometry.values()), 0)
+        times = self._times(self._shift) if self._has_times else np.full(samples.total, np.nan)
+        self._by_time = bool(np.isfinite(times).all()) and len(np.unique(times)) == len(times)
+        """Whether `time` is the first dimension. It cannot be for tiles, or for runs that cover the same time."""
+        self._order = np.argsort(times) if self._by_time else np.arange(samples.total)
+        self._places = np.argsort(self._order)
+        origins = [dataset.origins(some) for dataset, some in zip(samples.datasets, self._indices, strict=True)]
+        self._files, self._rows = (np.concatenate(each)[self._order] for each in zip(*origins, strict=True))
+        self._first = {"time" if self._by_time else self._free("sample"): samples.total}
+        self._origins = self._write_origins()
+        if self._steps:
+            self._put("lead", {"lead": self._steps}, np.arange(1, self._steps + 1), long_name="number of the step")
+        self._leading_axes(self._shift)
+
+    def write(self, split: int, indices: np.ndarray, lead: int, columns: Columns) -> None:
+        rows = self._places[self._samples.rows(split, indices)]
+        for name, values in columns.items():
+            if name not in self._variables:
+                self._variables[name] = self._create(name, values)
+            variables = self._variables[name]
+            for at, (variable, shape) in enumerate(variables):
+                part = values.reshape(len(rows), *shape, len(variables))[..., at]
+                self._store.write(variable, rows, (lead,) if self._steps else (), part)
+
+    def close(self) -> None:
+        self._store.close({"Conventions": "CF-1.11", "source": "hpcdl predict"})
+
+    def _create(self, name: str, values: np.ndarray) -> list[tuple[Any, tuple[int, ...]]]:
+        """The variables for a column, with the shape of a sample. Stacked sources get one each, for their units."""
+        target = name if name in self._model.targets else name.removesuffix("_class")
+        geometry, shape = self._geometry.get(target), values.shape[1:]
+        axes = self._leading_axes(geometry.shift if geometry else self._shift)
+        rule = self._model.targets.get(target, {}).get("classes")
+        parts = {name if name in self._own_names else self._free(name): ""}
+        if geometry and without_ones(shape) == without_ones(geometry.shape):
+            if rule is None and geometry.channels:
+                names = (self._free(f"{name}_{channel}") for channel in geometry.channels)
+                parts = {each: geometry.units(at) for at, each in enumerate(names)}
+            elif rule is None:
+                parts = dict.fromkeys(parts, geometry.units())
+            own = self._field_axes(target, geometry, rule is None and bool(geometry.channels))
+        elif geometry and rule == "argmax" and name == target and len(shape) == len(geometry.shape) + 1:
+            classes = _Axes({self._dimension("class", shape[at := self._model.targets[name].get("class_axis", -1)]): 0})
+            own = self._field_axes(target, geometry, False)
+            own = classes + own if at == 1 else own + classes
+            own.dims = dict(zip(own.dims, shape, strict=True))
+        else:
+            own = _Axes({self._free(f"{name}_axis{axis}"): length for axis, length in enumerate(shape)})
+        axes += own
+        attributes: dict[str, Any] = {"coordinates": " ".join(axes.coordinates)}
+        attributes |= {"_FillValue": np.nan} if values.dtype.kind == "f" else {}
+        return [
+            (
+                self._store.create(each, axes.dims, values.dtype, attributes | ({"units": units} if units else {})),
+                tuple(own.dims.values()),
+            )
+            for each, units in parts.items()
+        ]
+
+    def _write_origins(self) -> list[str]:
+        datasets, names = (
+            self._samples.datasets,
+            [self._free(each) for each in ("split", "origin_file", "origin_index")],
+        )
+        splits = np.repeat([each.split for each in datasets], self._samples.counts)[self._order]
+        files = self._free("files")
+        self._put(files, {files: len(datasets[0].files)}, np.array(datasets[0].files))
+        self._put(names[0], self._first, splits)
+        self._put(names[1], self._first, self._files, long_name=f"number of the sample's file in {files}")
+        self._put(names[2], self._first, self._rows, long_name="index of the sample in its file")
+        return names
+
+    def _leading_axes(self, shift: int) -> _Axes:
+        """Those of the samples and the leads. A target that is valid at other times than the first has its own."""
+        key = shift if self._has_times else None
+        if key not in self._leading:
+            is_first, dataset = not self._leading, self._samples.datasets[0]
+            axes = _Axes(dict(self._first), list(self._origins))
+            if key is not None:
+                attributes = {
+                    "standard_name": "time",
+                    "units": dataset.time_units or "",
+                    "calendar": dataset.calendar or "",
+                }
+                time = self._free("time")
+                axes = _Axes({time: self._samples.total}) if self._by_time and not is_first else axes
+                self._put(time, axes.dims, self._times(shift)[self._order], **attributes)
+                axes.coordinates += [time] * (not self._by_time)
+                if self._steps and (rollout := self._rollout):
+                    valid = np.stack([self._times(shift + lead * rollout.rows) for lead in range(self._steps)], axis=1)
+                    axes.coordinates.append(name := self._free("valid_time"))
+                    self._put(name, axes.dims | {"lead": self._steps}, valid[self._order], **attributes)
+            self._leading[key] = axes + _Axes({"lead": self._steps} if self._steps else {})
+        return self._leading[key]
+
+    def _times(self, rows: int) -> np.ndarray:
+        pairs = zip(self._samples.datasets, self._indices, strict=True)
+        return np.concatenate([each.times(indices, rows) for each, indices in pairs])
+
+    def _field_axes(self, target: str, geometry: Geometry, without_channels: bool) -> _Axes:
+        """Writes the coordinates, unless another target has the same."""
+        values = geometry.values(int(self._files[0]), int(self._rows[0]))
+        shape, axes = geometry.shape[: -1 if without_channels else None], _Axes()
+        for axis, length in enumerate(shape):
+            dim = geometry.dims[axis] or f"{target}_axis{axis}"
+            if dim in values and geometry.axes_of(dim) == [axis] and not geometry.varies:
+                dim = self._coordinate(dim, {}, values.pop(dim), geometry)
+            else:
+                dim = self._dimension(f"{dim}_index" if dim in values else dim, length, axes.dims)
+            axes.dims[dim] = length
+        for name, points in values.items():
+            along = dict(list(axes.dims.items())[axis] for axis in geometry.axes_of(name))
+            if geometry.varies:
+                points, along = self._of_each_sample(name, geometry, points), self._first | along
+            # A single value, such as a level, is that of the first of several stacked sources.
+            if geometry.axes_of(name) or not geometry.channels:
+                axes.coordinates.append(self._coordinate(name, along, points, geometry, is_dimension=False))
+        return axes
+
+    def _of_each_sample(self, name: str, geometry: Geometry, like: np.ndarray) -> np.ndarray:
+        unknown = np.full(like.shape, "" if like.dtype.kind == "U" else np.nan)
+        origins = zip(self._files.tolist(), self._rows.tolist(), strict=True)
+        return np.stack([geometry.values(*origin).get(name, unknown) for origin in origins])
+
+    def _coordinate(
+        self, name: str, dims: dict[str, int], values: np.ndarray, geometry: Geometry, *, is_dimension: bool = True
+    ) -> str:
+        units, role = geometry.coordinates[name]["units"], geometry.roles.get(name, "")
+        key = (name, is_dimension, tuple(dims), units, values.dtype.str, values.tobytes())
+        if key not in self._shared:
+            self._shared[key] = own = self._free(name)
+            standard = role if role in ("latitude", "longitude") else ""
+            self._put(own, {own: len(values)} if is_dimension else dims, values, units=units, standard_name=standard)
+        return self._shared[key]
+
+    def _dimension(self, name: str, length: int, beside: Mapping[str, int] | None = None) -> str:
+        """One without a coordinate."""
+        if self._shared.get((name, length)) in (None, *(beside or {})):
+            self._shared[name, length] = self._free(name)
+        return self._shared[name, length]
+
+    def _free(self, wanted: str) -> str:
+        """Takes this name, or the first like it that is free."""
+        wanted = re.sub(r"[^\w.-]+", "_", wanted).strip("_") or "_"
+        names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+        self._taken.add(name := next(name for name in names if name not in self._taken))
+        return name
+
+    def _put(self, name: str, dims: Mapping[str, int], values: np.ndarray, **attributes: str) -> None:
+        variable = self._store.create(name, dims, values.dtype, {key: text for key, text in attributes.items() if text})
+        if values.ndim:
+            variable[:] = values.astype(object) if values.dtype.kind == "U" else values
+        else:
+            variable[...] = values.item()

@@ -1,0 +1,49 @@
+"""What a train step's output keeps of its dataset: all that `like` needs, and a way to find the samples again."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hpcdl.data.manifest import MANIFEST, Manifest, find_manifest, read_manifest, stored_files
+from hpcdl.store.atomic import replacing, write_record
+
+FOLDER = "dataset"
+
+
+def keep_description(dataset: Path, given_as: str, out: Path) -> dict[str, str]:
+    """Copies the dataset without its samples. Returns the card's entry. `dataset` may be a copy of `given_as`."""
+    manifest = read_manifest(dataset)
+    described: Manifest = {**manifest, "splits": {"train": {"samples": 0, "shards": []}}}
+    (out / FOLDER).mkdir(exist_ok=True)
+    for file in stored_files(described):
+        (out / FOLDER / file["path"]).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out / FOLDER / file["path"]) as temporary:
+            shutil.copyfile(dataset / file["path"], temporary)
+    write_record(out / FOLDER / MANIFEST, dict(described))
+    return {"path": os.path.relpath(os.path.realpath(given_as), out.resolve()), "digest": _digest(manifest)}
+
+
+def find_description(model: Path, card: Mapping[str, Any]) -> Path | None:
+    """A folder that serves as `like`. An older model has none of its own, and needs its dataset."""
+    return model / FOLDER if (model / FOLDER / MANIFEST).is_file() else find_training_data(model, card)
+
+
+def find_training_data(model: Path, card: Mapping[str, Any], *candidates: Path) -> Path | None:
+    """The dataset whose split `train` the model was trained on. Any dataset may have a split of that name."""
+    kept, places = card.get("dataset"), [Path(card["spec"]["data"])]
+    for folder in [*candidates, model.resolve() / kept["path"], *places] if kept else places:
+        if (manifest := find_manifest(folder)) and "train" in manifest["splits"]:
+            encodings = {name: field["encoding"] for name, field in manifest["fields"].items()}
+            if _digest(manifest) == kept["digest"] if kept else card["normalization"].items() <= encodings.items():
+                return folder
+    return None
+
+
+def _digest(manifest: Manifest) -> str:
+    checksums = [shard["xxh3"] for shard in manifest["splits"]["train"]["shards"]]
+    return xxhash.xxh3_128_hexdigest(json.dumps(checksums).encode())
