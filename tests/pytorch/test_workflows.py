@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
 
+import hpcdl
 from tests.pytorch import plain
 from tests.pytorch.plain import CODE
 
@@ -98,6 +100,11 @@ def test_a_search_varies_the_learning_rate(project, dataset):
     assert "2 complete, 1 nan" in project.run()
     assert results(project, "tune")["best"]["train"]["optimizer"] == {"name": "SGD", "lr": 0.3}
     assert plain.difference(plain.weights(project.out("final")), plain.weights(project.out("tune") / "best")) == 0
+    samples = {"x": np.ones((1, 5))}
+    best, final = (
+        hpcdl.load_model(out).predict(samples) for out in (project.out("tune") / "best", project.out("final"))
+    )
+    assert np.array_equal(best["y"], final["y"])
 
 
 @pytest.mark.slow
@@ -106,7 +113,7 @@ def test_the_demo_forecasts_in_pytorch(project, request, where):
     site = request.getfixturevalue("slurm").site if where == "slurm" else where
     project.cli("init", "climate_forecast", ".")
     project.cli("run", "workflow.yaml", "--set", "framework=torch", "--site", site, "--dir", project.dir)
-    assert results(project, "score")["rmse"] <= 0.72 and (project.out("fit") / "model.pt").exists()
+    assert results(project, "forecast")["errors"]["next"]["rmse"] <= 0.72 and (project.out("fit") / "model.pt").exists()
     assert len(project.attempts("fit")[0]["nodes"]) == 2
 
 

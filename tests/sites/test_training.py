@@ -56,7 +56,7 @@ def test_the_demo_runs_on_four_nodes(project, request, scheduler, keys):
         project.write("model.py", NUMPY_DEMO)
         project.edit("model_$(params.framework).py", "model.py", "workflow.yaml")
     project.cli("run", "workflow.yaml", "--site", site, "--dir", project.dir, "--set", "nodes=4", env=CROWDED)
-    assert json.loads((project.out("score") / "results.json").read_text())["rmse"] <= 0.72
+    assert json.loads((project.out("forecast") / "results.json").read_text())["errors"]["next"]["rmse"] <= 0.72
     (group,) = json.loads((project.out("fit") / "layout.json").read_text())["groups"]
     assert sorted(group) == sorted(set(project.attempts("fit")[0]["nodes"]))
     assert len(group) == 4

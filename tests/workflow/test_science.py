@@ -50,7 +50,33 @@ def code(name):
 def test_a_tiny_run_scores_itself_beside_a_baseline(project, name):
     results = scores(project, name, *(f"--set={value}" for value in [*TINY[name].split(), "epochs=2"]))
     assert BASELINES[name] in results
+    warnings = [
+        json.loads(file.read_text()).get("warnings", []) for file in project.dir.glob("steps/*/out/results.json")
+    ]
+    assert sum("is not scored" in each for some in warnings for each in some) == 2 * (name == "climate_detection")
     assert len(results) > 1 and all(np.isfinite(score) and score <= 1 for score in leaves(results))
+
+
+def emulated(project, *arguments):
+    project.cli("init", "emulator", ".")
+    project.cli("run", "workflow.yaml", "--dir", project.dir, *arguments, env={"OMP_NUM_THREADS": "1"})
+    return json.loads((project.out("forecast") / "results.json").read_text())["leads"]["next"]
+
+
+@pytest.mark.slow
+def test_the_emulator_beats_persistence_at_every_lead(project):
+    leads = emulated(project, "--set", "epochs=4")
+    assert len(leads["rmse"]) == 6 and np.all(np.array(leads["rmse"]) < 0.9 * np.array(leads["persistence"]))
+    assert "This could not be drawn" not in (project.dir / "report.html").read_text()
+
+
+@full_size
+def test_the_readmes_emulator_of_era5_is_within_1_8_kelvin_after_six_hours(project, corpus):
+    file = corpus / "grib/era5-2mt-2019-03-uk.grib"
+    readme = (WORKFLOWS / "emulator/README.md").read_text().replace("\\\n", "")
+    (settings,) = re.findall(r"^    hpcdl run workflow.yaml --set data=era5.grib (.*)", readme, re.MULTILINE)
+    leads = emulated(project, f"--set=data={file}", *settings.split())
+    assert leads["rmse"][5] <= 1.8 < leads["climatology"][5] < leads["persistence"][5]
 
 
 @full_size

@@ -16,9 +16,9 @@ from tests.training import losses, weights, write_numpy_training
 def test_the_demo_beats_last_years_map_and_then_has_nothing_to_do(project):
     project.cli("init", "climate_forecast", ".")
     output = project.cli("run", "workflow.yaml", "--dir", project.dir)
-    results = json.loads((project.out("score") / "results.json").read_text())
-    assert results["rmse"] <= 0.72
-    assert f"{results['rmse']:.3f}" in output
+    leads = json.loads((project.out("forecast") / "results.json").read_text())["leads"]["next"]
+    assert leads["rmse"][0] <= 0.72 and leads["persistence"] == pytest.approx([0.808], abs=5e-4)
+    assert f"{leads['rmse'][0]:.3g} K" in output
     assert json.loads((project.out("fit") / "layout.json").read_text())["groups"] == [["n1", "n2"]]
     assert "Nothing to do" in project.cli("run", "workflow.yaml", "--dir", project.dir)
 

@@ -34,8 +34,4 @@ steps:
     resources: {nodes: $(params.nodes), walltime: 20m}
 
   forecast:
-    predict: {model: $(steps.fit.out), data: $(steps.dataset.out), split: test}
-
-  score:
-    run: python score.py $(steps.dataset.out) $(steps.forecast.out) $(self.out)
-    show: true
+    predict: {model: $(steps.fit.out), data: $(steps.dataset.out), split: test, rollout: 1, format: netcdf}
