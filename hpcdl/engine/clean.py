@@ -63,6 +63,7 @@ def _unused(run: Run) -> list[tuple[str, Path]]:
             others = [version for version in step.versions() if version.id != current.id]
             unused += [(name, other.path) for other in others if other.outs() or other.lineage != current.lineage]
             unused += [(name, out) for out in current.outs() if out.name != state.commit.out]
+            unused += [(name, current.damaged)] * current.damaged.exists()
         # An unfinished step keeps everything: its next job may take items, shards or checkpoints from any version.
     return unused
 

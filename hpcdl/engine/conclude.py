@@ -31,8 +31,13 @@ def conclude(run: Run, name: str, result: Result) -> None:
         adopt(run, name, Commit.require(version.commit))
         if _inputs_were_made_again(run, name):
             _decide_again(state)
-    elif result.damaged and _times_damaged(state) <= MOST_TRIES:
-        _repair_first(run, name, result.damaged)
+    elif result.damaged:
+        earlier = [each.message for each in state.attempts[state.tries_from : -1] if each.cause == "damaged_input"]
+        if result.message in earlier or len(earlier) >= MOST_TRIES:
+            state.state = "failed"
+            state.message += f" again after a repair; if a step removes them, add --keep {next(iter(result.damaged))}"
+        else:
+            _repair_first(run, name, result.damaged)
     elif result.outcome == "cancelled":
         state.state = "cancelled"
     else:
@@ -74,15 +79,11 @@ def _inputs_were_made_again(run: Run, name: str) -> bool:
     )
 
 
-def _times_damaged(state: StepState) -> int:
-    return sum(attempt.cause == "damaged_input" for attempt in state.attempts[state.tries_from :])
-
-
 def _after_failure(run: Run, name: str, result: Result) -> State:
     state = run.states[name]
     if result.outcome not in _NOT_THE_USERS_FAULT or result.final:
         errors = sum(attempt.outcome in ("error", "oom") for attempt in state.attempts[state.tries_from :])
-        errors -= 0 if result.damaged else _times_damaged(state)
+        errors -= sum(attempt.cause == "damaged_input" for attempt in state.attempts[state.tries_from :])
         task = TaskRecord.read(run.dir.step(name).attempt(state.attempts[-1]).task)
         return "waiting" if task and not result.final and errors <= task.step.spec.get("retries", 0) else "failed"
     if run.plan.here and result.outcome == "walltime":

@@ -1,5 +1,6 @@
 """Checks that a finished output still has all its files."""
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -10,8 +11,10 @@ from hpcdl.data.manifest import MANIFEST
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.steps.job import StepFailed
-from hpcdl.steps.repair import listed_in_manifest, record_files
-from hpcdl.store.inventory import Files, Inventory, list_files
+from hpcdl.steps.repair import listed_in_manifest, record_files, start_anew_if_damaged
+from hpcdl.store.atomic import temporary_beside
+from hpcdl.store.inventory import Files, Inventory, list_files, totals
+from hpcdl.store.links import step_linked_to
 from hpcdl.store.records import Commit, Repair, Resolved
 from hpcdl.store.run_dir import VersionDir
 
@@ -26,22 +29,34 @@ _NAMED = 3
 
 
 def damaged_files(run: Run, name: str, commit: Commit, checker: Checker, suspects: Sequence[str] = ()) -> list[str]:
-    """The missing or cut files of a step's output. One from before files were listed is listed as it is found."""
+    """The missing or cut files of a step's output. One without a list of its files is listed as it is found."""
     out = run.dir.step(name).committed_out(commit)
     most = None if checker == "job" or run.on_this_machine else _LOGIN_NODE_FILES
     inventory = Inventory(out)
-    if not out.is_dir() or (not inventory.exists and len(os.listdir(out)) < commit.entries):
+    if not out.is_dir():
         return [ANY_FILE]
-    if not inventory.exists:
+    if not _is_listed(inventory, commit):
+        if len(os.listdir(out)) < commit.entries:
+            return [ANY_FILE]
         try:
             inventory.files = listed = _listed(run, name, out)
         except HpcdlError:
             return [MANIFEST]
-        found = {} if checker == "preview" else dict(islice(list_files(out, run.workflow.folder), most))
-        if checker != "preview" and len(found) != most:
+        found = dict(islice(list_files(out, run.workflow.folder), most))
+        if len(found) != most and commit.totals and any(map(operator.lt, totals(found), commit.totals)):
+            return [ANY_FILE]
+        if len(found) != most and checker != "preview":
             lost = {file: listed[file] for file in inventory.damaged()}
             record_files(inventory, found | lost, listed, {}, seconds=0)
+            commit.totals = totals(inventory.files)
+            commit.write(VersionDir(out.parent).commit)
+    if checker != "preview":
+        inventory.repoint_links(run.workflow.folder, quick=checker != "job")
     return inventory.damaged(most, suspects)
+
+
+def _is_listed(inventory: Inventory, commit: Commit) -> bool:
+    return commit.totals is not None and len(inventory.files) >= commit.totals[0]
 
 
 def accept_as_it_is(run: Run, name: str, commit: Commit) -> list[str]:
@@ -50,6 +65,7 @@ def accept_as_it_is(run: Run, name: str, commit: Commit) -> list[str]:
     if lost:
         inventory = Inventory(run.dir.step(name).committed_out(commit))
         record_files(inventory, dict(list_files(inventory.out, run.workflow.folder)), {}, inventory.files, seconds=0)
+        commit.totals = totals(inventory.files)
     return lost
 
 
@@ -65,13 +81,18 @@ def describe_damage(files: Sequence[str]) -> str:
 
 
 def check_inputs(run: Run, step: Resolved) -> None:
-    """In a job, before it starts work: looks at every file of the outputs that the step needs."""
+    """Before a job starts work: looks at every file of the outputs that the step needs or they link to."""
     damaged: dict[str, list[str]] = {}
-    for name, out in step.outs.items():
-        path = Path(out)
-        commit = Commit.read(VersionDir(path.parent).commit)
-        if files := damaged_files(run, name, commit, "job") if commit and commit.out == path.name else [ANY_FILE]:
+    outs = {name: Path(out) for name, out in step.outs.items()}
+    for name in (names := list(outs)):
+        commit = Commit.read(VersionDir(outs[name].parent).commit)
+        is_committed = commit and commit.out == outs[name].name
+        if files := damaged_files(run, name, commit, "job") if commit and is_committed else [ANY_FILE]:
             damaged[name] = files
+        for other in set(map(step_linked_to, Inventory(outs[name]).links.values())) - {step.name, *outs}:
+            if other in run.states and run.is_done(other) and (linked := run.states[other].commit):
+                outs[other] = run.dir.step(other).committed_out(linked)
+                names.append(other)
     if damaged:
         failure = StepFailed("; ".join(f"the output of {name} {describe_damage(damaged[name])}" for name in damaged))
         failure.cause, failure.damaged = "damaged_input", {name: files[:_NAMED] for name, files in damaged.items()}
@@ -81,9 +102,13 @@ def check_inputs(run: Run, step: Resolved) -> None:
 def note_repair(version: VersionDir, commit: Commit, linked_now: Mapping[str, str]) -> None:
     """Before a job works on a version that has a commit: keeps what the output held, to compare the new files with."""
     inventory = Inventory(version.path / commit.out)
-    if inventory.exists and linked_now == commit.linked:
+    if version.damaged.exists():
+        version.damaged.rename(temporary_beside(version.damaged))
+    if _is_listed(inventory, commit) and linked_now == commit.linked:
         Repair(commit=commit, files=dict(inventory.files)).write(version.repair)
     else:
         version.repair.unlink(missing_ok=True)
     if inventory.out == version.lasting_out:
+        if commit.totals and not _is_listed(inventory, commit):  # nothing tells which parts are whole
+            start_anew_if_damaged(version, surely=True)
         version.commit.unlink()  # or it would vouch for what this attempt leaves unfinished

@@ -14,9 +14,10 @@ from hpcdl.spec.foreach import Generated, expand
 from hpcdl.spec.references import BadReference, descend
 from hpcdl.spec.steps import RunStep, Step
 from hpcdl.steps.kind import Kind
+from hpcdl.steps.repair import undo_repair
 from hpcdl.steps.table import kind_for
 from hpcdl.store.hashes import UNKNOWN, FileHashes, hash_value
-from hpcdl.store.records import Commit, Identity, Resolved
+from hpcdl.store.records import Commit, Identity, Repair, Resolved
 from hpcdl.store.run_dir import lineage_of
 
 _LOGIN_NODE_BYTES = 512 << 20
@@ -115,7 +116,12 @@ def _counts(identity: Identity) -> dict[str, str]:
 def usable_commit(run: Run, name: str, version: str | None, hashes: FileHashes, checker: Checker) -> Commit | None:
     """Notes any damage in the step's state. With `--keep`, an output is accepted as it is now."""
     step, state = run.dir.step(name), run.states[name]
-    commit = Commit.read(step.version(version).commit) if version else None
+    own = step.version(version) if version else None
+    if own and name in run.plan.keep and not own.commit.exists() and (repair := Repair.read(own.repair)):
+        if checker == "preview":
+            return repair.commit
+        undo_repair(own, has_items="foreach" in run.workflow.steps[name].data)
+    commit = Commit.read(own.commit) if own else None
     if commit is None:
         return None
     out, linked = step.committed_out(commit), linked_now(commit, hashes)

@@ -10,11 +10,11 @@ from typing import Any
 
 from hpcdl.spec.scalars import as_text
 from hpcdl.steps.job import Folders
-from hpcdl.steps.repair import move_aside, set_damage_aside
+from hpcdl.steps.repair import set_aside
 from hpcdl.store.atomic import link_or_copy, read_record, write_record
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.inventory import Files, Inventory, list_files
-from hpcdl.store.run_dir import items_record_of
+from hpcdl.store.run_dir import VersionDir, items_record_of
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ class ItemFolders:
         self.out = folders.version.lasting_out
         self.out.mkdir(parents=True, exist_ok=True)
         folders.version.work.mkdir(exist_ok=True)
-        self._damaged = set_damage_aside(folders, _item_of)
-        self._inventory = Inventory(self.out)
+        self._inventory, self._damaged = self._look_at(folders.version)
+        for name in self._damaged:
+            set_aside(folders.version, self.out / name)
+        self._inventory.forget(lambda file: _item_of(file) in self._damaged)
         self._given_up = folders.version.work / f"failed-since-{folders.first_number}"
 
     def register(
@@ -52,7 +54,7 @@ class ItemFolders:
         if len(numbers) > known:
             write_record(self.folders.step.item_numbers, {"numbers": numbers})
         listed = {item.name: {"values": item.values, "fingerprint": item.fingerprint} for item in items}
-        write_record(self.folders.version.items, {"items": listed})
+        write_record(self.folders.version.items, {"items": listed, "lists_files": True})
         return items
 
     def unfinished(self, items: Sequence[Item]) -> list[Item]:
@@ -61,16 +63,20 @@ class ItemFolders:
         for sibling in self.folders.siblings:
             theirs = (read_record(sibling.items) or {}).get("items", {})
             usable = set(os.listdir(sibling.lasting_out)) - finished if sibling.lasting_out.is_dir() else set()
-            inventory = Inventory(sibling.lasting_out)
-            damaged = set(map(_item_of, inventory.damaged())) if usable else set()
+            if not usable:
+                continue
+            inventory, damaged = self._look_at(sibling)
+            files: dict[str, Files] = {}
+            for file, record in inventory.files.items():
+                files.setdefault(_item_of(file), {})[file] = record
             self._damaged |= damaged
             usable -= damaged
             for item in items:
                 if item.name in usable and theirs.get(item.name, {}).get("fingerprint") == item.fingerprint:
                     copy = self._folder(item, 0)
                     shutil.copytree(sibling.lasting_out / item.name, copy, symlinks=True, copy_function=link_or_copy)
+                    self._inventory.add(files[item.name])
                     copy.rename(self.out / item.name)
-                    self._record(item, inventory.files)
                     finished.add(item.name)
         return [item for item in items if item.name not in finished]
 
@@ -89,7 +95,7 @@ class ItemFolders:
             self._damaged.remove(item.name)
             for version in (self.folders.version, *self.folders.siblings):
                 if not (version.work / tail).is_symlink():
-                    move_aside(version.work / tail, self.folders)
+                    set_aside(version, version.work / tail)
         for begun in (sibling.work / tail for sibling in self.folders.siblings):
             if not folder.exists() and begun.is_dir() and not begun.is_symlink():
                 begun.rename(folder)
@@ -99,14 +105,20 @@ class ItemFolders:
     def keep(self, item: Item, folder: Path) -> None:
         if not folder.exists():
             folder.mkdir()
+        self._inventory.add(dict(list_files(folder.parent, self.project, [item.name])))
         folder.rename(self.out / item.name)
         # The command may have written the path of its folder into its files.
         folder.symlink_to(f"../../{self.out.name}/{item.name}")
-        self._record(item, {})
 
-    def _record(self, item: Item, known: Files) -> None:
-        files = dict(list_files(self.out, self.project, [item.name]))
-        self._inventory.add(files | {name: known[name] for name in files if known.get(name, ())[:2] == files[name][:2]})
+    def _look_at(self, version: VersionDir) -> tuple[Inventory, set[str]]:
+        """The files of a version's items, and the items that lack some or are not in the list."""
+        inventory, record = Inventory(version.lasting_out), read_record(version.items)
+        unlisted = set(os.listdir(inventory.out)) - set(map(_item_of, inventory.files))
+        if record and "lists_files" not in record:  # an earlier release ran them
+            inventory.files.update(list_files(inventory.out, self.project, unlisted))
+            unlisted.clear()
+        # What is not named by a number was put there by the user.
+        return inventory, {*filter(str.isdecimal, unlisted), *map(_item_of, inventory.damaged())}
 
     def give_up(self, item: Item) -> None:
         """An allowed failure is not tried again by the jobs that follow this one, only by a new `run`."""

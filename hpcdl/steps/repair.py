@@ -2,36 +2,56 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hpcdl.data.manifest import find_manifest, stored_files
 from hpcdl.steps.job import Folders
 from hpcdl.steps.kind import Kind
-from hpcdl.store.inventory import FileRecord, Files, Inventory, is_whole, list_files, with_digests
+from hpcdl.store.atomic import temporary_beside
+from hpcdl.store.inventory import FileRecord, Files, Inventory, is_whole, list_files, totals, with_digests
 from hpcdl.store.records import Commit, Repair
-
-PartOf = Callable[[str], str]
-"""From a file of an output, the file or folder that is made again with it. Empty for the whole output."""
+from hpcdl.store.run_dir import VersionDir
 
 
-def set_damage_aside(folders: Folders, part_of: PartOf = lambda file: "") -> set[str]:
-    """For a step whose attempts all add to one folder. What is left of each part moves to the attempt's folder."""
-    inventory = Inventory(folders.version.lasting_out)
-    parts = set(map(part_of, inventory.damaged()))
-    for part in parts:
-        move_aside(inventory.out / part, folders)
-    if parts:
-        inventory.forget(lambda file: part_of(file) in parts)
-    return parts
-
-
-def move_aside(path: Path, folders: Folders) -> None:
+def set_aside(version: VersionDir, path: Path) -> None:
+    """Moves something of a version to the same place under its `damaged`."""
     if path.exists():
-        aside = folders.attempt.damaged / path.relative_to(folders.step.path / "versions")
+        aside = version.damaged / path.relative_to(version.path)
         aside.parent.mkdir(parents=True, exist_ok=True)
+        if aside.exists():
+            aside.rename(temporary_beside(version.damaged))
         path.rename(aside)
+
+
+def start_anew_if_damaged(version: VersionDir, *, surely: bool = False) -> None:
+    """For a command whose attempts all add to one folder, and which must not go on from a damaged one."""
+    inventory = Inventory(version.lasting_out)
+    if surely or inventory.damaged():
+        set_aside(version, version.work)
+        set_aside(version, version.lasting_out)
+        inventory.replace({})
+
+
+def undo_repair(version: VersionDir, *, has_items: bool) -> None:
+    """For `--keep` after a repair that did not finish: brings back what was set aside, and the commit."""
+    repair, out = Repair.require(version.repair), version.lasting_out
+    aside = version.damaged / out.name
+    if aside.is_dir() and has_items:
+        out.mkdir(exist_ok=True)
+        for item in aside.iterdir():
+            if not (out / item.name).exists():
+                item.rename(out / item.name)
+    elif aside.is_dir():
+        if out.exists():
+            out.rename(temporary_beside(out))
+        aside.rename(out)
+    Inventory(version.path / repair.commit.out).replace(_files_before(repair))
+    repair.commit.write(version.commit)
+
+
+def _files_before(repair: Repair | None) -> Files:
+    return {name: FileRecord(*record) for name, record in repair.files.items()} if repair else {}
 
 
 def listed_in_manifest(out: Path) -> Files:
@@ -53,14 +73,17 @@ def commit_output(kind: Kind[Any], folders: Folders, out: Path, seconds: float) 
     """Lists a finished output's files, hashing them for about so many seconds. The text tells of a repair."""
     inventory, repair = Inventory(out), Repair.read(folders.version.repair)
     names = os.listdir(out)
-    # Items were listed as they finished, unless an earlier release ran them.
+    # Items were listed as they finished.
     files = dict(inventory.files) if kind.resolved.items is not None else {}
     files.update(list_files(out, kind.folder, set(names) - {name.partition("/")[0] for name in files}))
-    before = {name: FileRecord(*record) for name, record in repair.files.items()} if repair else {}
+    before = _files_before(repair)
     record_files(inventory, files, listed_in_manifest(out) if kind.resolved.kind == "convert" else {}, before, seconds)
     if repair and _restore(repair.commit.out, before, inventory):
+        Inventory(folders.step.committed_out(repair.commit)).repoint_links(kind.folder)
         return repair.commit, "repaired, with the same content"
     commit = Commit(id=folders.attempt.token, version=folders.version.id, out=out.name, entries=len(names))
+    commit.totals = totals(inventory.files)
+    inventory.repoint_links(kind.folder)
     return commit, "made again, and not known to be the same as before" if repair else ""
 
 
@@ -87,7 +110,7 @@ def _restore(folder: str, before: Files, made: Inventory) -> bool:
     if not all(map(is_same, lost)):
         return False
     for name in lost:
-        if not is_whole(path := committed.out / name, before[name]):  # made elsewhere, and not behind a link
+        if not is_whole(path := committed.out / name, before[name]):  # it was made in the other folder
             path.parent.mkdir(parents=True, exist_ok=True)
             (made.out / name).replace(path)
     committed.replace(before | {name: made.files[name] for name in lost})

@@ -19,7 +19,7 @@ from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.steps.ranks import Silence, keep_running, set_aside
-from hpcdl.steps.repair import set_damage_aside
+from hpcdl.steps.repair import start_anew_if_damaged
 from hpcdl.usercode import with_local_imports
 
 BASH = ("bash", "-e", "-o", "pipefail", "-c")
@@ -69,7 +69,7 @@ class RunKind(Kind[RunStep]):
 
     def perform(self, job: Job) -> tuple[Path, str]:
         self.stage(job)
-        set_damage_aside(job.folders)
+        start_anew_if_damaged(job.folders.version)
         out = job.folders.version.lasting_out if self.step.resumable else job.folders.new_out()
         out.mkdir(parents=True, exist_ok=True)
         log, launches = job.folders.attempt.output, itertools.count()

@@ -15,10 +15,9 @@ from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.steps.ranks import Watch, keep_running
-from hpcdl.steps.repair import move_aside, set_damage_aside
+from hpcdl.steps.repair import start_anew_if_damaged
 from hpcdl.steps.run import BASH
 from hpcdl.store.atomic import read_record, write_record
-from hpcdl.store.inventory import Inventory
 from hpcdl.train.task import EXIT_STOPPED, rank_environment
 from hpcdl.usercode import with_local_imports
 
@@ -47,9 +46,7 @@ class ScriptKind(Kind[ScriptStep]):
     def perform(self, job: Job) -> tuple[Path, str]:
         # What the script saved in an earlier job, such as its best model so far, it may load in a later one.
         out, work = job.folders.version.lasting_out, job.folders.version.work
-        if Inventory(out).damaged():
-            move_aside(work, job.folders)  # or the script would resume past the point where it wrote them
-            set_damage_aside(job.folders)
+        start_anew_if_damaged(job.folders.version)
         for folder in (out, work):
             folder.mkdir(parents=True, exist_ok=True)
         job.place(1)

@@ -81,7 +81,7 @@ class OnRanks(Kind[S]):
                     subject = "the training" if kind == "train" else "the prediction"
             finally:
                 watch.look()
-                summary = watch.latest["text"]
+                summary = watch.latest["text"].removeprefix("starting")
             if environment := task.wanted_environment(exit.code):
                 wanted.update(environment)
                 raise Relaunch

@@ -14,20 +14,21 @@ from typing import NamedTuple
 
 import xxhash
 
-from hpcdl.store.atomic import FORMAT, point_link, replacing
-from hpcdl.store.run_dir import VersionDir, run_holding
+from hpcdl.store.atomic import FORMAT, replacing
+from hpcdl.store.links import describe_link, repoint
+from hpcdl.store.run_dir import VersionDir
 
-_EXISTS, _IS_LINK = -1, -2
+_NO_SIZE = -1
 _NOT_OUTPUT = re.compile(r"__pycache__|\.nfs[0-9a-f]+|\..*\.[0-9a-f]{12}\.tmp")
-_INTO_A_RUN = re.compile(r".*/(steps/[^/]+/versions/.+)", re.DOTALL)
 _THREADS = 8
+_LINKS_TRIED = 50
 _FILES_OF_A_THREAD = 5_000
 _ALWAYS_HASHED_FILES, _ALWAYS_HASHED_BYTES = 2_000, 256 << 20
 
 
 class FileRecord(NamedTuple):
     size: int
-    """Negative for a folder, and for a link of which only the presence counts."""
+    """Negative for a link or an empty folder, of which only the presence counts."""
     time: int = 0
     digest: str = ""
     """Of a file's content, or a link's target. Empty if the file was not read."""
@@ -72,6 +73,18 @@ class Inventory:
             found = threads.map(self._damaged_of, (names[first::_THREADS] for first in range(_THREADS)))
             return sorted(name for some in found for name in some)
 
+    @property
+    def links(self) -> dict[str, str]:
+        return {name: record.digest for name, record in self.files.items() if record.size == _NO_SIZE}
+
+    def repoint_links(self, project: Path, *, quick: bool = False) -> None:
+        """After the run or the project has moved. If `quick`, only when one of the first few links needs it."""
+        has_moved = False
+        for number, (name, target) in enumerate(self.links.items()):
+            if quick and number >= _LINKS_TRIED and not has_moved:
+                return
+            has_moved |= repoint(self.out / name, target, self.out, project)
+
     def _damaged_of(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not is_whole(f"{self.out}/{name}", self.files[name])]
 
@@ -83,9 +96,14 @@ def _line(files: Files) -> str:
 
 def is_whole(path: str | Path, record: FileRecord) -> bool:
     try:
-        return os.stat(path, follow_symlinks=record.size != _IS_LINK).st_size >= record.size
+        return os.lstat(path).st_size >= record.size or os.stat(path).st_size >= record.size
     except (FileNotFoundError, NotADirectoryError):
         return False
+
+
+def totals(files: Files) -> tuple[int, int]:
+    """Their number and their bytes."""
+    return len(files), sum(max(0, record.size) for record in files.values())
 
 
 def is_unchanged(path: Path, record: FileRecord) -> bool:
@@ -94,62 +112,28 @@ def is_unchanged(path: Path, record: FileRecord) -> bool:
 
 
 def list_files(out: Path, project: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, FileRecord]]:
-    """Of a whole output, or of some of the things directly in it. Makes its links into the run directory relative."""
-    walk = _Walk(out, project)
-    for name in os.listdir(out) if names is None else names:
-        is_empty = True
-        for found in walk.files(name):
-            is_empty = False
-            yield found
-        if is_empty and (out / name).is_dir() and not _NOT_OUTPUT.fullmatch(name):
-            yield name, FileRecord(_EXISTS, digest="folder")
+    """Of a whole output, or of some of the things directly in it. Links are not followed."""
 
-
-class _Walk:
-    def __init__(self, out: Path, project: Path) -> None:
-        self._out, self._run, self._project = out, run_holding(out), project
-
-    def files(self, name: str, followed: tuple[Path, ...] = ()) -> Iterator[tuple[str, FileRecord]]:
-        """`followed` are the other outputs' folders that links have led into."""
+    def walk(name: str) -> Iterator[tuple[str, FileRecord]]:
         if _NOT_OUTPUT.fullmatch(name.rpartition("/")[2]):
             return
         with suppress(FileNotFoundError, PermissionError):
-            status = os.lstat(path := f"{self._out}/{name}")
+            status = os.lstat(path := f"{out}/{name}")
             if stat.S_ISLNK(status.st_mode):
-                yield from self._link(name, followed)
+                yield name, FileRecord(_NO_SIZE, digest=describe_link(Path(path), out, project))
             elif stat.S_ISDIR(status.st_mode):
                 for inner in os.listdir(path):
-                    yield from self.files(f"{name}/{inner}", followed)
+                    yield from walk(f"{name}/{inner}")
             elif stat.S_ISREG(status.st_mode):
-                size = status.st_size
-                yield name, FileRecord(size, digest="linked") if followed else FileRecord(size, status.st_mtime_ns)
+                yield name, FileRecord(status.st_size, status.st_mtime_ns)
 
-    def _link(self, name: str, followed: tuple[Path, ...]) -> Iterator[tuple[str, FileRecord]]:
-        link = self._out / name
-        if not followed and (inside := self._target_in_run(os.readlink(link))):
-            point_link(link, inside)
-        digest, target = f"link to {os.readlink(link)}", Path(os.path.realpath(link))
-        # What lies elsewhere, such as a node's own disk, need not be visible from where the output is checked.
-        if not (os.path.exists(target) and (target.is_relative_to(self._run) or target.is_relative_to(self._project))):
-            yield name, FileRecord(_IS_LINK, digest=digest)
-        elif not target.is_relative_to(self._run / "steps"):
-            yield name, FileRecord(_EXISTS, digest=digest)
-        elif not target.is_dir():
-            yield name, FileRecord(target.stat().st_size, digest=digest)
-        else:
-            yield name, FileRecord(_EXISTS, digest=digest)
-            if not (target.is_relative_to(self._out) or self._out.is_relative_to(target) or target in followed):
-                for inner in os.listdir(link):
-                    yield from self.files(f"{name}/{inner}", (*followed, target))
-
-    def _target_in_run(self, text: str) -> Path | None:
-        """Of an absolute link into this run, also at a place where the run once was."""
-        if not os.path.isabs(text):
-            return None
-        path = self._run / moved[1] if (moved := _INTO_A_RUN.fullmatch(text)) else Path(text)
-        real = Path(os.path.realpath(path))
-        path = real if real.is_relative_to(self._run) else Path(os.path.realpath(path.parent), path.name)
-        return path if path.is_relative_to(self._run) and os.path.lexists(path) else None
+    for name in os.listdir(out) if names is None else names:
+        is_empty = True
+        for found in walk(name):
+            is_empty = False
+            yield found
+        if is_empty and (out / name).is_dir() and not _NOT_OUTPUT.fullmatch(name):
+            yield name, FileRecord(_NO_SIZE, digest="folder")
 
 
 def with_digests(out: Path, files: Files, known: Mapping[str, FileRecord], seconds: float) -> Files:
@@ -161,7 +145,7 @@ def with_digests(out: Path, files: Files, known: Mapping[str, FileRecord], secon
     todo: list[tuple[str, float]] = []
     total = 0
     for name in sorted((name for name, record in files.items() if not record.digest), key=files.__getitem__):
-        before = known.get(name, FileRecord(_EXISTS))
+        before = known.get(name, FileRecord(_NO_SIZE))
         if before.digest and before[:2] == files[name][:2]:
             files[name] = before
             continue

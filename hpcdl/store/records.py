@@ -156,6 +156,8 @@ class Commit(Record):
     """The folder's name, in that of the version."""
     entries: int = 0
     """How many things the folder held."""
+    totals: tuple[int, int] | None = None
+    """The number of its files and their bytes, in case their list is lost. None until they have been listed."""
     doubt: str = ""
     """What changed while the job ran, so that the output may not be that of this version."""
     linked: dict[str, str] = Field(default_factory=dict)

@@ -4,7 +4,8 @@ plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/
 steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
 steps/NAME/attempts/N.claim.json, N-TOKEN/
-steps/NAME/versions/LINEAGE-EXTENT/    commit.json, repair.json, items.json, work/, out or out-N, files-out….jsonl
+steps/NAME/versions/LINEAGE-EXTENT/    commit.json, items.json, work/, out or out-N, files-out….jsonl,
+                                       repair.json, damaged/
 """
 
 import os
@@ -26,6 +27,8 @@ class VersionDir:
         self.path, self.id, self.lineage = path, path.name, lineage_of(path.name)
         self.commit = path / "commit.json"
         self.repair = path / "repair.json"
+        self.damaged = path / "damaged"
+        """What was left of the parts that a repair makes again."""
         self.items = path / "items.json"
         self.work = path / "work"
         self.lasting_out = path / "out"
@@ -94,11 +97,6 @@ class AttemptDir:
         return self.item_logs / f"{item}.log"
 
     @property
-    def damaged(self) -> Path:
-        """What was left of the parts of the output that this attempt made again."""
-        return self.path / "damaged"
-
-    @property
     def warning(self) -> Path:
         """Appears when the job is about to end."""
         return self.scratch / "warning"
@@ -149,8 +147,8 @@ class StepDir:
                 path.chmod(path.stat().st_mode & 0o700)
 
     def leftovers(self) -> list[Path]:
-        """Folders that an interrupted `clean` had renamed, remains of repairs, and copies that stood for links."""
-        patterns = ("versions/.*.tmp", "versions/[!.]*/.*.tmp", "attempts/*/damaged", ".*.tmp")
+        """Folders that an interrupted `clean` had renamed, remains of earlier repairs, and copies of links."""
+        patterns = ("versions/.*.tmp", "versions/[!.]*/.*.tmp", ".*.tmp")
         return [path for each in patterns for path in self.path.glob(each) if path.is_dir() and not path.is_symlink()]
 
     def committed_out(self, commit: Commit) -> Path:

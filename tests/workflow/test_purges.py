@@ -106,7 +106,7 @@ def test_random_purges_are_repaired_with_nothing_else_redone(campaign):
     assert seen >= {"item", "shard", "links"}
     assert "Nothing to do" in campaign.run()
     campaign.cli("clean", campaign.dir, "--yes")
-    assert not list(campaign.dir.glob("steps/*/attempts/*/damaged"))
+    assert not list(campaign.dir.glob("steps/*/versions/*/*damaged*"))
     assert contents(campaign) == original
 
 
@@ -134,7 +134,7 @@ def test_an_unfinished_step_makes_its_purged_items_again(project):
 def test_keep_accepts_files_that_were_removed_on_purpose(campaign):
     (campaign.out("sim") / "0002/log").unlink()
     shown = campaign.run("--keep", "sim")
-    assert "kept, though its output has files that are missing or cut short (0002/latest, 0002/log)" in shown
+    assert "kept, though its output has files that are missing or cut short (0002/log)" in shown
     assert "Nothing to do" in campaign.run()
     campaign.run("--force", "last")
     assert reran(campaign) == ["last"]
@@ -174,7 +174,73 @@ def test_a_job_that_finds_its_input_damaged_has_it_repaired_first(project, conte
 def test_an_output_that_never_stays_whole_fails_the_step_that_needs_it(project):
     project.workflow(PURGED_WHILE_WAITING.replace("CONTENT", "date +%N").replace("mkdir purged", "true"))
     assert "step late failed: the output of a has files that are missing" in project.run(code=1)
-    assert "late" not in project.lines("ran")
+    assert (project.lines("ran").count("a"), "late" in project.lines("ran")) == (2, False)
+    assert "add --keep a" in project.cli("status")
+
+
+ITEMS = """
+steps:
+  a: {foreach: {i: {range: 3}}, run: 'test ! -e broken; echo $(item.i) | tee -a ran $(self.out)/w > $(self.out)/v'}
+  b: {run: 'cat $(steps.a.out)/*/v > $(self.out)/all'}
+"""
+
+
+@pytest.mark.parametrize(("lost", "again"), [([], ""), (["0001/v"], "012"), (["../*.json", "*/?"], "012")])
+def test_the_list_of_files_may_be_purged_too(project, lost, again):
+    project.workflow(ITEMS)
+    project.run()
+    reran(project)
+    out = project.out("a").resolve()
+    for pattern in ["../files-out.jsonl", *lost]:
+        for file in out.glob(pattern):
+            file.unlink()
+    project.run("--force", "b")
+    assert (reran(project), (project.out("b") / "all").read_text()) == (list(again), "0\n1\n2\n")
+
+
+def test_keep_brings_back_what_a_failed_repair_set_aside(project):
+    project.workflow(ITEMS)
+    project.run()
+    for file in project.out("a").glob("*/w"):
+        file.unlink()
+    project.write("broken", "")
+    project.run(code=1)
+    project.cli("clean", project.dir, "--yes")
+    assert "Nothing to do" in project.run("--keep", "a")
+    assert list(contents(project, ["a"]).values()).count(b"1\n") == 1
+    assert "Nothing to do" in project.run()
+
+
+def test_links_lead_where_they_did_when_they_are_copied_and_after_a_move(project):
+    project.write("mesh", "of the project")
+    project.workflow("""
+        params: {baseline: /dev/null}
+        steps:
+          a: {run: 'date +%N > $(self.out)/v'}
+          b: {run: 'ln -s $(steps.a.out)/v "$PWD/mesh" $(self.out); ln -s $(params.baseline) $(self.out)/baseline'}
+          c: {run: 'cp -r $(steps.b.out) $(self.out)/case; cat $(self.out)/case/{v,mesh}; echo c >> ran'}
+    """)
+    other = project.folder.with_name("other")
+    project.run("--dir", other, "a")
+    theirs = (other / "steps/a/out/v").resolve()
+    project.run("--set", f"baseline={theirs}")
+    before = contents(project, "bc")
+    assert before["b", "baseline"] == theirs.read_bytes() != before["b", "v"]
+    project.folder = project.folder.rename(project.folder.with_name("moved"))
+    project.dir = project.folder / "runs/w"
+    assert "Nothing to do" in project.cli("run", project.dir)
+    assert contents(project, "bc") == before
+
+
+def test_a_job_also_checks_the_outputs_that_its_inputs_link_to(project):
+    project.workflow("""
+        steps:
+          a: {run: 'echo a >> ran; mkdir $(self.out)/d; echo data > $(self.out)/d/v'}
+          b: {run: 'ln -s $(steps.a.out)/d $(self.out); rm $(self.out)/d/v'}
+          c: {run: 'cat $(steps.b.out)/d/v >> ran'}
+    """)
+    project.run()
+    assert project.lines("ran") == ["a", "a", "data"]
 
 
 @pytest.mark.slow
