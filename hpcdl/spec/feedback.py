@@ -24,7 +24,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Channel:
+class SourceChannel:
     quantity: str
     """Equal for channels that hold the same values when they are at the same row."""
     shift: int
@@ -33,10 +33,10 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Content:
+class FieldContent:
     """What a field holds."""
 
-    channels: tuple[Channel, ...]
+    channels: tuple[SourceChannel, ...]
     stacked: bool = False
     window: int | None = None
 
@@ -49,31 +49,33 @@ class Content:
         }
 
 
-def content_of(recipe: Recipe, name: str) -> Content:
+def content_of(recipe: Recipe, name: str) -> FieldContent:
     spec = recipe.get(name) or {"field": name}
     if source := spec.get("source"):
         how = [spec.get(key) for key in _HOW_READ]
         texts = source if isinstance(source, list) else [source]
         channels = [
-            Channel(_text(_parsed(text), how), 0, frozenset([] if spec.get("per") else [(text, spec.get("files", ""))]))
+            SourceChannel(
+                _text(_parsed(text), how), 0, frozenset([] if spec.get("per") else [(text, spec.get("files", ""))])
+            )
             for text in texts
         ]
-        content = Content(tuple(channels), isinstance(source, list))
+        content = FieldContent(tuple(channels), isinstance(source, list))
     elif parents := [content_of(recipe, other) for other in spec.get("from", [])]:
         content = parents[0]
         if len(parents) > 1:
             is_plain = all(not each.stacked and each.window == content.window for each in parents)
-            stack = Content(tuple(each.channels[0] for each in parents), True, content.window)
+            stack = FieldContent(tuple(each.channels[0] for each in parents), True, content.window)
             content = stack if is_plain else _merged(parents)
     else:
-        content = Content((Channel(_text(name), 0, frozenset()),))
+        content = FieldContent((SourceChannel(_text(name), 0, frozenset()),))
     if spec.get("map") or spec.get("grid"):
         content = _merged([content], spec.get("map"), spec.get("args"))
     if content.window and spec.get("window"):
         content = _merged([content])
     shaped = [spec.get(key) for key in _HOW_SHAPED]
     channels = [
-        Channel(
+        SourceChannel(
             _text(each.quantity, shaped) if any(shaped) else each.quantity,
             each.shift + spec.get("shift", 0),
             each.sources,
@@ -156,12 +158,14 @@ class Feedback:
         ]
 
 
-def _merged(contents: Sequence[Content], *how: Any) -> Content:
+def _merged(contents: Sequence[FieldContent], *how: Any) -> FieldContent:
     """As a single quantity, which is at the first of their rows."""
     channels = [channel for content in contents for channel in content.channels]
     first = min(channel.shift for channel in channels)
     parts = [(each.stacked, each.window, [(c.quantity, c.shift - first) for c in each.channels]) for each in contents]
-    return Content((Channel(_text(parts, how), first, frozenset().union(*(each.sources for each in channels))),))
+    return FieldContent(
+        (SourceChannel(_text(parts, how), first, frozenset().union(*(each.sources for each in channels))),)
+    )
 
 
 def _parsed(text: str) -> tuple[str, str | None, Any]:

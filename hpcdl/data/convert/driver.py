@@ -15,7 +15,7 @@ from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
 from hpcdl.data.convert.metadata import Metadata, reference_of
-from hpcdl.data.convert.packing import Packing
+from hpcdl.data.convert.packing import ShardPacking
 from hpcdl.data.convert.plan import Piece, plan
 from hpcdl.data.convert.publish import Done, check_like, name_classes, publish
 from hpcdl.data.convert.recipe import Recipe, digest, make_recipe
@@ -150,7 +150,7 @@ class ConversionDriver:
     ) -> tuple[dict[str, list[Done]], int]:
         key, packing = (
             self._key(design),
-            Packing.of(design, [*itertools.chain(*pieces.values())], self._spec.shard_size),
+            ShardPacking.of(design, [*itertools.chain(*pieces.values())], self._spec.shard_size),
         )
         finished = self._work.finished_runs(key)
         runs = {split: list(packing.gather(some, finished)) for split, some in pieces.items()}

@@ -16,13 +16,13 @@ _TIMES_REPEATED, _SMALLEST_SHARING, _LARGEST_SHARING = 24, 1 << 20, 8 << 30
 
 
 @dataclass(frozen=True)
-class Packing:
+class ShardPacking:
     most: int
     size: Callable[[Piece, Piece | None], int]
     """What a piece adds to a shard that ends with the other, in the unit of `most`."""
 
     @classmethod
-    def of(cls, design: Design, pieces: list[Piece], shard_size: int | None) -> "Packing":
+    def of(cls, design: Design, pieces: list[Piece], shard_size: int | None) -> "ShardPacking":
         whole_bytes, shared = design.layout.sample_bytes, design.shared
         samples = sum(len(piece.samples) for piece in pieces if not piece.end)
         if not shared or all(piece.end for piece in pieces):

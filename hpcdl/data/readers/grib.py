@@ -69,7 +69,7 @@ class Grib(Reader):
         if not self._is_described:
             return variable
         field, coordinates = self._scanned[name]
-        return with_coordinates(_Arrays(self.path, {**coordinates, "": field}), "", variable)
+        return with_coordinates(_GribArrays(self.path, {**coordinates, "": field}), "", variable)
 
     def _values(self, place: Any, grid: tuple[int, ...]) -> np.ndarray:
         values = np.asarray(dataset.get_values_in_order(self._stream[place], grid), np.float32).reshape(grid)
@@ -115,12 +115,12 @@ class Grib(Reader):
         return scanned
 
     @cached_property
-    def _shared(self) -> "_Arrays":
+    def _shared(self) -> "_GribArrays":
         """The coordinates that all variables which have them agree on."""
         every = [pair for _, coordinates in self._scanned.values() for pair in coordinates.items()]
         first = dict(every)
         differing = {name for name, each in every if not np.array_equal(each.data, first[name].data)}
-        return _Arrays(self.path, {name: each for name, each in first.items() if name not in differing})
+        return _GribArrays(self.path, {name: each for name, each in first.items() if name not in differing})
 
 
 def _kinds(index: Any, keys: tuple[str, ...]) -> Iterator[Any]:
@@ -130,7 +130,7 @@ def _kinds(index: Any, keys: tuple[str, ...]) -> Iterator[Any]:
     return itertools.chain(*(_kinds(index.subindex({keys[0]: value}), keys[1:]) for value in index[keys[0]]))
 
 
-class _Arrays(Reader):
+class _GribArrays(Reader):
     """cfgrib's coordinates, which it holds in memory."""
 
     def __init__(self, path: Path, variables: Mapping[str, Any]) -> None:
