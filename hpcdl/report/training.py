@@ -13,7 +13,12 @@ from hpcdl.spec.base import format_duration
 Lines = list[dict[str, Any]]
 
 _MOST_METRICS = 9
-_SETTINGS = {"learning_rate": "Learning rate", "batch_size": "Batch size", "loss_scale": "Loss scale"}
+_SETTINGS = {
+    "learning_rate": "Learning rate",
+    "batch_size": "Batch size",
+    "rollout": "Rollout steps",
+    "loss_scale": "Loss scale",
+}
 _NOT_METRICS = ("fit", "epoch", "seconds", "loss", *_SETTINGS)
 _WORTH_A_REMEDY = 0.25
 _PARTS = {"data": "Reading data", "compute": "Computing", "communication": "Communication", "waiting": "Waiting"}

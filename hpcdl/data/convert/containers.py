@@ -13,7 +13,7 @@ import google_crc32c
 import numpy as np
 
 from hpcdl.data import buffers
-from hpcdl.data.convert.placement import PlacedArray, Span, Write
+from hpcdl.data.convert.placement import PlacedArray, ViewRun, Write
 from hpcdl.data.convert.sharing import Form
 from hpcdl.data.hdf5_filters import load_filters
 from hpcdl.data.manifest import Placement
@@ -91,7 +91,7 @@ def _writes(content: Content, blocks: Arrays) -> Iterator[Write]:
         yield from each.fills()
 
 
-def _create_view(shard: Any, name: str, parts: list[Span]) -> None:
+def _create_view(shard: Any, name: str, parts: list[ViewRun]) -> None:
     """A virtual dataset, so that any HDF5 library reads the field as if each sample were stored."""
     from h5py import h5d, h5p, h5s
 

@@ -20,7 +20,7 @@ Write = tuple[str, int, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Span:
+class ViewRun:
     """`count` samples of a virtual dataset from `at`, or one index of their windows, are entries from `first`."""
 
     source: str
@@ -100,7 +100,7 @@ class PlacedArray:
             for name, rows in self.array.rows.items()
         }
 
-    def views(self) -> dict[str, list[Span]]:
+    def views(self) -> dict[str, list[ViewRun]]:
         """The virtual datasets of the fields, after any that they refer to."""
         counts = np.diff(self.runs[:, 0], append=self._samples)
         runs = np.column_stack([self.runs, counts]).tolist()
@@ -108,25 +108,25 @@ class PlacedArray:
             return self._repeating(runs)
         return {
             name: [
-                Span(self.array.name, at, position + self._at(row), count, slot if self._windowed[name] else None)
+                ViewRun(self.array.name, at, position + self._at(row), count, slot if self._windowed[name] else None)
                 for at, position, _, count in runs
                 for slot, row in enumerate(rows)
             ]
             for name, rows in self.array.rows.items()
         }
 
-    def _repeating(self, runs: list[list[int]]) -> dict[str, list[Span]]:
+    def _repeating(self, runs: list[list[int]]) -> dict[str, list[ViewRun]]:
         """HDF5 needs a part for each repeat, so n repeats are made of √n parts that each hold √n."""
-        views, parts, period = dict[str, list[Span]](), list[Span](), self._period
+        views, parts, period = dict[str, list[ViewRun]](), list[ViewRun](), self._period
         for at, position, phase, count in runs:
             source, first, length, stop = self.array.name, position, period, at + count
             if count // period > _REPEATS_WORTH_NESTING:
                 repeats = math.isqrt(count // period)
                 source, first, length = f"{self.array.name}@{position}x{repeats}", 0, repeats * period
-                views[source] = [Span(self.array.name, each, position, period) for each in range(0, length, period)]
+                views[source] = [ViewRun(self.array.name, each, position, period) for each in range(0, length, period)]
             for begin in range(at - phase, stop, length):
                 low, high = max(begin, at), min(begin + length, stop)
-                parts.append(Span(source, low, first + low - begin, high - low))
+                parts.append(ViewRun(source, low, first + low - begin, high - low))
         return views | {min(self.array.rows): parts}
 
     def _at(self, row: int) -> int:
