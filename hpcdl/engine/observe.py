@@ -16,7 +16,7 @@ from hpcdl.store.run_dir import AttemptDir
 _ENDINGS = {
     "walltime": "reached its time limit",
     "preempted": "was preempted",
-    "killed": "was killed",
+    "killed": "ended abruptly",
     "oom": "ran out of memory",
     "hang": "was ended, as its supervisor was frozen",
 }

@@ -208,7 +208,7 @@ def test_more_epochs_go_on_from_an_old_checkpoint(extended, unbroken):
 def test_stopped_items_are_not_run_again(resumed):
     assert (done(resumed, "gather") / "values").read_text().split() == VALUES
     assert [resumed.lines("ran").count(item) for item in "012"] == [1, 1, 1]
-    assert resumed.outcomes("items") == ["killed", "ok"]
+    assert resumed.outcomes("items") == ["node_failure", "ok"]  # as the released code recorded it
 
 
 def test_a_stopped_conversion_keeps_its_shards(resumed, unbroken):
@@ -223,7 +223,7 @@ def test_a_stopped_conversion_keeps_its_shards(resumed, unbroken):
 def test_a_stopped_training_ends_as_the_old_code_would_have(resumed, unbroken, step):
     out, log = done(resumed, step), resumed.log(step)
     assert "resuming after step 4 of epoch 2" in log and epochs_trained(log) == [2, 3]
-    assert resumed.outcomes(step) == ["killed", "ok"]
+    assert resumed.outcomes(step) == ["node_failure", "ok"]  # as the released code recorded it
     assert_same_training(out, unbroken / step)
 
 
