@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -82,6 +83,18 @@ def describe_damage(files: Sequence[str]) -> str:
 
 def check_inputs(run: Run, step: Resolved) -> None:
     """Before a job starts work: looks at every file of the outputs that the step needs or they link to."""
+    ended = [attempt.ended or 0 for name in step.outs.keys() & run.states for attempt in run.states[name].attempts]
+    # What another node has just written may show up late here.
+    visible_by = 0 if run.on_this_machine else min(max(ended, default=0), time.time()) + run.site.file_grace
+    while (damaged := _damaged_inputs(run, step)) and time.time() < visible_by:
+        time.sleep(1)
+    if damaged:
+        failure = StepFailed("; ".join(f"the output of {name} {describe_damage(damaged[name])}" for name in damaged))
+        failure.cause, failure.damaged = "damaged_input", {name: files[:_NAMED] for name, files in damaged.items()}
+        raise failure
+
+
+def _damaged_inputs(run: Run, step: Resolved) -> dict[str, list[str]]:
     damaged: dict[str, list[str]] = {}
     outs = {name: Path(out) for name, out in step.outs.items()}
     for name in (names := list(outs)):
@@ -93,10 +106,7 @@ def check_inputs(run: Run, step: Resolved) -> None:
             if other in run.states and run.is_done(other) and (linked := run.states[other].commit):
                 outs[other] = run.dir.step(other).committed_out(linked)
                 names.append(other)
-    if damaged:
-        failure = StepFailed("; ".join(f"the output of {name} {describe_damage(damaged[name])}" for name in damaged))
-        failure.cause, failure.damaged = "damaged_input", {name: files[:_NAMED] for name, files in damaged.items()}
-        raise failure
+    return damaged
 
 
 def note_repair(version: VersionDir, commit: Commit, linked_now: Mapping[str, str]) -> None:

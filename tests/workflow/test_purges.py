@@ -1,13 +1,16 @@
 """Outputs that lose files, and run directories that are moved or copied."""
 
+import json
 import os
 import random
 import shutil
 import subprocess
+import time
 
 import pytest
 
 import hpcdl
+from tests.clusters import wait_until
 from tests.released.installs import RELEASED, extract
 from tests.search.searches import trials_in, write_search
 from tests.training import ON_NUMPY
@@ -254,6 +257,23 @@ def test_a_login_node_looks_at_a_sample_and_the_job_that_reads_an_output_at_all(
     (project.out("a") / "d/777").unlink()
     project.run("--site", pbs.site, "--force", "b")
     assert project.lines("ran") == ["a", "30000", "a", "30000"]
+
+
+@pytest.mark.slow
+def test_a_file_that_shows_up_late_on_a_node_is_not_taken_for_purged(project, pbs):
+    site = project.write("site.yaml", json.dumps({"extends": str(pbs.site), "file_grace": "5m"}))
+    project.workflow("""
+        steps:
+          a: {run: 'echo a >> ran; mkdir $(self.out)/d; echo data > $(self.out)/d/v'}
+          hide: {run: 'mv $(steps.a.out)/d/v hidden'}
+          b: {run: 'cat $(steps.a.out)/d/v >> ran', after: hide}
+    """)
+    driver = project.start("run", "w.yaml", "--site", site)
+    wait_until(lambda: list(project.dir.glob("steps/b/attempts/*/ballast")), "the job of b to begin")
+    time.sleep(2)
+    (project.folder / "hidden").rename(project.out("a") / "d/v")
+    project.finish(driver)
+    assert (project.lines("ran"), project.outcomes("b")) == (["a", "data"], ["ok"])
 
 
 @pytest.mark.parametrize("how", ["mv", "cp -rL", "cp -a"])
