@@ -115,7 +115,8 @@ def test_stop_file_then_another_number_of_ranks(runs, dataset, tmp_path):
     launch = Launch.of(tmp_path, runs.stopped.record("task.json")["spec"], work=runs.stopped.work)
     result = launch.run(1)
     assert result.returncode == 0, result.stdout
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["training", "resuming", "epoch", "epoch"]
+    first_words = [line.split()[0] for line in result.stdout.splitlines()]
+    assert first_words == ["computing", "training", "resuming", "epoch", "epoch"]
     assert largest_difference(launch.weights(), runs.plain.weights()) < 1e-6
     for line, expected in zip(launch.history(), runs.plain.history(), strict=True):
         assert line == pytest.approx(expected, rel=1e-5)
