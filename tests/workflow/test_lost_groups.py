@@ -166,7 +166,8 @@ def test_lockstep_with_relays_outlives_a_frozen_group_a_blocked_one_and_a_server
     training = Training(project, options, resources="{nodes: 2}", hang_timeout="10s")
     training.wait_for_epochs(2)
     faults.arm("checkpoint.arrays", "freeze")
-    training.let_back(partial(faults.fired, "checkpoint.arrays"), "group 0 has rejoined")
+    # The frozen rank is woken to show its stacks, and may train on for a moment until it is killed.
+    training.let_back(lambda: "takes over" in training.log(), "group 0 has rejoined")
     training.wait_for_epochs(2)
     project.write("block-0", "")
     training.let_back((project.folder / "blocked").exists, "group 0 has rejoined", 2)
