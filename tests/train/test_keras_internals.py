@@ -13,7 +13,7 @@ import hpcdl.frameworks.keras
 from tests.train.launches import HERE, environment
 
 FOLDER = Path(hpcdl.frameworks.keras.__file__).parent
-NOT_OF_KERAS = {"_exit", "_mkstemp_inner", "_hpcdl_tuning"}
+NOT_OF_KERAS = {"_exit", "_mkstemp_inner", "_hpcdl_tuning", "_replace"}
 
 
 def private_uses(source):
