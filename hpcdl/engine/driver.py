@@ -1,5 +1,6 @@
 """The foreground of a run: it turns the engine until there is nothing left to wait for."""
 
+import errno
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from hpcdl.store.run_dir import RunDir
 
 _SLOWEST_POLL = 60.0
 _TIDY_TIME = 10.0
+_FULL_DISK_TIME = 30.0
 
 
 @contextmanager
@@ -75,9 +77,17 @@ def _check_unattended(run: Run, draft: Draft | None) -> None:
 
 
 def turn(run: Run, ask: bool = True) -> Run:
-    with holding(run.dir, run) as run:
-        advance(run, ask=ask)
-    return run
+    """Waits a little for room on a full disk, since a job that has filled it gives up its reserve as it ends."""
+    end_by = time.monotonic() + _FULL_DISK_TIME
+    while True:
+        try:
+            with holding(run.dir, run) as run:
+                advance(run, ask=ask)
+            return run
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or time.monotonic() > end_by:
+                raise
+            time.sleep(0.5)
 
 
 def follow(run: Run, show: Callable[[Run], None], until: Callable[[Run], bool] | None = None) -> Run:

@@ -209,7 +209,7 @@ def small_disk(tmp_path):
 
 def test_a_run_directory_that_really_fills_up_is_named_and_goes_on_once_there_is_room(project, small_disk):
     project.dir = small_disk / "run"
-    fill = f"test -e filled || {{ touch filled; cat /dev/zero > {small_disk}/junk; }}"
+    fill = f"test -e filled || {{ touch filled; cat /dev/zero > {small_disk}/junk || {{ sleep 1; false; }}; }}"
     steps(project, a={"run": fill, "retries": 3})
     project.run("--dir", project.dir, code=1)
     assert only_attempt(project)["cause"] == "disk_full"
