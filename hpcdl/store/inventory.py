@@ -43,9 +43,8 @@ class Inventory:
 
     def __init__(self, out: Path) -> None:
         self.out, self.path = out, VersionDir(out.parent).inventory(out.name)
-        self.exists = self.path.exists()
         self.files: Files = {}
-        for line in self.path.read_bytes().splitlines() if self.exists else ():
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             with suppress(ValueError):  # a kill cut it short
                 self.files |= {name: FileRecord(*record) for name, record in json.loads(line)["files"].items()}
 
@@ -55,7 +54,7 @@ class Inventory:
             lines.write(_line(files))
 
     def replace(self, files: Files) -> None:
-        self.files, self.exists = files, True
+        self.files = files
         with replacing(self.path) as temporary:
             temporary.write_text(_line(files))
 

@@ -53,3 +53,8 @@ def untrained(data, model, inputs, targets, **keys):
 def rmse(errors, weights=1.0):
     known = ~np.isnan(errors)
     return np.sqrt(np.average(errors[known] ** 2, weights=np.broadcast_to(weights, errors.shape)[known]))
+
+
+def results(launch):
+    assert launch.outcome == 0
+    return launch.record("out/results.json")

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import hpcdl
-from tests.forecast.ocean import AREA, DEPTH, LATITUDES, SEA, STEPS, rmse
+from tests.forecast.ocean import AREA, DEPTH, LATITUDES, SEA, STEPS, results, rmse
 from tests.report.conftest import browser  # noqa: F401
 from tests.report.records import WrittenRun
 from tests.report.test_page import assert_well_drawn
@@ -19,11 +19,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forecast")]
 @pytest.fixture
 def runs(launched):
     return launched["rollouts"]
-
-
-def results(launch):
-    assert launch.outcome == 0
-    return launch.record("out/results.json")
 
 
 def opened(launch):

@@ -7,7 +7,7 @@ import xarray as xr
 
 from hpcdl.report.predictions import prediction_facts
 from hpcdl.spec.predict import PredictSpec
-from tests.forecast.ocean import AREA, FACTOR, SEA, rmse
+from tests.forecast.ocean import AREA, FACTOR, SEA, results, rmse
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forecast")]
 
@@ -15,11 +15,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forecast")]
 @pytest.fixture
 def runs(launched):
     return launched["weights"]
-
-
-def results(launch):
-    assert launch.outcome == 0
-    return launch.record("out/results.json")
 
 
 @pytest.mark.parametrize(
