@@ -103,8 +103,10 @@ class ClusterSpec:
         """By the supervisor: how often each group has been lost."""
         write_record(self._file("incarnations"), {"incarnations": incarnations}, durable=False)
 
-    def incarnations(self) -> list[int]:
-        return list(record["incarnations"]) if (record := self._fresh("incarnations")) else [0] * self.groups
+    def lost_groups(self) -> dict[int, int]:
+        """Groups that the supervisor has given up, each with the incarnation of its next launch. It may repeat them."""
+        record = self._fresh("incarnations") or {"incarnations": []}
+        return {group: incarnation for group, incarnation in enumerate(record["incarnations"]) if incarnation}
 
     def write_status(self, status: MembershipStatus) -> None:
         write_record(self._file("status"), vars(status), durable=False)

@@ -188,7 +188,7 @@ class Coordinator:
         membership = self._membership
         if lost := {
             group: incarnation
-            for group, incarnation in enumerate(self._cluster.incarnations())
+            for group, incarnation in self._cluster.lost_groups().items()
             if incarnation > membership.incarnations[group]
         }:
             self._lose(lost)
