@@ -9,7 +9,7 @@ from hpcdl.errors import HpcdlError
 
 if TYPE_CHECKING:
     from hpcdl.data.dataset import Dataset
-    from hpcdl.train.loaded_model import LoadedModel
+    from hpcdl.train.predict.loaded_model import LoadedModel
 
 __all__ = ["HpcdlError", "load_model", "open_dataset", "run", "status"]
 
@@ -51,6 +51,6 @@ def open_dataset(path: str | os.PathLike[str], split: str = "train", raw: bool =
 
 def load_model(path: str | os.PathLike[str]) -> "LoadedModel":
     """The model in a train step's output. Its `predict` takes files or arrays, and runs in this process."""
-    from hpcdl.train.loaded_model import LoadedModel
+    from hpcdl.train.predict.loaded_model import LoadedModel
 
     return LoadedModel(Path(path))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hpcdl.train import scores
+from hpcdl.train.predict import scores
 
 BINARY, THREE = np.array([[0.9], [0.9], [0.1], [0.1]]), np.eye(3)[[1, 1, 0, 0]]
 

@@ -11,15 +11,16 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import read_manifest
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.predict import PredictSpec, ScoreWeightsSpec
-from hpcdl.train import plain, scores
-from hpcdl.train.comparison import Comparison, write_comparison
-from hpcdl.train.forecaster import Lead
-from hpcdl.train.geometry import Geometry
+from hpcdl.train import plain
 from hpcdl.train.group import Group
-from hpcdl.train.maps import describe_maps
-from hpcdl.train.prediction_file import PredictedSamples
-from hpcdl.train.score_weights import ScoreWeights, choose_weights
-from hpcdl.train.trained_model import ModelOutput, TrainedModel
+from hpcdl.train.predict import scores
+from hpcdl.train.predict.comparison import Comparison, write_comparison
+from hpcdl.train.predict.forecaster import Lead
+from hpcdl.train.predict.geometry import Geometry
+from hpcdl.train.predict.maps import describe_maps
+from hpcdl.train.predict.prediction_file import PredictedSamples
+from hpcdl.train.predict.score_weights import ScoreWeights, choose_weights
+from hpcdl.train.predict.trained_model import ModelOutput, TrainedModel
 
 
 class Scoring:

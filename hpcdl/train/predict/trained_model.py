@@ -13,9 +13,9 @@ from hpcdl.data.feed import Share
 from hpcdl.data.normalize import Normalizer
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import field_names
-from hpcdl.train import scores
 from hpcdl.train.framework import Framework
-from hpcdl.train.geometry import without_ones
+from hpcdl.train.predict import scores
+from hpcdl.train.predict.geometry import without_ones
 
 Columns = dict[str, np.ndarray]
 

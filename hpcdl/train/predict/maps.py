@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.train.geometry import Geometry
+from hpcdl.train.predict.geometry import Geometry
 
 _MOST_CELLS, _MOST_CHANNELS, _LEAST_SIDE = 8192, 4, 3
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.store.atomic import sync
-from hpcdl.train.trained_model import Columns
+from hpcdl.train.predict.trained_model import Columns
 
 
 class PredictedSamples:

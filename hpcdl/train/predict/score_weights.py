@@ -7,7 +7,7 @@ import numpy as np
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.errors import HpcdlError
-from hpcdl.train.geometry import Geometry, without_ones
+from hpcdl.train.predict.geometry import Geometry, without_ones
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.store.atomic import write_record
-from hpcdl.train import scores
+from hpcdl.train.predict import scores
 
 _POINTS, _MOST_COMPONENTS, _MOST_CLASSES = 500, 8, 20
 

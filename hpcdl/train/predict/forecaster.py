@@ -11,7 +11,7 @@ from hpcdl.data.manifest import read_manifest
 from hpcdl.data.rollout import Rollout
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.feedback import content_of
-from hpcdl.train.trained_model import ModelOutput, TrainedModel
+from hpcdl.train.predict.trained_model import ModelOutput, TrainedModel
 
 Arrays = dict[str, np.ndarray]
 

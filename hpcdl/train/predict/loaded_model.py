@@ -20,15 +20,15 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
 from hpcdl.spec.train import TrainSpec
 from hpcdl.spec.validation import problems_with
-from hpcdl.train.forecaster import Forecaster, Lead
 from hpcdl.train.framework import load_framework
-from hpcdl.train.geometry import geometry_of
-from hpcdl.train.given_arrays import are_samples, load_samples, write_sources
 from hpcdl.train.inputs import pick
 from hpcdl.train.model_dataset import find_description
 from hpcdl.train.outputs import read_card
-from hpcdl.train.prediction_file import PredictedSamples
-from hpcdl.train.trained_model import Columns, TrainedModel, checked_fields, input_fields
+from hpcdl.train.predict.forecaster import Forecaster, Lead
+from hpcdl.train.predict.geometry import geometry_of
+from hpcdl.train.predict.given_arrays import are_samples, load_samples, write_sources
+from hpcdl.train.predict.prediction_file import PredictedSamples
+from hpcdl.train.predict.trained_model import Columns, TrainedModel, checked_fields, input_fields
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -14,20 +14,20 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.predict import PredictSpec
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train import outputs
-from hpcdl.train.cf_file import CfFile
-from hpcdl.train.cf_stores import NetcdfStore, ZarrStore
 from hpcdl.train.control import Progress, Stopped, StopRequest
-from hpcdl.train.forecaster import Forecaster
 from hpcdl.train.framework import Framework
-from hpcdl.train.geometry import geometry_of
 from hpcdl.train.group import Group
 from hpcdl.train.inputs import data_folder, first_samples, pick
-from hpcdl.train.lead_scores import LeadScores, lead_summary, lead_table
 from hpcdl.train.model_dataset import find_description, find_training_data
-from hpcdl.train.prediction_file import PredictedSamples, PredictionFile, PredictionWriter
-from hpcdl.train.scoring import Scoring
+from hpcdl.train.predict.cf_file import CfFile
+from hpcdl.train.predict.cf_stores import NetcdfStore, ZarrStore
+from hpcdl.train.predict.forecaster import Forecaster
+from hpcdl.train.predict.geometry import geometry_of
+from hpcdl.train.predict.lead_scores import LeadScores, lead_summary, lead_table
+from hpcdl.train.predict.prediction_file import PredictedSamples, PredictionFile, PredictionWriter
+from hpcdl.train.predict.scoring import Scoring
+from hpcdl.train.predict.trained_model import Columns, TrainedModel, checked_fields, input_fields
 from hpcdl.train.task import Task
-from hpcdl.train.trained_model import Columns, TrainedModel, checked_fields, input_fields
 
 log = logging.getLogger(__name__)
 

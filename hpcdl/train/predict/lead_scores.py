@@ -7,11 +7,12 @@ import numpy as np
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.rollout import Rollout
-from hpcdl.train import plain, scores
-from hpcdl.train.climatology import Climatology
-from hpcdl.train.forecaster import Lead
+from hpcdl.train import plain
 from hpcdl.train.group import Group
-from hpcdl.train.scoring import Scoring
+from hpcdl.train.predict import scores
+from hpcdl.train.predict.climatology import Climatology
+from hpcdl.train.predict.forecaster import Lead
+from hpcdl.train.predict.scoring import Scoring
 
 FORECASTS = ("rmse", "persistence", "climatology")
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hpcdl.store.atomic import sync
-from hpcdl.train.prediction_file import write_rows
+from hpcdl.train.predict.prediction_file import write_rows
 
 _CHUNK_BYTES, _CHUNK_ROWS = 1 << 20, 4096
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.train.cf_stores import CfStore
-from hpcdl.train.forecaster import Forecaster
-from hpcdl.train.geometry import Geometry, without_ones
-from hpcdl.train.prediction_file import PredictedSamples
-from hpcdl.train.trained_model import Columns, TrainedModel
+from hpcdl.train.predict.cf_stores import CfStore
+from hpcdl.train.predict.forecaster import Forecaster
+from hpcdl.train.predict.geometry import Geometry, without_ones
+from hpcdl.train.predict.prediction_file import PredictedSamples
+from hpcdl.train.predict.trained_model import Columns, TrainedModel
 
 
 @dataclass
