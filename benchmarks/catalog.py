@@ -11,6 +11,7 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "startup": Benchmark("benchmarks.startup", 5),
+    "staged_software": Benchmark("benchmarks.staged_software", 10),
     "items": Benchmark("benchmarks.items", 20),
     "convert_speed": Benchmark("benchmarks.convert speed", 20),
     "convert_compressed": Benchmark("benchmarks.convert compressed --repeats 3", 20),

@@ -53,6 +53,8 @@ def _links_to_current_items(run: Run, entry: Superseded) -> list[Path]:
 
 def _unused(run: Run) -> list[tuple[str, Path]]:
     unused = []
+    if run.dir.software.exists() and all(map(run.is_done, run.states)):
+        unused.append(("", run.dir.software))
     for name in run.dir.stored_steps():
         step, state = run.dir.step(name), run.states.get(name)
         unused += [(name, path) for path in step.leftovers()]

@@ -41,6 +41,11 @@ class Wish:
         return self.nodes + self.kind.step.resources.spare_nodes
 
     @property
+    def software_tier(self) -> str | None:
+        """One process alone reads less of an environment than staging it would."""
+        return self.site.software_tier if self.nodes > 1 or self.demand.ranks > 1 else None
+
+    @property
     def job_site(self) -> Site:
         """The site as the job sees it: of a shared node, only the part that it asked for."""
         if self.node.exclusive:
@@ -60,6 +65,8 @@ class Wish:
         size: list[Any] = [self.all_nodes, self.ranks_per_node]
         if self.node.asked != Node():
             size.append([self.node.cores, self.node.gpus, self.node.memory])
+        if self.software_tier:
+            size.append(self.software_tier)
         return hash_value([self.site.dump(), *size, vars(self.fit), self.tier, data])[:12]
 
 
@@ -179,6 +186,7 @@ def job_request(run: Run, wish: Wish, job: JobRecord, after: str | None = None) 
         walltime=wish.fit.walltime,
         queue=wish.fit.queue,
         staging=staging,
+        software_tier=wish.software_tier,
         after=after,
         avoid=run.states[name].failed_nodes if name in run.states else (),
         epilogue=command,  # outside a job it only turns the engine, as a successor would

@@ -46,6 +46,7 @@ def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> No
         walltime=wish.fit.walltime,
         cores=cores,
         tier=wish.tier,
+        software_tier=wish.software_tier,
         spare_nodes=wish.all_nodes - wish.nodes,
         avoid=state.failed_nodes,
     ).write(step.attempt(attempt).task)

@@ -16,13 +16,15 @@ from hpcdl.cluster.providers.base import Unanswered
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.setup import run_setup
+from hpcdl.job.software_archive import CODE
 from hpcdl.spec.software import Software
-from hpcdl.store.atomic import write_record
+from hpcdl.store.atomic import read_record, write_record
 
 _ENTER = "import sys; sys.path.append(sys.argv[1]); from hpcdl.job.enter_software import main; main(*sys.argv[2:])"
 _PACKAGE = Path(__file__).parents[1]
 _OF_THE_IMAGE = ("bin", "etc", "lib", "lib64", "sbin", "usr", "dev", "proc", "sys")
 _MOST_MOUNTS = 32
+_DESCRIPTION = "software.json"
 _OF_A_SHELL = ("_", "SHLVL", "PWD", "OLDPWD", "PYTHONPATH")
 _OF_THE_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", *_OF_A_SHELL)
 
@@ -34,12 +36,13 @@ def use_software(
 
     `folder` is the workflow's. A container also gets the paths in `visible`, and the step's variables named in `env`.
     """
-    environ, code = launcher.process_context.environ, launcher.scratch / "python-path"
+    environ, code = launcher.process_context.environ, launcher.scratch / CODE
     # A folder that holds hpcdl alone, so that none of the packages beside it come along.
     code.mkdir(exist_ok=True)
     (code / "hpcdl").unlink(missing_ok=True)
     (code / "hpcdl").symlink_to(_PACKAGE.resolve())
-    description: dict[str, Any] = {"own_python": sys.executable, "python_path": [str(code)], "hide_python_path": []}
+    description = _own_environment(launcher)
+    description.update(python="python3", prefix=None)
     path = software.locate(folder, launcher.site.container_runtime)
     if software.container:
         folders = _folders_to_mount([folder, launcher.scratch, _PACKAGE, *visible])
@@ -58,10 +61,26 @@ def use_software(
         ).environ
         description["python_path"] += filter(None, activated.get("PYTHONPATH", "").split(os.pathsep))
         changed = {name: value for name, value in activated.items() - environ.items() if name not in _OF_A_SHELL}
-        description |= {"container": None, "activated": changed}
-    file = launcher.scratch / "software.json"
+        description |= {"prefix": str(prefix), "activated": changed}
+    file = launcher.scratch / _DESCRIPTION
     write_record(file, description, private=True)
-    launcher.software = [sys.executable, "-I", "-S", "-c", _ENTER, str(_PACKAGE.parent), str(file)]
+    launcher.software = entering(sys.executable, _PACKAGE.parent, file)
+
+
+def entering(python: str, code: Path, description: Path) -> list[str]:
+    """The words that start a command in the described software. `code` is the folder that holds hpcdl's package."""
+    return [python, "-I", "-S", "-c", _ENTER, str(code), str(description)]
+
+
+def description_of(launcher: Launcher) -> dict[str, Any]:
+    """What `enter_software` needs to know of the software that the launcher's commands run in."""
+    return read_record(launcher.scratch / _DESCRIPTION) or _own_environment(launcher)
+
+
+def _own_environment(launcher: Launcher) -> dict[str, Any]:
+    pythons = {"own_python": sys.executable, "python": sys.executable, "prefix": sys.prefix}
+    search_path = {"python_path": [str(launcher.scratch / CODE)], "hide_python_path": []}
+    return {**pythons, **search_path, "container": None, "activated": {}}
 
 
 def _activation(prefix: Path, is_conda: bool) -> str:

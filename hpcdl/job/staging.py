@@ -44,6 +44,8 @@ class Supply:
     whole: bool
     optional: bool
     """Whether it may be read from the shared file system if it does not fit."""
+    taken: int = 0
+    """The bytes of the tier that staged software takes."""
 
     def deliver(self) -> None:
         launcher = self.launcher
@@ -51,7 +53,7 @@ class Supply:
             if not self.task.here and launcher.site.storage[tier].kind == "folder":
                 launcher.leftovers.append(str(tier_folder(launcher, tier, self.owner)))
             try:
-                return stage_to_tier(launcher, self.source, tier, self.owner, self.whole)
+                return stage_to_tier(launcher, self.source, tier, self.owner, self.whole, self.taken)
             except TierTooSmall as problem:
                 if not self.optional:
                     raise
@@ -66,7 +68,7 @@ def tier_folder(launcher: Launcher, tier: str, owner: str) -> Path:
     return staged_path(launcher.site, tier, owner, os.environ)
 
 
-def stage_to_tier(launcher: Launcher, source: Path, tier: str, owner: str, whole: bool) -> None:
+def stage_to_tier(launcher: Launcher, source: Path, tier: str, owner: str, whole: bool, taken: int = 0) -> None:
     storage, folder = launcher.site.storage[tier], tier_folder(launcher, tier, owner)
     if filled_by_scheduler(storage):
         launcher.data = dict.fromkeys(launcher.resources.nodes, str(folder))
@@ -77,15 +79,19 @@ def stage_to_tier(launcher: Launcher, source: Path, tier: str, owner: str, whole
         node: str(folder / node / copy if own_folders else folder / copy) for node in launcher.resources.nodes
     }
     options = ["--whole"] if whole or storage.scope == "shared" else []
-    options += ["--capacity", str(storage.capacity)] if storage.capacity else []
+    options += ["--capacity", str(storage.capacity - taken)] if storage.capacity else []
     nodes = launcher.resources.nodes[:1] if storage.scope == "shared" else launcher.resources.nodes
     log.info("%s", copy_to_nodes(launcher, source, Slot(0, [(node, 1, None) for node in nodes]), options))
 
 
 def copy_to_nodes(launcher: Launcher, source: Path, slot: Slot, options: list[str]) -> str:
     """To each node's `launcher.data`. Returns what staging has to say."""
+    return run_staging(launcher, [sys.executable, "-P", "-m", "hpcdl.data.staging", str(source), *options], slot)
+
+
+def run_staging(launcher: Launcher, argv: list[str], slot: Slot) -> str:
+    """Runs a program that behaves as `hpcdl.data.staging` does, once on each node of the slot."""
     output = launcher.scratch / "staging.log"
-    argv = [sys.executable, "-P", "-m", "hpcdl.data.staging", str(source), *options]
     defaults = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"} if launcher.site.is_local else {}
     if len(slot.bindings) == 1 or not has_mpi4py():  # each node then reads its whole copy by itself
         exit = launcher.run_plain(Command(argv, str(output), {"WORLD_SIZE": "1"}), slot)
@@ -99,18 +105,19 @@ def copy_to_nodes(launcher: Launcher, source: Path, slot: Slot, options: list[st
 
 
 def remove_leftovers(launcher: Launcher) -> None:
+    if launcher.leftovers:
+        remove_folders(launcher, launcher.leftovers, launcher.one_per_node())
+
+
+def remove_folders(launcher: Launcher, folders: list[str], slot: Slot) -> None:
     """Only warns if that fails, as the job has yet to write its result."""
-    if not launcher.leftovers:
-        return
-    if all(map(launcher.is_here, launcher.resources.nodes)):
-        for folder in launcher.leftovers:
+    if all(launcher.is_here(node) for node, _, _ in slot.bindings):
+        for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
         return
-    command = Command(
-        ["rm", "-rf", "--", *launcher.leftovers], str(launcher.scratch / "removal.log"), timeout=_REMOVAL_TIME
-    )
+    command = Command(["rm", "-rf", "--", *folders], str(launcher.scratch / "removal.log"), timeout=_REMOVAL_TIME)
     try:
-        exit = launcher.run_plain(command, launcher.one_per_node())
+        exit = launcher.run_plain(command, slot)
     except (HpcdlError, OSError) as error:
         log.warning("could not remove the job's folders from its nodes: %s", error)
         return

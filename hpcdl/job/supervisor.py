@@ -24,6 +24,7 @@ from hpcdl.job.recovery import Recovery
 from hpcdl.job.setup import keeping_limits
 from hpcdl.job.slots import JobResources, cut_slots
 from hpcdl.job.software_packages import explained
+from hpcdl.job.software_staging import SoftwareSupply
 from hpcdl.job.staging import Interrupted, Supply, remove_leftovers
 from hpcdl.job.step_context import enter_step, software_of
 from hpcdl.job.stop_signal import StopSignal, warning_time
@@ -69,6 +70,7 @@ class Supervisor:
         self.hang_timeout = self.kind.step.hang_timeout
         self.switches: Mapping[str, Sequence[str]] = {}
         self._supply: Supply | None = None
+        self._software: SoftwareSupply | None = None
         self._progress = ("", 0, 0)
         self._owner = shared_owner(allocation, run) if task.here else attempt.path.name
         now = time.time()
@@ -138,6 +140,9 @@ class Supervisor:
         self.folders = folders
         folders.version.path.mkdir(parents=True, exist_ok=True)
         warning = enter_step(self.launcher, self.kind, self.task.identity, self.attempt.log, self._begin_setup)
+        if tier := self.task.software_tier:
+            self._software = SoftwareSupply(self.launcher, tier, self.attempt.path.name, self.run_dir.software)
+            self._stage(None)
         self.report("")
         if self.kind.data() is None:
             self.enter("working")
@@ -146,7 +151,8 @@ class Supervisor:
         fault_point("job.performed", step=self.task.step.name)
         seconds = 0 if self.warned else _SHARE_FOR_HASHING * (time.monotonic() - started)
         commit, repair = commit_output(self.kind, folders, out, seconds)
-        summary = "; ".join(filter(None, [repair, summary, warning and f"warning: {warning}"]))
+        warnings = [f"warning: {text}" for text in (warning, self._software and self._software.warning) if text]
+        summary = "; ".join(filter(None, [repair, summary, *warnings]))
         files = sorted(os.listdir(folders.step.committed_out(commit)), key=lambda name: name != "results.json")
         return Result(outcome="ok", time=time.time(), message=summary, commit=commit, files=files[:_NAMED_FILES])
 
@@ -208,7 +214,7 @@ class Supervisor:
         changes = self._get_over(exit, subject, ours)
         if self._supply and ((changes and not self.kind.elastic) or exit.met_damaged_copy):
             return chained(changes, self._stage(self._supply))
-        return changes
+        return chained(changes, self._stage(None)) if changes else changes
 
     def _get_over(self, exit: Exit, subject: str, ours: bool) -> dict[str, str | None]:
         self.check()
@@ -269,17 +275,22 @@ class Supervisor:
         return self.ranks if self.site.is_local else self._ranks_per_node, self.launcher.resources.cores
 
     def stage(self, source: Path, *, whole: bool) -> None:
-        self._supply = Supply(self.launcher, self.task, self._owner, source, whole, self.kind.step.stage == "auto")
+        optional = self.kind.step.stage == "auto"
+        taken = self._software.size if self._software and self.task.tier == self.task.software_tier else 0
+        self._supply = Supply(self.launcher, self.task, self._owner, source, whole, optional, taken)
         self._stage(self._supply)
 
-    def _stage(self, supply: Supply) -> dict[str, str | None]:
-        """Gives the nodes that were lost meanwhile, as `recover` does."""
+    def _stage(self, supply: Supply | None) -> dict[str, str | None]:
+        """The software first, where a node lacks it. Gives the nodes that were lost meanwhile, as `recover` does."""
         before = self._progress
-        if self.task.tier:
+        if (supply and self.task.tier) or (self._software and self._software.lacking()):
             self.report("staging")
             self.enter("staging")
         try:
-            supply.deliver()
+            if self._software:
+                self._software.deliver()
+            if supply:
+                supply.deliver()
             return {}
         except Interrupted as accident:
             self.check_blame(accident.exit)

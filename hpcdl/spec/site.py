@@ -205,6 +205,7 @@ class Pool(Model):
     select: Word | None = None
     setup: Texts | None = None
     software: Software | None = None
+    stage_software: bool | None = None
     container_args: Arguments | None = None
     launcher_args: Arguments | None = None
     gpu_aware_mpi: bool | None = None
@@ -237,6 +238,8 @@ class Site(Model):
     setup: Texts = Field(default_factory=list)
     software: Software | None = None
     """For steps that name none."""
+    stage_software: bool = False
+    """Whether a job of several ranks or nodes copies its software to the first storage with `scope: node`."""
     container_runtime: ContainerRuntime = "apptainer"
     container_args: Arguments = Field(default_factory=list)
 
@@ -284,6 +287,8 @@ class Site(Model):
                 raise ValueError(f"storage.{name}: DataWarp needs scheduler: slurm")
             if tier.kind == "folder" and not tier.path and not self.is_local:
                 raise ValueError(f"storage.{name} needs a path")
+        if self.stage_software and not self.software_tier:
+            raise ValueError("stage_software needs a storage with scope: node")
         for name in self.pools:
             try:
                 self.for_pool(name)
@@ -295,6 +300,11 @@ class Site(Model):
     def is_local(self) -> bool:
         """Whether jobs are processes on this machine, with virtual nodes."""
         return self.scheduler == "local" and self.parsl is None
+
+    @property
+    def software_tier(self) -> str | None:
+        """The storage that software is staged to."""
+        return next((name for name, tier in self.storage.items() if self.stage_software and tier.scope == "node"), None)
 
     @property
     def gives_whole_nodes(self) -> bool:

@@ -311,6 +311,7 @@ class TaskRecord(Record):
     avoid: list[str] = Field(default_factory=list)
     """Nodes that failed in the step's earlier jobs."""
     spare_nodes: int = 0
+    software_tier: str | None = None
 
     def choose_nodes(self, allocated: Sequence[str]) -> list[str]:
         """The spares come last, and those that have failed before are the last of them."""

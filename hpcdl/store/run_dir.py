@@ -1,6 +1,6 @@
 """The layout of a run directory. Nothing else builds paths into it.
 
-plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/
+plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/, software/
 steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
 steps/NAME/attempts/N.claim.json, N-TOKEN/
@@ -166,6 +166,8 @@ class RunDir:
         self.engine_lease = self.path / "leases" / "engine"
         self.driver_lease = self.path / "leases" / "driver"
         self.scheduler = self.path / "scheduler"
+        self.software = self.path / "software"
+        """Archives of the environments that jobs stage."""
 
     def read_plan(self) -> Plan:
         plan = Plan.read(self.plan)

@@ -58,6 +58,8 @@ class JobRequest:
     """On `local`, a command to run after a job that did not end well."""
     node: NodeRequest | None = None
     """None: what the site gives a step that asks for nothing."""
+    software_tier: str | None = None
+    """The storage to which the job stages its software."""
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ class BatchProvider(Provider):
                 check_word(value)
         except ValueError as error:
             raise Refused(f"in a job's directives, {error}") from None
-        of_tier = self.site.storage[request.staging.tier].directives if request.staging else []
+        tiers = dict.fromkeys([request.staging.tier if request.staging else None, request.software_tier])
+        of_tier = [directive for tier in tiers if tier for directive in self.site.storage[tier].directives]
         options = [*self._policy_options(request), *self._resource_options(self.node(request)), *of_tier]
         return [
             *(f"{self.prefix} {option}" for option in options if not option.startswith("#")),
