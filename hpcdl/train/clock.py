@@ -11,7 +11,7 @@ Kind = Literal["data", "compute", "communication", "waiting"]
 _MOST_UNSETTLED = 4096
 
 
-class Clock:
+class StepClock:
     """The rank that comes last to a step's collectives does not wait, so its time in them is the communication.
 
     What the others spend beyond that is waiting. The ranks compare notes now and then, and no step needs a barrier.

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcdl.train import checkpoint
 from hpcdl.train.checkpoint import Position
-from hpcdl.train.clock import Clock
+from hpcdl.train.clock import StepClock
 from hpcdl.train.control import Progress
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.framework import Framework
@@ -46,7 +46,7 @@ class Context:
         self.saved_at = self.position = Position(*position)
         self.loop = LoopState(**saved.get("course", {}))
         self.learner = framework.make_learner(replace(setup, choices=setup.choices or saved))
-        self.epochs, self.clock = Epochs(spec, self.learner.data.samples), Clock(group)
+        self.epochs, self.clock = Epochs(spec, self.learner.data.samples), StepClock(group)
         self.best_weights: Arrays = {}
         """On the chief, under `early_stopping`."""
         self.open_records()

@@ -109,7 +109,7 @@ def test_malformed_messages_are_refused(helpers):
     other = {"server": 0, "spans": [SETUP.fields["spans"][0] | {"rule": "blend"}]}
     pushes = [
         Message("setup", other),
-        Message("membership", {"incarnations": [0], "absent": []}),
+        Message("membership", {"lost": [[3, 1]]}),
         push(ONES[:3]),
         push(ONES.astype("int32")),
         *(push(**keys) for keys in wrong),

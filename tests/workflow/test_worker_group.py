@@ -100,20 +100,3 @@ def test_a_torn_status_is_passed_over(tmp_path):
     job = Pretence(tmp_path, [1, 1], ["n1", "n2"], {})
     (job.cluster.folder / "status.json").touch()
     assert job.run("n2")[0].ok
-
-
-def test_a_suspension_is_no_silence_and_a_first_round_has_the_time_of_a_start(tmp_path, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("hpcdl.train.param_server.membership.time", clock)
-    now = 0
-    membership = Membership(ClusterSpec(tmp_path, [1, 1], hang_timeout=20, start_timeout=100))
-    membership.hear(0, ends_a_round=True)
-    membership.excuse([0])
-    now, seen = 10_000, []
-    for _ in range(120):
-        now += 1
-        seen.append(set(membership.too_silent()))
-    assert (seen[0], seen[30], seen[-1]) == (set(), {0}, {0, 1})
-    assert membership.status().someone_starts
-    membership.overdue |= membership.too_silent()
-    assert not membership.status().someone_starts

@@ -1,5 +1,6 @@
 """Dispatches the batches of a sync interval of training to the groups, and holds back a group that is too far ahead."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
@@ -40,26 +41,64 @@ class Turn:
     """It was held back, so its weights have aged."""
 
 
+class _Rounds:
+    """How many rounds each group has finished, and the least of those counts."""
+
+    def __init__(self, groups: Iterable[int]) -> None:
+        self.of, self.least = dict.fromkeys(sorted(groups), 0), 0
+        self._groups_at = Counter(self.of.values())
+
+    def add(self, group: int) -> None:
+        self.of[group] += 1
+        self._groups_at[self.of[group]] += 1
+        self._leave(self.of[group] - 1)
+
+    def remove(self, group: int) -> None:
+        if group in self.of:
+            self._leave(self.of.pop(group))
+
+    def _leave(self, count: int) -> None:
+        self._groups_at[count] -= 1
+        while self.of and not self._groups_at[self.least]:
+            del self._groups_at[self.least]
+            self.least += 1
+
+
 class Dispatcher:
+    """The time of a call grows with the turns that it gives, and not with the number of groups."""
+
     def __init__(self, groups: Iterable[int], sync_interval: SyncInterval) -> None:
-        self.sync_interval, self._rounds = sync_interval, dict.fromkeys(sorted(groups), 0)
+        self.sync_interval = sync_interval
         self._dispatched, self._pause_at = sync_interval.start, min(sync_interval.pause_at, sync_interval.end)
         self._working: dict[int, range] = {}
-        self._waiting: dict[int, None] = {}
         self._promised: dict[int, range] = {}
         """Each group's next round, which it reads ahead. A quicker group takes it when nothing else is left."""
         self._returned: list[range] = []
         """The rounds that lost groups held."""
+        self.begin_again(groups)
+
+    def begin_again(self, groups: Iterable[int]) -> None:
+        """With these groups, none of which is in a round or waits for one."""
+        self._rounds = _Rounds(groups)
+        self._waiting: set[int] = set()
+        self._ready: OrderedDict[int, None] = OrderedDict()
+        """Those of the waiting that may begin a round, in the order in which they came."""
+        self._held: dict[int, None] = {}
+        """Those that are one round too far ahead, until the slowest have finished more than `_held_at` rounds."""
+        self._held_at = 0
 
     def ask(self, group: int) -> dict[int, Turn]:
         """The group has finished its round, if it had one. Returns the turns of those who may go on now."""
         self.finish(group)
-        self._waiting[group] = None
+        self._waiting.add(group)
+        self._release()
+        bound = self.sync_interval.max_lead
+        (self._held if bound and self._lead(group) > bound else self._ready)[group] = None
         return self.dispatch(group)
 
     def finish(self, group: int) -> None:
         if self._working.pop(group, None):
-            self._rounds[group] += 1
+            self._rounds.add(group)
 
     def pause(self) -> None:
         """Ends the sync interval as soon as it can be, but not before its first round."""
@@ -67,15 +106,13 @@ class Dispatcher:
 
     def lose(self, group: int) -> None:
         self._returned += filter(None, (self._working.pop(group, None), self._promised.pop(group, None)))
-        self._waiting.pop(group, None)
-        self._rounds.pop(group, None)
-
-    def begin_again(self, groups: Iterable[int]) -> None:
-        """With these groups, none of which is in a round or waits for one."""
-        self._rounds, self._waiting = dict.fromkeys(sorted(groups), 0), {}
+        self._waiting.discard(group)
+        self._ready.pop(group, None)
+        self._held.pop(group, None)
+        self._rounds.remove(group)
 
     def dispatch(self, asking: int | None = None) -> dict[int, Turn]:
-        all_wait = len(self._waiting) == len(self._rounds)
+        all_wait = len(self._waiting) == len(self._rounds.of)
         if not self._waiting or (self.sync_interval.max_lead == 0 and not all_wait):
             return {}
         turns = self._in_lockstep() if self.sync_interval.max_lead == 0 else self._as_they_come(asking)
@@ -83,12 +120,22 @@ class Dispatcher:
         if all_wait and not turns:
             # Only now, since a group that is still in a round may yet be lost.
             turns = dict.fromkeys(self._waiting, Turn(range(self._dispatched, self._dispatched)))
+            self._held.clear()
         for released in turns:
-            del self._waiting[released]
+            self._waiting.remove(released)
+            self._ready.pop(released, None)
         return turns
 
+    def _lead(self, group: int) -> int:
+        return self._rounds.of[group] - self._rounds.least
+
+    def _release(self) -> None:
+        if self._rounds.least > self._held_at:
+            self._ready.update(self._held)
+            self._held, self._held_at = {}, self._rounds.least
+
     def _in_lockstep(self) -> dict[int, Turn]:
-        groups, first, end = len(self._rounds), self._dispatched, self.sync_interval.end
+        groups, first, end = len(self._rounds.of), self._dispatched, self.sync_interval.end
         if self._returned:
             rounds, self._returned = self._returned[:groups], self._returned[groups:]
         elif first < self._pause_at:
@@ -96,7 +143,7 @@ class Dispatcher:
             rounds = [range(start, last, groups) for start in range(first, min(first + groups, last))]
         else:
             return {}
-        dispatched = dict(zip(self._rounds, rounds, strict=False))
+        dispatched = dict(zip(self._rounds.of, rounds, strict=False))
         together = max(dispatched) + 1
         return {
             group: Turn(batches, following if following < end else None, 0, together, len(dispatched))
@@ -104,13 +151,14 @@ class Dispatcher:
         }
 
     def _as_they_come(self, asking: int | None) -> dict[int, Turn]:
-        slowest, bound, turns = min(self._rounds.values()), self.sync_interval.max_lead, {}
-        for group in self._waiting:
-            lead = self._rounds[group] - slowest
-            if (bound is None or lead <= bound) and (batches := self._next_round(group)):
-                if ahead := self._fresh_round():
-                    self._promised[group] = ahead
-                turns[group] = Turn(batches, ahead.start if ahead else None, lead, waited=group != asking)
+        self._release()
+        turns = {}
+        for group in self._ready:
+            if not (batches := self._next_round(group)):
+                break  # nor is there one for the rest
+            if ahead := self._fresh_round():
+                self._promised[group] = ahead
+            turns[group] = Turn(batches, ahead.start if ahead else None, self._lead(group), waited=group != asking)
         return turns
 
     def _next_round(self, group: int) -> range:
@@ -123,6 +171,6 @@ class Dispatcher:
         first = self._dispatched
         if first < self._pause_at:
             # In a short sync interval, whole rounds would leave some groups with nothing.
-            fair = -(-(self.sync_interval.end - self.sync_interval.start) // len(self._rounds))
+            fair = -(-(self.sync_interval.end - self.sync_interval.start) // len(self._rounds.of))
             self._dispatched = min(first + min(self.sync_interval.period, fair), self.sync_interval.end)
         return range(first, self._dispatched)

@@ -3,6 +3,8 @@
 A lost group is removed, and the rest notice nothing. When the chief is lost, or a group has come back, the groups
 are told to regroup instead: they assemble, and go on from the chief's last snapshot. The servers' weights and the
 dispatching of batches never go back.
+
+The time that a request takes does not grow with the number of groups, unless it ends a wait of all of them.
 """
 
 import time
@@ -11,8 +13,9 @@ from typing import Any, Literal
 from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.param_server.coordinator_state import Account, ChiefState, Snapshot
+from hpcdl.train.param_server.helper_connections import HelperConnections
 from hpcdl.train.param_server.membership import Membership
-from hpcdl.train.param_server.rpc import Connection, Fields, Listener, Malformed, Message
+from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 
 REGROUP = "regroup"
 _LOOK_EVERY = 0.1
@@ -41,18 +44,20 @@ class Coordinator:
         self._waiting: dict[int, Message] = {}
         """Each group's request that has not been answered."""
         self._met: set[int] = set()
+        self._way = ""
+        """Of the meeting that those have come to."""
         self._assembled: set[int] = set()
         self._regrouping = False
-        self._helpers: list[Connection] = []
-        self._next_look, self._status = 0.0, self._membership.status()
+        self._unassembled: set[int] = set()
+        """The members that a regrouping still waits for."""
+        self._helpers, self._next_look = HelperConnections(cluster), 0.0
 
     def serve(self) -> None:
         handlers = {"next": self._next, "meet": self._meet, "assemble": self._assemble, "choices": self._choices}
         self._listener.serve(
             handlers | {"snapshot": self._store_snapshot, "overwrite": self._overwrite}, tick=self._look
         )
-        for line in self._helpers:
-            line.close()
+        self._helpers.close()
 
     def _next(self, message: Message) -> None:
         request, group = message.parse(Next), self._member(message)
@@ -94,13 +99,14 @@ class Coordinator:
 
     def _meet(self, message: Message) -> None:
         request, group = message.parse(Meet), self._member(message)
-        if self._met and request.way != self._waiting[next(iter(self._met))].fields["way"]:
+        if self._met and request.way != self._way:
             raise Malformed(f"group {group} is at another meeting than the rest")
         self._receive(group, message)
         if self._regrouping:
             self._answer(group, kind=REGROUP)
         else:
             self._met.add(group)
+            self._way = request.way
             self._end_meeting()
 
     def _end_meeting(self) -> None:
@@ -108,8 +114,9 @@ class Coordinator:
         if membership.chief is None or len(self._met) < len(membership.members):
             return
         met, self._met = {group: self._waiting[group] for group in sorted(self._met)}, set()
-        chief = met[membership.chief]
-        way = chief.fields["way"]
+        chief, way = met[membership.chief], self._way
+        if way == "adjourn":
+            self._report()  # the supervisor waits for the members to end
         for group, one in met.items():
             if way == "gather":
                 self._answer(group, {"value": [each.fields["value"] for each in met.values()] if one is chief else []})
@@ -118,7 +125,7 @@ class Coordinator:
         if way == "welcome":
             membership.newcomers.clear()
         elif way == "adjourn":
-            self._ask_helpers(Message("quit", {}))
+            self._helpers.end_all()
             self._listener.close()
 
     def _store_snapshot(self, message: Message) -> None:
@@ -147,39 +154,47 @@ class Coordinator:
         self._accounts = {number: account for number, account in self._accounts.items() if number == kept}
 
     def _regroup(self) -> None:
-        self._regrouping, self._met = True, set()
+        if self._regrouping:
+            return
+        self._regrouping, self._met, self._unassembled = True, set(), set(self._membership.members)
         for group in self._waiting.keys() - self._assembled:
             self._answer(group, kind=REGROUP)
 
     def _assemble(self, message: Message) -> None:
         message.parse(Fields)
         if message.speaker and message.speaker.incarnation > self._membership.incarnations[message.speaker.group]:
-            # It was quicker than the supervisor's file.
+            # It was quicker than the supervisor's news of its loss.
             self._lose({message.speaker.group: message.speaker.incarnation})
         group = self._speaker(message)
         if group in self._membership.members and not self._regrouping:
             raise Malformed(f"group {group} was not told to regroup")
         self._receive(group, message)
         self._assembled.add(group)
+        self._unassembled.discard(group)
         self._end_assembly()
 
     def _end_assembly(self) -> None:
         membership = self._membership
-        if not self._regrouping or membership.is_deserted or not membership.members <= self._assembled:
+        if not self._regrouping or membership.is_deserted or self._unassembled:
             return
         # Before the first snapshot the members start again, and the others go on waiting.
-        membership.admit(self._assembled - membership.members if self._chief_state else ())
+        admitted = self._assembled - membership.members if self._chief_state else set()
+        membership.admit(admitted)
         self._regrouping, self._assembled = False, self._assembled - membership.members
         self._close_accounts()
         for account in self._accounts.values():
             account.dispatcher.begin_again(membership.members)
             account.scalar_overrides = {}
-        self._send_membership()
+        self._helpers.admit(admitted)
         self._report()
-        handover, arrays = self._chief_state.handover() if self._chief_state else (None, {})
-        fields = {"chief": membership.chief, "newcomers": sorted(membership.newcomers), "handover": handover}
+        state, fields = self._chief_state, {"chief": membership.chief, "newcomers": sorted(membership.newcomers)}
+        chiefs, arrays = state.handover() if state else (None, {})
+        others = state and state.handover_for_others()
         for group in sorted(membership.members):
-            self._answer(group, fields, arrays if group == membership.chief else None)
+            if group == membership.chief:
+                self._answer(group, fields | {"handover": chiefs}, arrays)
+            else:
+                self._answer(group, fields | {"handover": others})
 
     def _look(self) -> None:
         if time.monotonic() < self._next_look or not self._listener.is_open:
@@ -193,14 +208,13 @@ class Coordinator:
         }:
             self._lose(lost)
         if silent := membership.too_silent():
-            held_up = self._send_membership()
-            membership.excuse(held_up & silent.keys())
-            membership.overdue |= {group: seconds for group, seconds in silent.items() if group not in held_up}
+            held_up = self._helpers.held_up(silent.keys())
+            membership.excuse(held_up)
+            membership.mark_overdue({group: seconds for group, seconds in silent.items() if group not in held_up})
         self._report()
 
     def _report(self) -> None:
-        if (status := self._membership.status()) != self._status:
-            self._status = status
+        if status := self._membership.new_status():
             self._cluster.write_status(status)
 
     def _lose(self, incarnations: dict[int, int]) -> None:
@@ -209,10 +223,10 @@ class Coordinator:
             self._waiting.pop(group, None)
             self._met.discard(group)
             self._assembled.discard(group)
+            self._unassembled.discard(group)
             for account in self._accounts.values():
                 account.dispatcher.lose(group)
-        self._report()
-        self._send_membership()
+        self._helpers.lose(incarnations)
         if self._membership.chief is None:
             self._regroup()
         if self._regrouping:
@@ -221,17 +235,6 @@ class Coordinator:
         for account in self._accounts.values():
             self._hand_out(account, account.dispatcher.dispatch())
         self._end_meeting()
-
-    def _send_membership(self) -> set[int]:
-        """Tells the relays and servers who takes part. Returns the groups that wait there for the rest of a round."""
-        answers = self._ask_helpers(
-            Message("membership", {"incarnations": self._membership.incarnations, "absent": self._membership.absent})
-        )
-        return {group for answer in answers for group in answer.fields["waiting"]}
-
-    def _ask_helpers(self, request: Message) -> list[Message]:
-        self._helpers = self._helpers or [Connection(self._cluster, name) for name in self._cluster.helpers]
-        return [line.ask(request) for line in self._helpers]
 
     def _speaker(self, message: Message) -> int:
         if not message.speaker or message.speaker.incarnation != self._membership.incarnations[message.speaker.group]:

@@ -73,5 +73,12 @@ class ChiefState:
         self._overwritten = {**values, **self._overwritten}
 
     def handover(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """For the chief."""
         fields = {"sync_interval": self.sync_interval, "state": self.state, "history": self._history}
         return fields | {"overwritten": list(self._overwritten)}, {**self._overwritten, **self._arrays}
+
+    def handover_for_others(self) -> dict[str, Any]:
+        """Without the figures of each group, which only the chief uses, and which would cost groups times groups."""
+        history = [{key: value for key, value in line.items() if key != "group_samples"} for line in self._history]
+        state = self.state | {"loop": self.state["loop"] | {"groups": []}}
+        return self.handover()[0] | {"state": state, "history": history}

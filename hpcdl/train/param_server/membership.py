@@ -1,72 +1,86 @@
 """Which groups take part, which of them is the chief's, and which have been silent for too long."""
 
-import time
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
+from typing import Literal, get_args
 
 from hpcdl.train.param_server.cluster_spec import ClusterSpec, MembershipStatus
+from hpcdl.train.watchdog import LONGEST_TICK, Clock, Watchdog
 
-_SHORTEST_LIMIT = 600.0
-_LIMIT_IN_LONGEST_SILENCES = 10
-_LONGEST_TICK = 5.0
+_State = Literal["working", "starting", "absent"]
 
 
 class Membership:
+    """Only `status` takes longer with more groups."""
+
     def __init__(self, cluster: ClusterSpec) -> None:
-        self._cluster, groups = cluster, range(cluster.groups)
-        self._seconds, self._looked = 0.0, time.monotonic()
+        groups = range(cluster.groups)
+        self._clock, self._watchdog = Clock(), Watchdog(cluster.hang_timeout, cluster.start_timeout)
         self.incarnations = [0] * cluster.groups
         self.members = set(groups)
+        self.absent: set[int] = set()
         self.newcomers: set[int] = set()
         """Members that have yet to be given the state of the training."""
         self.chief: int | None = 0
-        self.overdue: dict[int, int] = {}
+        self._overdue: dict[int, int] = {}
         """With the seconds of their silence."""
-        self._silent_since = dict.fromkeys(groups, self._now())
-        """Of the groups that are not waiting for the coordinator."""
+        self._silent_since: dict[_State, OrderedDict[int, float]] = {name: OrderedDict() for name in get_args(_State)}
+        """Of the groups that are neither overdue nor waiting for the coordinator, the longest silence first."""
+        self._last_loss = 0.0
+        """No member's silence counts from before this, since it may have been waiting for the lost group."""
         self._starting = set(groups)
         """Those that may be loading or compiling."""
         self._has_done: dict[int, set[bool]] = {group: set() for group in groups}
-        self._longest = 0.0
         self._last_working_incarnation = [-1] * cluster.groups
-
-    @property
-    def absent(self) -> list[int]:
-        return [group for group in range(len(self.incarnations)) if group not in self.members]
+        self._has_changed = self._someone_started = False
+        self.excuse(groups)
 
     @property
     def is_deserted(self) -> bool:
-        return not self.members - self.newcomers
+        return len(self.members) == len(self.newcomers)
 
     def status(self) -> MembershipStatus:
-        overdue = [[group, self.incarnations[group], seconds] for group, seconds in self.overdue.items()]
+        overdue = [[group, self.incarnations[group], seconds] for group, seconds in self._overdue.items()]
         idle = {
             str(group): self.incarnations[group] - 1 - self._last_working_incarnation[group] for group in self.absent
         }
-        since = self._now() - _LONGEST_TICK
-        starting = (self._starting & self.members) - self.overdue.keys()
-        someone_starts = any(self._silent_since.get(group, since) < since for group in starting)
-        return MembershipStatus(sorted(self.members), self.chief, overdue, self.is_deserted, idle, someone_starts)
+        return MembershipStatus(
+            sorted(self.members), self.chief, overdue, self.is_deserted, idle, self._someone_starts()
+        )
+
+    def new_status(self) -> MembershipStatus | None:
+        """The status, if it has changed since the last call."""
+        if not self._has_changed and self._someone_starts() == self._someone_started:
+            return None
+        status = self.status()
+        self._has_changed, self._someone_started = False, status.someone_starts
+        return status
 
     def lose(self, group: int, incarnation: int) -> None:
         """`incarnation` is that of its next launch."""
+        self._end_silence(group)
         self.incarnations[group] = incarnation
         self.members.discard(group)
         self.newcomers.discard(group)
+        self.absent.add(group)
         self._has_done[group].clear()
-        if group in self.overdue:
-            # What was taken for a hang may have been slow, so each one doubles the patience.
-            self._longest = max(self._longest, 2 * self.overdue.pop(group) / _LIMIT_IN_LONGEST_SILENCES)
+        if group in self._overdue:
+            self._watchdog.note_hang(self._overdue.pop(group))
         if group == self.chief:
             self.chief = None
         self._starting.add(group)
-        self.excuse([group, *self.members & self._silent_since.keys()])  # they may have been waiting for it
+        self._last_loss, self._has_changed = self._clock.now(), True
+        self.excuse([group])
 
-    def admit(self, groups: Iterable[int]) -> None:
-        """Also fills the chief's place, if it is empty."""
-        self.newcomers.update(groups)
-        self.members |= self.newcomers
+    def admit(self, groups: set[int]) -> None:
+        """These wait for the coordinator. Also fills the chief's place, if it is empty."""
+        self.newcomers |= groups
+        self.members |= groups
+        self.absent -= groups
         if self.chief is None:
             self.chief = min(self.members - self.newcomers)
+        self._has_changed = True
 
     def put_to_work(self, group: int, *, training: bool) -> None:
         if training not in self._has_done[group]:
@@ -74,31 +88,50 @@ class Membership:
             self._starting.add(group)
 
     def hear(self, group: int, *, ends_a_round: bool = False) -> None:
-        self.overdue.pop(group, None)
+        since = self._end_silence(group)
+        seconds = self._overdue.pop(group, None)
+        self._has_changed |= seconds is not None
         if ends_a_round:
             self._last_working_incarnation[group] = self.incarnations[group]
-        silence = self._now() - self._silent_since.pop(group)
         if group not in self._starting:
-            self._longest = max(self._longest, silence)
+            self._watchdog.note_step(seconds or 0 if since is None else self._clock.now() - max(since, self._last_loss))
         elif ends_a_round:
             self._starting.remove(group)
 
     def excuse(self, groups: Iterable[int]) -> None:
         """Their silence counts from now."""
-        self._silent_since |= dict.fromkeys(groups, self._now())
+        now = self._clock.now()
+        for group in groups:
+            if group not in self._overdue:
+                self._end_silence(group)
+                self._silent_since[self._state(group)][group] = now
 
     def too_silent(self) -> dict[int, int]:
         """Those that are not yet known to be overdue, with their seconds."""
-        usual = self._cluster.hang_timeout or max(_SHORTEST_LIMIT, _LIMIT_IN_LONGEST_SILENCES * self._longest)
-        starting, now = max(usual, self._cluster.start_timeout), self._now()
+        usual = self._watchdog.limit("working")[0]
+        starting = max(usual, self._watchdog.limit("starting")[0])
         return {
-            group: round(now - since)
-            for group, since in self._silent_since.items()
-            if now - since > (starting if group in self._starting else usual) and group not in self.overdue
+            group: round(seconds)
+            for state in self._silent_since
+            for group, seconds in self._silent_for_over(usual if state == "working" else starting, state)
         }
 
-    def _now(self) -> float:
-        """Leaves out time in which the coordinator stood still too, as when the job is suspended."""
-        before, self._looked = self._looked, time.monotonic()
-        self._seconds += min(self._looked - before, _LONGEST_TICK)
-        return self._seconds
+    def mark_overdue(self, silences: Mapping[int, int]) -> None:
+        for group, seconds in silences.items():
+            self._end_silence(group)
+            self._overdue[group], self._has_changed = seconds, True
+
+    def _state(self, group: int) -> _State:
+        return "absent" if group in self.absent else "starting" if group in self._starting else "working"
+
+    def _end_silence(self, group: int) -> float | None:
+        """When it began."""
+        return self._silent_since[self._state(group)].pop(group, None)
+
+    def _silent_for_over(self, limit: float, state: _State) -> Iterator[tuple[int, float]]:
+        now, earliest = self._clock.now(), 0.0 if state == "absent" else self._last_loss
+        silences = ((group, now - max(since, earliest)) for group, since in self._silent_since[state].items())
+        return takewhile(lambda silence: silence[1] > limit, silences)
+
+    def _someone_starts(self) -> bool:
+        return any(self._silent_for_over(LONGEST_TICK, "starting"))

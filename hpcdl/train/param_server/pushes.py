@@ -1,6 +1,7 @@
 """What groups send to a server, and how servers and relays make one push out of several."""
 
-from collections.abc import Iterable, Sequence
+import bisect
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
@@ -62,15 +63,18 @@ class Push(Pull):
 
 
 class MembershipUpdate(Fields):
-    """From the coordinator, when a group has been lost or has come back."""
+    """From the coordinator: what has changed since its last. The answer names the `silent` that wait for a round."""
 
-    incarnations: list[Index]
-    absent: list[Index]
+    lost: list[Annotated[list[Index], Field(min_length=2, max_length=2)]] = Field(default=[])
+    """Groups, each with the incarnation of its next launch."""
+    admitted: list[Index] = Field(default=[])
+    silent: list[Index] = Field(default=[])
 
     def enforce(self, listener: Listener) -> None:
-        if len(self.incarnations) != len(listener.incarnations):
-            raise Malformed("it counts another number of groups")
-        listener.incarnations = self.incarnations
+        if any(group >= len(listener.incarnations) for group, _ in self.lost):
+            raise Malformed("it names a group that is unknown here")
+        for group, incarnation in self.lost:
+            listener.incarnations[group] = incarnation
 
 
 def check_arrays(arrays: Sequence[np.ndarray], spans: Sequence[Span]) -> None:
@@ -83,11 +87,13 @@ def check_arrays(arrays: Sequence[np.ndarray], spans: Sequence[Span]) -> None:
 class Gathering:
     """Pushes for one server that wait to become one."""
 
-    def __init__(self, groups: Iterable[int]) -> None:
-        self._served = set(groups)
+    def __init__(self, groups: Sequence[int]) -> None:
+        self._served, self._in_order = set(groups), sorted(groups)
         self.spans: Sequence[Span] = ()
-        self.absent: set[int] = set()
+        self._absent: set[int] = set()
         """No round waits for these."""
+        self._awaited: set[int] = set()
+        """Those of a round in lockstep that have yet to push."""
         self._pushes: list[tuple[Push, Message]] = []
         self.heard: set[int] = set()
 
@@ -96,19 +102,26 @@ class Gathering:
         groups = set(push.groups)
         if len(groups) < len(push.groups) or not groups <= self._served or groups & self.heard:
             raise Malformed("it speaks for a group that is unknown here, or that has pushed already")
-        if groups <= self.absent:
+        if groups <= self._absent:
             raise Malformed("it speaks only for groups that were given up")
         if 0 < push.together <= max(groups) or (self._pushes and push.together != self._pushes[0][0].together):
             raise Malformed("it belongs to another round")
+        if not self._pushes:
+            self._awaited = set(self._in_order[: bisect.bisect_left(self._in_order, push.together)]) - self._absent
         self._pushes.append((push, message))
         self.heard |= groups
+        self._awaited -= groups
+
+    def follow(self, update: MembershipUpdate) -> None:
+        """Groups are admitted only between rounds."""
+        lost = {group for group, _ in update.lost}
+        self._absent.difference_update(update.admitted)
+        self._absent |= lost
+        self._awaited -= lost
 
     @property
     def is_complete(self) -> bool:
-        if not self._pushes:
-            return False
-        together = self._pushes[0][0].together
-        return not together or all(group >= together for group in self._served - self.absent - self.heard)
+        return bool(self._pushes) and not self._awaited
 
     def take(self) -> tuple[Push, Sequence[np.ndarray], list[bytes]]:
         """One push, its arrays, and those who wait for the answer. The order of arrival changes no bit of it."""

@@ -54,9 +54,9 @@ class Relay:
         update = message.parse(MembershipUpdate)
         update.enforce(self._listener)
         for lane in self._lanes:
-            lane.gathering.absent = set(update.absent)
+            lane.gathering.follow(update)
             lane.go_on()
-        waiting = {group for lane in self._lanes for group in lane.gathering.heard}
+        waiting = {group for lane in self._lanes for group in lane.gathering.heard.intersection(update.silent)}
         self._listener.reply(message.sender, {"waiting": sorted(waiting)})
 
     def _pull(self, message: Message) -> None:

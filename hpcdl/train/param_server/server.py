@@ -81,9 +81,9 @@ class Server:
     def _update_membership(self, message: Message) -> None:
         update = message.parse(MembershipUpdate)
         update.enforce(self._listener)
-        self._gathering.absent = set(update.absent)
+        self._gathering.follow(update)
         self._go_on()
-        self._listener.reply(message.sender, {"waiting": sorted(self._gathering.heard)})
+        self._listener.reply(message.sender, {"waiting": sorted(self._gathering.heard.intersection(update.silent))})
 
     def _go_on(self) -> None:
         if not self._gathering.is_complete:
