@@ -310,7 +310,7 @@ def test_a_users_reader(lab):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "it is empty"), (bytes(999), "it is not HDF5"), (b"\x1f\x8b\x08\0", "compressed as a whole")],
+    [(b"", "it is empty"), (bytes(999), "it is not HDF5"), (b"\x28\xb5\x2f\xfd", "compressed as a whole")],
 )
 def test_other_content_is_refused(lab, content, message):
     (lab.folder / "a.h5").write_bytes(content)

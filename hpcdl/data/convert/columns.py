@@ -163,7 +163,8 @@ class OpenInput(ExitStack):
 
     def _reader(self, path: Path) -> Reader:
         if path not in self.readers:
-            options = Options(self._recipe.table, self._recipe.reader, self._recipe.sparse, self._notes[path])
+            recipe = self._recipe
+            options = Options(recipe.table, recipe.reader, recipe.sparse, self._notes[path], recipe.scratch)
             self.readers[path] = self.enter_context(closing(open_file(path, options)))
         return self.readers[path]
 

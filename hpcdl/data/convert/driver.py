@@ -1,6 +1,7 @@
 """Leads a conversion. It opens no source file itself, and what it holds grows with the shards and the times."""
 
 import itertools
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
@@ -44,10 +45,18 @@ class ConversionDriver:
         self._work = Work(job.work, job.earlier)
 
     def run(self) -> dict[str, Any]:
+        unpacked = self._job.work / ".unpacked"
+        try:
+            return self._run(unpacked)
+        finally:
+            shutil.rmtree(unpacked, ignore_errors=True)
+
+    def _run(self, unpacked: Path) -> dict[str, Any]:
         spec = self._spec
         folder = like_folder(spec.like, self._base) if spec.like else None
         like = read_manifest(folder) if folder else None
         recipe = make_recipe(spec, self._base, (folder, like) if folder and like else None)
+        recipe = replace(recipe, scratch=unpacked)
         reference, carried = reference_of(folder, like) if folder and like else ({}, {})
         found = self._survey(find_inputs(spec, self._base, self._job.item_values), recipe, reference)
         found = with_constants(found, recipe, carried)

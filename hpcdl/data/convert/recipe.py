@@ -35,6 +35,8 @@ class Recipe:
     """Fields taken from `like` with the values of their shared companions."""
     by_period: bool = False
     """Whether the splits go by a coordinate. That changes no sample, so it is no part of `identity`."""
+    scratch: Path | None = None
+    """Where compressed sources are unpacked, for all workers. It is no part of `identity` either."""
 
     @property
     def stored(self) -> list[str]:

@@ -3,10 +3,12 @@
 import importlib
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hpcdl.data.readers import compressed
 from hpcdl.data.readers.base import Options, Reader
 from hpcdl.errors import HpcdlError
 
@@ -30,25 +32,54 @@ def _is_text(path: Path, head: bytes) -> bool:
     return head.startswith((b"\xff\xfe", b"\xfe\xff")) or not set(head) & {*range(9), *range(14, 26)}
 
 
+def _is_binary_stl(path: Path, head: bytes) -> bool:
+    return len(head) > 84 and path.stat().st_size == 84 + 50 * int.from_bytes(head[80:84], "little")
+
+
+def _begins(pattern: bytes) -> Callable[[Path, bytes], bool]:
+    return lambda _, head: bool(re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")))
+
+
+_XML = rb"(?s)\s*(<[?!].*?>\s*)*+<"
 _FORMATS: dict[str, Callable[[Path, bytes], bool]] = {
     "netcdf3.Netcdf3": lambda _, head: head[:4] in (b"CDF\x01", b"CDF\x02", b"CDF\x05"),
     "root.Root": lambda _, head: head.startswith(b"root\0"),
     "numpy_files.Npy": lambda _, head: head.startswith(b"\x93NUMPY"),
     "numpy_files.open_zip": lambda _, head: head.startswith(b"PK\x03\x04"),
+    "parquet.Parquet": _begins(rb"PAR1[\0-\x1f]"),
+    "fits.Fits": _begins(rb"SIMPLE  = +[TF]"),
+    "atoms.open_traj": _begins(rb"(- of Ulm|AFFormat)ASE-Trajectory"),
+    "mesh.open_vtk": _begins(rb"# vtk DataFile Version"),
+    "mesh.open_vtu": _begins(_XML + rb"VTKFile"),
+    "mesh.open_xdmf": _begins(_XML + rb"Xdmf"),
+    "mesh.open_gmsh": _begins(rb"\$(MeshFormat|Comments)\r?\n"),
+    "mesh.open_ply": _begins(rb"ply\r?\n(comment.*\n)*format "),
+    "mesh.open_stl": _begins(rb"\s*solid.*\s+facet normal"),
+    "atoms.open_vasprun": _begins(_XML + rb"modeling>"),
     "gadget.Gadget": _is_gadget,
     "hdf5.Hdf5": _is_hdf5,
     # A bulletin's heading may come before the first message.
     "grib.Grib": lambda _, head: bool(re.search(rb"(?s)GRIB...[\x01\x02]", head[:256])),
-    "text.Text": _is_text,
+    "mesh.open_binary_stl": _is_binary_stl,
+}
+# A step with `table` reads these as the tables that they also are.
+_TEXT_FORMATS: dict[str, Callable[[Path, bytes], bool]] = {
+    "atoms.open_xyz": _begins(
+        rb"\s*\d+[ \t\r]*\n(.*\b(Properties|Lattice) ?=|.*\n[ \t]*[A-Za-z]{1,2}([ \t]+[-+]?\d*\.\d\S*){3}\s)"
+    ),
+    "atoms.open_lammps": _begins(rb"\s*ITEM: (TIMESTEP|TIME|UNITS)\s"),
+    "atoms.open_outcar": _begins(rb"\s*vasp\.\d"),
 }
 _NOT_DATA = {
     rb"version \S+\r?\noid sha256:": "it is a Git LFS pointer, text in place of the data; run 'git lfs pull'",
     rb"/annex/objects/": "it is a git-annex pointer, text in place of the data; run 'git annex get'",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|\?xml)": "it is text, a web page or XML, as a failed download leaves",
     rb"(?s).{257}ustar[\0 ]": "it is a tar archive, and must be unpacked first",
+    rb"\x28\xb5\x2f\xfd": "it is compressed as a whole with zstd; unpack it first, or give a 'reader' function",
 }
+_WEB_PAGE = rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|\?xml)"
 _BINARY_SUFFIXES = {".nc": "NetCDF", ".nc4": "NetCDF", ".h5": "HDF5", ".hdf5": "HDF5", ".root": "ROOT", ".npy": "NumPy"}
 _BINARY_SUFFIXES |= dict.fromkeys([".grib", ".grib2", ".grb", ".grb2"], "GRIB")
+_BINARY_SUFFIXES |= {".parquet": "Parquet", ".fits": "FITS"}
 
 
 def misnamed(path: Path) -> str:
@@ -65,12 +96,34 @@ def misnamed(path: Path) -> str:
 
 def open_file(path: Path, options: Options) -> Reader:
     with blame(str(path)):
-        module, _, name = _format_of(path, options).partition(".")
-        try:
-            reader: Reader = getattr(importlib.import_module(f"{__name__}.{module}"), name)(path, options)
-        except HpcdlError as error:
-            raise HpcdlError(f"{error}{misnamed(path) if module == 'text' else ''}") from error.__cause__
+        if options.function or path.is_dir() or not (codec := compressed.codec_of(_head(path))):
+            return _open(path, options)
+        if options.scratch:
+            reader = _open(compressed.shared_copy(path, codec, options.scratch), options)
+        else:
+            copy = compressed.unpack(path, codec, None)
+            try:
+                weakref.finalize(reader := _open(copy, options), copy.unlink)
+            except BaseException:
+                copy.unlink()
+                raise
+        reader.path = path
         return reader
+
+
+def _open(path: Path, options: Options) -> Reader:
+    module, _, name = _format_of(path, options).partition(".")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)(path, options)
+    except HpcdlError as error:
+        raise HpcdlError(f"{error}{misnamed(path) if module == 'text' else ''}") from error.__cause__
+
+
+def _head(path: Path) -> bytes:
+    if path.exists() and not path.is_file():
+        raise HpcdlError("it is not a regular file")
+    with open(path, "rb") as file:
+        return file.read(4096)
 
 
 def _format_of(path: Path, options: Options) -> str:
@@ -79,24 +132,24 @@ def _format_of(path: Path, options: Options) -> str:
     if path.is_dir():
         if any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray")):
             return "zarr_store.Zarr"
-        raise HpcdlError("it is a folder, and not a Zarr store; make the glob match the files inside it")
-    if path.exists() and not path.is_file():
-        raise HpcdlError("it is not a regular file")
-    with open(path, "rb") as file:
-        head = file.read(4096)
-    if not head:
+        if any((path / name).is_file() for name in ("md.idx", "md.0")):
+            return "adios.Adios"
+        raise HpcdlError("it is a folder, and not a Zarr store or ADIOS2's; make the glob match the files inside it")
+    if not (head := _head(path)):
         raise HpcdlError("it is empty")
     for signature, problem in _NOT_DATA.items():
         if re.match(signature, head):
             raise HpcdlError(problem)
-    for reader, matches in _FORMATS.items():
+    for reader, matches in (_FORMATS | ({} if options.table else _TEXT_FORMATS)).items():
         if matches(path, head):
             return reader
-    if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        raise HpcdlError("it is compressed as a whole; unpack it first, or give a 'reader' function")
+    if re.match(_WEB_PAGE, head):
+        raise HpcdlError("it is text, a web page or XML, as a failed download leaves")
+    if _is_text(path, head):
+        return "text.Text"
     raise HpcdlError(
-        "it is not HDF5, NetCDF, GRIB, ROOT, NumPy, Zarr, Gadget or delimited text; "
-        "if it is not damaged, give a 'reader' function for it"
+        "it is not HDF5, NetCDF, GRIB, ROOT, NumPy, Zarr, Gadget, Parquet, FITS, ADIOS2, a trajectory, a mesh or "
+        "delimited text; if it is not damaged, give a 'reader' function for it"
     )
 
 

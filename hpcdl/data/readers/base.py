@@ -1,7 +1,8 @@
 """What every reader provides: variables that are read by the block, and attributes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,8 @@ class Options:
     """Whether chunks that are absent hold the fill value."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What a reader learnt by scanning this file, as JSON. It is handed back, so that no file is scanned twice."""
+    scratch: Path | None = None
+    """A folder that all workers see, for the unpacked copies of compressed files."""
 
 
 class Reader(ABC):
@@ -97,8 +100,17 @@ class Reader(ABC):
     reverses_axes = False
     """Whether the program that wrote the file shows the axes in the opposite order."""
 
+    is_table = False
+    """Whether all variables are columns of one table, so that several rows may belong to one sample."""
+
+    ragged_dims: tuple[str, ...] = ()
+    """The dimensions whose length differs from file to file, and which lie within a sample."""
+
     def __init__(self, path: Path, options: Options) -> None:
         self.path = path
+        """As the user knows the file."""
+        self.content_path = path
+        """What is read: for a compressed file, its unpacked copy."""
         self.linked: set[Path] = set()
         """Other files that hold data of the variables asked for so far."""
         self.coordinate_values: dict[str, np.ndarray] = {}
@@ -121,6 +133,10 @@ class Reader(ABC):
     def groups(self) -> Iterable[str]:
         return []
 
+    def indexed_by(self, name: str) -> str:
+        """The variable whose rows the values of this one are numbers of, if any."""
+        return ""
+
     def has_none_of(self, name: str) -> bool:
         """Whether this file, or part of one, leaves the variable out because it has no rows of it."""
         return False
@@ -131,6 +147,38 @@ class Reader(ABC):
 
 class Unsupported(HpcdlError):
     """A variable that is neither numbers nor text."""
+
+
+@contextmanager
+def needs_extra(kind: str, extra: str) -> Iterator[None]:
+    """Around the imports of a format's library."""
+    try:
+        yield
+    except (ImportError, RuntimeError) as error:  # RuntimeError: a wrapper lacks its compiled library
+        raise HpcdlError(
+            f"it is {kind}, which needs the extra '{extra}' ({error}): pip install 'hpcdl[{extra}]'"
+        ) from None
+
+
+def check_size(path: Path, needed: int) -> None:
+    if (size := path.stat().st_size) < needed:
+        raise HpcdlError(f"it is truncated: its header describes {needed:,} bytes, and it has {size:,}")
+
+
+def tail_of(path: Path, size: int = 1 << 16) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read()
+
+
+def check_last_number(path: Path) -> None:
+    """Text without a final line break may be cut inside a number, unless that is as long as the one above it."""
+    if not (tail := tail_of(path))[-1:].isspace():
+        *_, above, last = [b"", *(line.split()[-1].lstrip(b"-") for line in tail.splitlines() if line.strip())]
+        if (b"." in above and b"." not in last) or len(last.split(b".")[-1]) < len(above.split(b".")[-1]):
+            raise HpcdlError(
+                f"it seems truncated inside its last value, '{as_text(last)}'; if it is whole, end it with a line break"
+            )
 
 
 def plain_dtype(dtype: np.dtype) -> np.dtype:

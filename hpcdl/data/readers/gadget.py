@@ -123,7 +123,7 @@ class Gadget(Reader):
 
     def _blocks(self, file: BinaryIO, labelled: bool) -> Iterator[tuple[str, int, int]]:
         """Label, offset and size. Each is a Fortran record, with its size before and after it."""
-        position, end, label = 0, self.path.stat().st_size, None
+        position, end, label = 0, self.content_path.stat().st_size, None
         while position < end:
             file.seek(position)
             marker = file.read(4)
@@ -170,7 +170,7 @@ class Gadget(Reader):
         def read(region: Region) -> np.ndarray:
             rows, width = region[0], math.prod(shape[1:])
             begin = offset + rows.start * width * dtype.itemsize
-            array = np.fromfile(self.path, dtype, (rows.stop - rows.start) * width, offset=begin)
+            array = np.fromfile(self.content_path, dtype, (rows.stop - rows.start) * width, offset=begin)
             return plain(array.reshape(rows.stop - rows.start, *shape[1:])[(slice(None, None, rows.step), *region[1:])])
 
         return Variable(shape, np.dtype(dtype.name), read)

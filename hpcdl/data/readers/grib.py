@@ -13,15 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.readers.base import Options, Reader, Region, Variable, in_memory, region_shape
+from hpcdl.data.readers.base import Options, Reader, Region, Variable, in_memory, needs_extra, region_shape
 from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.errors import HpcdlError
 
-try:
+with needs_extra("GRIB", "grib"):
     import eccodes
     from cfgrib import dataset, messages
-except (ImportError, RuntimeError) as error:  # RuntimeError: the ecCodes library itself is absent
-    raise HpcdlError(f"it is GRIB, which needs the extra 'grib' ({error}): pip install 'hpcdl[grib]'") from None
 
 _KIND_KEYS = ("typeOfLevel", "stepType", "md5GridSection")
 _CF = ("parameter", "time", "geography", "vertical")

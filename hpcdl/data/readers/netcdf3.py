@@ -9,7 +9,7 @@ import netCDF4
 import numpy as np
 
 from hpcdl.data.readers import cf
-from hpcdl.data.readers.base import Options, Reader, Variable, plain, plain_dtype
+from hpcdl.data.readers.base import Options, Reader, Variable, check_size, plain, plain_dtype
 from hpcdl.errors import HpcdlError
 
 _TYPE_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 8}
@@ -22,9 +22,7 @@ class Netcdf3(Reader):
         super().__init__(path, options)
         # The library reads zeros past the end of a truncated file.
         with open(path, "rb") as file:
-            needed, size = _Header(file).end_of_data(), path.stat().st_size
-        if size < needed:
-            raise HpcdlError(f"it is truncated: its header describes {needed:,} bytes, and it has {size:,}")
+            check_size(path, _Header(file).end_of_data())
         self._file = netCDF4.Dataset(path, "r")
         self._file.set_auto_maskandscale(False)
         self._file.set_auto_chartostring(False)

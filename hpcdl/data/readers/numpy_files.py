@@ -104,7 +104,7 @@ class Npz(_Arrays):
                 self._streams.append(self._archive.open(entry))
                 return _Array(self._streams[-1], entry.file_size)
             # zipfile would seek by reading everything on the way.
-            self._streams.append(stream := open(self.path, "rb"))  # noqa: SIM115
+            self._streams.append(stream := open(self.content_path, "rb"))  # noqa: SIM115
             stream.seek(entry.header_offset + 26)
             stream.seek(int(np.frombuffer(stream.read(4), "<u2").sum()), 1)
             return _Array(stream, stream.tell() + entry.file_size)

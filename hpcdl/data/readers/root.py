@@ -9,8 +9,18 @@ import awkward
 import numpy as np
 import uproot
 
-from hpcdl.data.readers.base import TEXT, Options, Ragged, Reader, Region, Unsupported, Variable, plain, plain_dtype
-from hpcdl.errors import HpcdlError
+from hpcdl.data.readers.base import (
+    TEXT,
+    Options,
+    Ragged,
+    Reader,
+    Region,
+    Unsupported,
+    Variable,
+    check_size,
+    plain,
+    plain_dtype,
+)
 
 _TABLES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 
@@ -24,8 +34,7 @@ class Root(Reader):
         self._stream = open(path, "rb")  # noqa: SIM115
         try:
             self._file = uproot.open(self._stream, array_cache=None)
-            if (size := path.stat().st_size) < (needed := self._file.file.fEND):
-                raise HpcdlError(f"it is truncated: its header describes {needed:,} bytes, and it has {size:,}")
+            check_size(path, self._file.file.fEND)
         except BaseException:
             self._stream.close()
             raise

@@ -24,6 +24,8 @@ _CACHED_STRETCHES = 80
 
 
 class Text(Reader):
+    is_table = True
+
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
         self._table, self._notes = options.table or Table(), options.notes
@@ -89,7 +91,7 @@ class Text(Reader):
 
     def _parse(self, number: int, wanted: tuple[int, ...]) -> dict[int, np.ndarray]:
         start, size, count, line, is_plain = self._notes["stretches"][number]
-        with open(self.path, encoding=self._dialect.encoding, newline="") as file:
+        with open(self.content_path, encoding=self._dialect.encoding, newline="") as file:
             file.seek(start)
             text = file.read(size)
         dtypes = {at: np.dtype(self._notes["types"][at]) for at in wanted}

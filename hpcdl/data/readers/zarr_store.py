@@ -88,7 +88,7 @@ class Zarr(Reader):
         if self.path.is_dir():
             files = [file for _, _, files in os.walk(self.path / array.path, followlinks=True) for file in files]
         else:
-            with zipfile.ZipFile(self.path) as archive:
+            with zipfile.ZipFile(self.content_path) as archive:
                 inside = {entry for entry in archive.namelist() if entry.startswith(f"{array.path}/".lstrip("/"))}
             files = [entry.rpartition("/")[2] for entry in inside]
         present = sum(bool(_CHUNK_NAME.fullmatch(file)) for file in files)
