@@ -13,21 +13,23 @@ import numpy as np
 
 from hpcdl.data import buffers
 from hpcdl.data.clock import clock_values
+from hpcdl.data.collate import SUFFIXES, Collate
+from hpcdl.data.collate import collate as collated
 from hpcdl.data.coordinates import RowTimes, read_arrays, sample_coordinates, sample_times
-from hpcdl.data.feed import Augment, Feed
+from hpcdl.data.feed import Augment, Feed, sample_of
 from hpcdl.data.manifest import STAGED, StoredField, read_manifest
 from hpcdl.data.normalize import Normalizer, is_padding
+from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.data.shards import OpenShard
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.store.atomic import read_record
 
-Batch = dict[str, np.ndarray]
-
-_BYTES_PER_CROSSING = 4 << 20
+Batch = dict[str, Any]
+"""Arrays by field. Unless the batch is collated, the samples of a ragged field are a `Ragged`."""
 
 
 def _mask_of(field: StoredField) -> StoredField:
-    shared: Any = {key: value for key, value in field.items() if key not in ("units", "masked", "clock")}
+    shared: Any = {key: value for key, value in field.items() if key not in ("units", "masked", "clock", "indexes")}
     return shared | {"dtype": "float32", "encoding": None}
 
 
@@ -70,7 +72,10 @@ class Dataset:
         self._starts = np.cumsum([0] + [shard["samples"] for shard in self._shards])
         self.splits = list(manifest["splits"])
         self.files = manifest["files"]
-        self.shapes = {name: tuple(field["shape"]) for name, field in self._fields.items()}
+        self.shapes: dict[str, tuple[Any, ...]] = {
+            name: tuple(None if size < 0 else size for size in field["shape"]) for name, field in self._fields.items()
+        }
+        self.ragged = {name: field.get("indexes") for name, field in self._fields.items() if field.get("ragged")}
         self.normalization = {name: field["encoding"] for name, field in self._fields.items()}
         self.dims = {
             name: tuple(field.get("dims") or [""] * len(field["shape"])) for name, field in self._fields.items()
@@ -110,29 +115,54 @@ class Dataset:
             return self.take(np.arange(*index.indices(len(self))))
         if np.ndim(index):
             return self.take(np.asarray(index))
-        return {name: array[0, ...] for name, array in self.take([operator.index(index)]).items()}  # type: ignore[arg-type]
+        return sample_of(self.take([operator.index(index)]), 0)  # type: ignore[arg-type]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """PyTorch's DataLoader fetches a whole batch through this."""
         batch = self.take(indices)
-        return [{name: array[row, ...] for name, array in batch.items()} for row in range(len(indices))]
+        return [sample_of(batch, row) for row in range(len(indices))]
 
     def take(self, indices: Sequence[int] | np.ndarray, fields: Sequence[str] | None = None) -> Batch:
         positions = self._checked(indices)
         groups = list(self._by_shard(positions))
         names = [self._known(name) for name in (self._fields if fields is None else fields)]
-        batch = {}
+        batch: Batch = {}
         for name in dict.fromkeys(self._masked.get(name, name) for name in names):
-            array, padding = self._read(name, positions, groups)
-            missing = self._missing(name, array, positions) if name in self.masks else None
+            stored, padding = self._read(name, positions, groups)
+            array, missing = values_of(stored), self._missing(name, stored, positions) if name in self.masks else None
             if missing is not None and self.masks[name] in names:
-                batch[self.masks[name]] = (~missing if padding is None else ~(missing | padding)).astype(np.float32)
+                mask = (~missing if padding is None else ~(missing | padding)).astype(np.float32)
+                batch[self.masks[name]] = Ragged(mask, stored.counts) if isinstance(stored, Ragged) else mask
             if name in names and not self.raw:
                 array = self._normalizers[name].apply(array) if name in self._normalizers else array
                 for blank in (each for each in (padding, missing) if each is not None):
                     np.copyto(array, 0, where=blank)
-            batch[name] = array
+            batch[name] = stored.with_values(array) if isinstance(stored, Ragged) else array
         return {name: batch[name] for name in names}
+
+    def lengths(self, field: str, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """How many rows a ragged field has in each of these samples. It does not read them."""
+        if self._known(field) not in self.ragged:
+            raise HpcdlError(f"{self.path}: field '{field}' is not ragged")
+        lengths = np.empty_like(positions := self._checked(indices))
+        for number, rows, slots in self._by_shard(positions):
+            offsets = self._open(number).row_offsets(self._masked.get(field, field))
+            lengths[slots] = offsets[rows + 1] - offsets[rows]
+        return lengths
+
+    def sources_of(self, names: Sequence[str]) -> list[str]:
+        """The fields from which `collate` makes the arrays with these names."""
+        added = {name + suffix: name for name in self.ragged for suffix in SUFFIXES.values()}
+        fields = [self._known(name if name in self._fields else added.get(name, name)) for name in names]
+        return list(dict.fromkeys([*fields, *filter(None, map(self.ragged.get, fields))]))
+
+    def sample_bytes(self, field: str) -> int:
+        """As it is loaded. For a ragged field, the mean."""
+        size = math.prod(filter(None, self.shapes[field])) * self.dtypes[field].itemsize
+        if field not in self.ragged:
+            return int(size)
+        rows = sum(shard["fields"][self._masked.get(field, field)]["rows"] for shard in self._shards)
+        return int(size * rows // max(1, len(self)))
 
     def present(self, fields: Sequence[str], indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """For each sample, whether none of these fields lies past the end of its series."""
@@ -147,27 +177,37 @@ class Dataset:
                 left[slots] = self._open(number).table("rows_left")[rows]
         return left
 
-    def _missing(self, name: str, array: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def _missing(self, name: str, stored: np.ndarray | Ragged, positions: np.ndarray) -> np.ndarray:
         """Where a field's samples have no value. In floats, it puts NaN past the end of a series."""
-        field = self._fields[name]
+        field, array = self._fields[name], values_of(stored)
         missing = np.isnan(array) if field.get("masked") else np.zeros(array.shape, bool)
-        if "last_rows" in field and (positions >= self.complete).any():
+        if "last_rows" in field and array.size and (positions >= self.complete).any():
             absent = self._rows_left(positions)[:, np.newaxis] < field["last_rows"]
+            absent = np.repeat(absent, stored.counts, axis=0) if isinstance(stored, Ragged) else absent
             missing.reshape(*absent.shape, -1)[absent] = True
             array.reshape(*absent.shape, -1)[absent] = np.nan if array.dtype.kind == "f" else 0
         return missing
 
     def _read(
         self, name: str, positions: np.ndarray, groups: list[tuple[int, np.ndarray, np.ndarray]]
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    ) -> tuple[np.ndarray | Ragged, np.ndarray | None]:
         """A field's samples as they are stored and, if loading them needs it, where their padding is."""
-        field = self._fields[name]
-        array = buffers.empty((len(positions), *field["shape"]), np.dtype(field["dtype"]).newbyteorder("<"))
+        field, dtype = self._fields[name], np.dtype(self._fields[name]["dtype"]).newbyteorder("<")
+        for number, _, slots in groups if self._part else ():
+            if self._part and number < len(self._holders) and self._holders[number] != self._part["node"]:
+                raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
+        if name in self.ragged:
+            row_bytes, samples = math.prod(field["shape"][1:]) * dtype.itemsize, [memoryview(b"")] * len(positions)
+            for number, rows, slots in groups:
+                found = self._open(number).read_ragged(name, rows, row_bytes, dtype.itemsize)
+                for slot, sample in zip(slots.tolist(), found, strict=True):
+                    samples[slot] = sample
+            values = np.frombuffer(bytearray().join(samples), dtype).reshape(-1, *field["shape"][1:])
+            return Ragged(values, np.fromiter(map(len, samples), np.int64) // row_bytes, self.ragged[name]), None
+        array = buffers.empty((len(positions), *field["shape"]), dtype)
         needs_padding = field.get("masked") or (name in self._normalizers and not self.raw)
         padding = np.empty(array.shape, bool) if needs_padding and "pad_axis" in field else None
         for number, rows, slots in groups:
-            if self._part and number < len(self._holders) and self._holders[number] != self._part["node"]:
-                raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
             shard = self._open(number)
             shard.read(name, rows, array, slots)
             if padding is not None:
@@ -227,24 +267,18 @@ class Dataset:
         epoch: int = 0,
         start: int = 0,
         augment: Augment | None = None,
+        collate: Collate = "pad",
     ) -> Iterator[Batch]:
         """One epoch from batch number `start`, read ahead in the background. A seed shuffles it across all shards."""
         feed = Feed(self, list(self._fields), 0, [0], augment)
         shares = feed.epoch(batch_size, seed=seed or 0, epoch=epoch, shuffle=seed is not None, start=start)
-        return (share.arrays for share in shares)
+        return (collated(share.arrays, collate) for share in shares)
 
     def to_tf(self, batch_size: int, *, seed: int | None = None, epoch: int = 0, augment: Augment | None = None) -> Any:
         """A `tf.data.Dataset` of `batches`. Each pass over it is the next epoch."""
         from hpcdl.data.tf_data import as_tf_dataset
 
-        # Crossing into TensorFlow has a fixed cost, so small batches cross together and are cut apart there.
-        size = batch_size * sum(math.prod(self.shapes[name]) * self.dtypes[name].itemsize for name in self._fields)
-        group = batch_size * (1 if augment else max(1, _BYTES_PER_CROSSING // max(1, size)))
-        return as_tf_dataset(
-            lambda passes: self.batches(group, seed=seed, epoch=epoch + passes, augment=augment),
-            batch_size if group > batch_size else None,
-            -(-len(self) // batch_size),
-        )
+        return as_tf_dataset(self, batch_size, seed, epoch, augment)
 
     def _holdings(self) -> tuple[int, list[np.ndarray]] | None:
         """If staging shared the shards out: this node's number, and each node's samples as rows of (first, count)."""

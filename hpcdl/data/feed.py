@@ -1,6 +1,5 @@
 """Hands each rank its share of every global batch, read ahead in the background. Ranks never talk to each other."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from hpcdl.data.order import Permutation
+from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.errors import HpcdlError
 from hpcdl.usercode import load_function
 
@@ -30,8 +30,8 @@ _READS_AHEAD = 2
 
 @dataclass(frozen=True)
 class Share:
-    arrays: dict[str, np.ndarray]
-    """This rank's part of the global batch, which may have no rows."""
+    arrays: dict[str, Any]
+    """This rank's part of the global batch, which may have no samples. A ragged field is a `Ragged`."""
     indices: np.ndarray
     total: int
     """The samples in the global batch, over all ranks."""
@@ -47,6 +47,10 @@ class Chains:
     """For samples, those a step later."""
     fields: Sequence[str]
     """Of the steps after the first. A share has them under the names that `by_step` takes apart."""
+
+
+def sample_of(arrays: Mapping[str, Any], number: int) -> dict[str, np.ndarray]:
+    return {name: array[number] if isinstance(array, Ragged) else array[number, ...] for name, array in arrays.items()}
 
 
 def by_step(arrays: Mapping[str, Value]) -> list[dict[str, Value]]:
@@ -79,7 +83,7 @@ class Feed:
         augment: Augment | str | None = None,
         chains: Chains | None = None,
     ) -> None:
-        self._ds, self._fields = ds, [ds._known(name) for name in fields]
+        self._ds, self._fields = ds, ds.sources_of(fields)
         self._augment = load_function(augment) if isinstance(augment, str) else augment
         self._chains, self.samples = chains, len(chains.starts if chains else ds)
         """Of an epoch."""
@@ -114,7 +118,7 @@ class Feed:
         steps, ds = range(start, self.steps(batch_size)), self._ds
         read = self._reader(batch_size, seed, epoch, shuffle)
         fields = [*self._fields, *(list(self._chains.fields) * (self._chains.steps - 1) if self._chains else ())]
-        sample_bytes = sum(math.prod(ds.shapes[name]) * ds.dtypes[name].itemsize for name in fields)
+        sample_bytes = sum(map(ds.sample_bytes, fields))
         rows = max(1, batch_size * self._held[self._node] // self.samples // self._peers)
         rows_per_read = 256 if self._augment else _SAMPLES_PER_READ
         together = max(1, min(_BYTES_PER_READ // max(1, rows * sample_bytes), rows_per_read // rows, 256))
@@ -186,16 +190,19 @@ class Feed:
             return self._ds.take(indices, fields)
         batch, samples = self._ds.take(indices), []
         masks = {name: mask for name, mask in self._ds.masks.items() if name in fields and mask in fields}
-        before = {name: (batch[name] == 0, batch[mask].copy()) for name, mask in masks.items()}
+        before = {name: (values_of(batch[name]) == 0, values_of(batch[mask]).copy()) for name, mask in masks.items()}
         for row, start in enumerate(starts.tolist()):
             rng = np.random.default_rng([seed[0] % 2**64, seed[1], start])
-            sample = self._augment({name: array[row, ...] for name, array in batch.items()}, rng)
+            sample = self._augment(sample_of(batch, row), rng)
             if not isinstance(sample, Mapping) or not set(fields) <= set(sample):
                 raise HpcdlError(f"augment must return the sample: a dict with {', '.join(fields)}")
             samples.append(sample)
-        arrays = {name: _stack(name, samples, batch[name].dtype) for name in fields}
+        arrays = {name: _stack(name, samples, batch[name]) for name in fields}
+        for name, array in arrays.items():
+            if (indexed := self._ds.ragged.get(name)) and (found := array.first_outside(arrays[indexed])):
+                raise HpcdlError(f"augment spoilt '{name}' in sample {indices[found[0]]}: {found[1]}")
         for name, mask in masks.items():
-            if _left_behind(*before[name], arrays[name] == 0, arrays[mask]):
+            if _left_behind(*before[name], values_of(arrays[name]) == 0, values_of(arrays[mask])):
                 raise HpcdlError(f"augment moved the values of '{name}', but not its mask; treat '{mask}' alike")
         return arrays
 
@@ -208,13 +215,19 @@ def _left_behind(zeros: np.ndarray, mask: np.ndarray, new_zeros: np.ndarray, new
     return bool(is_same and not new_zeros[mask == 0].all())
 
 
-def _stack(name: str, samples: list[Mapping[str, Any]], dtype: np.dtype) -> np.ndarray:
-    shapes = {np.shape(sample[name]) for sample in samples}
-    if len(shapes) > 1:
-        raise HpcdlError(f"augment gave '{name}' different shapes: {' and '.join(map(str, sorted(shapes)[:2]))}")
-    array = np.stack([sample[name] for sample in samples])
+def _stack(name: str, samples: list[Mapping[str, Any]], given: np.ndarray | Ragged) -> Any:
+    """`given` is the field before augmenting. A ragged one may change the lengths of its samples."""
+    parts, dtype = [np.asarray(sample[name]) for sample in samples], values_of(given).dtype
+    free = isinstance(given, Ragged)
+    if free and not all(part.ndim for part in parts):
+        raise HpcdlError(f"augment gave a single value for '{name}', which is ragged")
+    if len(shapes := {part.shape[free:]: part.shape for part in parts}) > 1:
+        listed = " and ".join(map(str, sorted(shapes.values())[:2]))
+        raise HpcdlError(f"augment gave '{name}' different shapes: {listed}")
+    array = np.concatenate(parts) if free else np.stack(parts)
     # Noise from the generator is float64, which should not change the type that the model is fed.
-    return array.astype(dtype, copy=False) if array.dtype.kind == dtype.kind == "f" else array
+    array = array.astype(dtype, copy=False) if array.dtype.kind == dtype.kind == "f" else array
+    return Ragged(array, np.array([len(part) for part in parts]), given.indexes) if isinstance(given, Ragged) else array
 
 
 def _read_ahead(read: Callable[[int], list[Share]], reads: range) -> Iterator[Share]:

@@ -32,12 +32,19 @@ class IndexFile(StoredFile):
 
 
 class Placement(TypedDict, total=False):
-    """Sample i lies at `offset + i * stride` or, if compressed, in chunk `i // chunk`, unless it is a view."""
+    """Sample i lies at `offset + i * stride` or, if compressed, in chunk `i // chunk`, unless it is a view.
+
+    In a ragged field, that is the place of row i, and a sample has the rows between two entries of its row offsets.
+    """
 
     offset: int
     stride: int
     chunk: int
     view: "View"
+    rows: int
+    """Of all samples of a ragged field."""
+    row_offsets: int
+    """Where in the shard its int64 lie that give each sample's first row, and then `rows`."""
 
 
 class View(TypedDict):
@@ -105,8 +112,11 @@ class StoredSeries(TypedDict):
 
 class StoredField(TypedDict):
     shape: list[int]
+    """It starts with -1 if the field is ragged."""
     dtype: str
     encoding: dict[str, Any] | None
+    ragged: NotRequired[bool]
+    indexes: NotRequired[str]
     pad_axis: NotRequired[int]
     masked: NotRequired[bool]
     """Set for `missing: mask`. The shards hold NaN, and the loader makes the mask."""

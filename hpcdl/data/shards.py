@@ -8,11 +8,13 @@ import os
 import weakref
 import zlib
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from hpcdl.data.manifest import Shard, StoredFile
+from hpcdl.data.ragged import row_numbers
 from hpcdl.errors import DAMAGED_COPY, HpcdlError
 
 # Below this size a system call per sample costs more than the copy; above it, reading keeps the resident set small.
@@ -59,6 +61,33 @@ class OpenShard:
         if self._staged_at:
             self._check_unchanged(self._path, os.fstat(self._opened()))
 
+    def row_offsets(self, field: str) -> np.ndarray:
+        """Of a ragged field: the first row of each sample, and then the number of rows."""
+        return np.ndarray(self._shard["samples"] + 1, "<i8", self._map, self._shard["fields"][field]["row_offsets"])
+
+    def read_ragged(self, field: str, samples: np.ndarray, row_bytes: int, width: int) -> list[memoryview]:
+        """The bytes of each of these samples. `width` is the size of one value."""
+        place, offsets = self._shard["fields"][field], self.row_offsets(field)
+        firsts, ends = offsets[samples], offsets[1:][samples]
+        if "chunk" in place:
+            rows = row_numbers(firsts, ends - firsts)
+            order, unpacked = np.argsort(rows, kind="stable"), np.empty((len(rows), row_bytes), np.uint8)
+            if len(rows):
+                self._read_chunks(field, place["chunk"], rows[order], unpacked, order, width)
+            data, cuts = unpacked.reshape(-1).data, np.cumsum((ends - firsts) * row_bytes).tolist()
+            found = [data[start:stop] for start, stop in pairwise([0, *cuts])]
+        else:
+            base, data = place.get("offset", 0), memoryview(self._map)
+            found = [
+                data[base + first * row_bytes : base + end * row_bytes]
+                if (end - first) * row_bytes < _MAPPED_BELOW
+                else self._read_bytes(base + first * row_bytes, (end - first) * row_bytes)
+                for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)
+            ]
+        if self._staged_at:
+            self._check_unchanged(self._path, os.fstat(self._opened()))
+        return found
+
     def table(self, name: str) -> np.ndarray:
         table = self._shard["index"]["tables"][name]
         return np.ndarray(table["shape"], np.dtype(table["dtype"]).newbyteorder("<"), self._index, table["offset"])
@@ -96,6 +125,10 @@ class OpenShard:
                 blosc.decompress(packed, out)
         except (zlib.error, RuntimeError, ValueError) as error:
             raise self._damage(f"{self._path} is damaged: {error}") from None
+
+    def _read_bytes(self, offset: int, size: int) -> memoryview:
+        self._read_into(buffer := np.empty(size, np.uint8), offset)
+        return buffer.data
 
     def _read_into(self, buffer: np.ndarray, offset: int) -> None:
         done = 0

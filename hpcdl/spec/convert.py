@@ -137,6 +137,8 @@ class FieldSpec(Model):
     tile: list[Count] = Field(default=[])
     grid: Grid | None = None
     pad: Count | None = None
+    ragged: bool = False
+    indexes: str | None = None
     units: str | None = Field(default=None, min_length=1, examples=["K", "m s-1", "ignore"])
     missing: Literal["error", "drop", "nan", "mask"] | int | float = "error"
     dtype: str | None = Field(default=None, examples=list(DTYPES))
@@ -151,6 +153,11 @@ class FieldSpec(Model):
     def stacked(self) -> bool:
         """Whether its sources, or the fields it is made from, go on a new last axis."""
         return isinstance(self.source, list) or (len(self.from_) > 1 and not self.map)
+
+    @property
+    def takes_any_length(self) -> bool:
+        """Whether the first axis of its samples may differ between them."""
+        return self.ragged or bool(self.pad)
 
     @field_validator("clock")
     @classmethod
@@ -206,9 +213,14 @@ class FieldSpec(Model):
             hint = ", not both" if self.source else ", or else 'clock'"
             raise ValueError(f"a field needs either 'source' or 'from'{hint}")
         clashes = [("from", "files"), ("from", "axis"), ("from", "per"), ("from", "grid"), ("from", "units")]
+        clashes += [("ragged", key) for key in ("pad", "tile", "window", "grid")] + [("indexes", "normalize")]
         for first, second in [*clashes, ("per", "axis"), ("grid", "axis"), ("grid", "pad"), ("pad", "tile")]:
             if {first, second} <= given:
                 raise ValueError(f"'{second}' does not go with '{first}'")
+        if self.indexes is not None and not self.ragged:
+            raise ValueError("'indexes' is for a field with 'ragged: true'")
+        if self.indexes and self.missing not in ("error", "drop"):
+            raise ValueError("with 'indexes', missing is error or drop: nothing can stand in for a row's number")
         if self.args and not self.map:
             raise ValueError("'args' are for the function of 'map', which this field does not have")
         if self.grid and self.missing not in ("error", "drop"):
@@ -251,6 +263,7 @@ class ConvertSpec(Model):
     ]
     fields: dict[Name, FieldSpec] = Field(default={})
     key: str | None = None
+    group_by: SourceText | None = None
     join: bool = False
     overlap: Literal["first", "last"] | None = None
     times: Literal["check", "ignore"] = "check"
@@ -302,8 +315,10 @@ class ConvertSpec(Model):
             raise ValueError("'split' has nothing to share out: every entry of 'files' names its own split")
         if self.overlap and (not self.join or self.times == "ignore"):
             raise ValueError("'overlap' has no effect " + ("with 'times: ignore'" if self.join else "without 'join'"))
+        if self.group_by and self.periods:
+            raise ValueError("the groups of 'group_by' have no times, so splits cannot go by 'from' and 'until'")
         if not self.like:
-            check_fields(self.fields)
+            check_fields(self.fields, self.format)
         for name, field in self.fields.items():
             self._check_values(name, field)
             if self.split_by == "random" and (field.shift or (field.window or 1) > 1):
@@ -326,7 +341,7 @@ class ConvertSpec(Model):
                 raise ValueError(f"field '{name}': the files '{lacking[0].glob}' have no '{key}' among their values")
 
 
-def check_fields(fields: dict[str, FieldSpec]) -> list[str]:
+def check_fields(fields: dict[str, FieldSpec], container: str) -> list[str]:
     """The names, each after those that it is made from."""
     if not any(field.store for field in fields.values()):
         raise ValueError("convert needs 'fields', with at least one that is stored, or 'like'")
@@ -334,7 +349,23 @@ def check_fields(fields: dict[str, FieldSpec]) -> list[str]:
         for other in field.from_:
             if other not in fields:
                 raise ValueError(f"field '{name}' is made from '{other}', which is no field{suggest(other, fields)}")
+        if field.ragged and field.store:
+            _check_ragged(name, fields, container)
     try:
         return list(graphlib.TopologicalSorter({name: field.from_ for name, field in fields.items()}).static_order())
     except graphlib.CycleError as error:
         raise ValueError(f"fields are made from each other in a circle: {' → '.join(error.args[1])}") from None
+
+
+def _check_ragged(name: str, fields: dict[str, FieldSpec], container: str) -> None:
+    if container == "tfrecord":
+        raise ValueError(f"field '{name}' is ragged, which 'format: tfrecord' cannot store; use hdf5, or 'pad'")
+    for added in (f"{name}_mask", f"{name}_batch"):
+        if added in fields and fields[added].store:
+            raise ValueError(f"field '{added}' needs another name: batches give that one to an array about '{name}'")
+    if (other := fields[name].indexes) is None:
+        return
+    if other not in fields:
+        raise ValueError(f"field '{name}' indexes '{other}', which is no field{suggest(other, fields)}")
+    if not (fields[other].ragged and fields[other].store):
+        raise ValueError(f"field '{name}' indexes '{other}', which must then be stored, with 'ragged: true'")

@@ -100,7 +100,7 @@ class Aligner:
         """`axis` counts the samples, before slicing."""
         given, reference = full_index(subject.source.index, variable), self.reference.get(subject.key)
         own = Description.of(variable, given, axis)
-        if subject.spec.grid or (subject.spec.pad and not subject.spec.map):
+        if subject.spec.grid or (subject.spec.takes_any_length and not subject.spec.map):
             varying = own.kept[axis is not None :][:1]
             own = replace(own, whole=[each for each in own.whole if not set(varying) & set(each.axes)]).choosing(given)
         beside = self._beside(subject)

@@ -1,13 +1,13 @@
 """A block of one field's samples, and what is done to it: filling, padding, tiling, windowing and casting."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
-from hpcdl.data.readers.base import Ragged
+from hpcdl.data.ragged import Ragged
 from hpcdl.spec.convert import FieldSpec
 
 Flag = tuple[Literal["missing", "overflow", "cut"], str]
@@ -120,11 +120,20 @@ def as_ragged(data: np.ndarray) -> Ragged:
     return Ragged(data.reshape(samples * data.shape[2], *data.shape[3:]), np.full(samples, data.shape[2]))
 
 
-def as_objects(ragged: Ragged) -> np.ndarray:
-    rows = np.empty((len(ragged.counts), 1), object)
-    for number, (end, count) in enumerate(zip(np.cumsum(ragged.counts).tolist(), ragged.counts.tolist(), strict=True)):
-        rows[number, 0] = ragged.values[end - count : end]
-    return rows
+def as_objects(ragged: Ragged, tiles: int = 1) -> np.ndarray:
+    return np.fromiter(ragged, object, len(ragged)).reshape(-1, tiles)
+
+
+def by_value(
+    data: np.ndarray, change: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Applies a function that gives new values and a mask. For rows of different lengths, that marks samples."""
+    if data.dtype != object:
+        return change(data)
+    ragged = as_ragged(data)
+    values, mask = change(ragged.values)
+    mask = rows_with(mask, ragged.counts)
+    return as_objects(ragged.with_values(values), data.shape[1]), None if mask is None else mask.reshape(data.shape)
 
 
 def pad(ragged: Ragged, length: int, tiles: int = 1) -> tuple[Block, np.ndarray]:

@@ -75,7 +75,8 @@ def _arranged(
         found = surveys[number]
         # A file that is read as it is keeps the identity, and so the shards, that it had before files were aligned.
         identity = digest(identity, list(found["linked"].values()), *filter(None, [found["adjustments"]]))
-        files.append(Surveyed(given, identity, found["rows"], found["notes"], found["adjustments"], number))
+        file = Surveyed(given, identity, found["rows"], found["notes"], found["adjustments"], number)
+        files.append(replace(file, ragged_bytes=found.get("ragged_bytes", 0)))
     times = [Times.load(record) if (record := surveys[each.number]["times"]) else None for each in files]
     if recipe.by_period or any(each.clock for each in recipe.fields.values()):
         others = [Times.load(record) if (record := surveys[each.number]["coordinate"]) else None for each in files]

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpcdl.data.convert.alignment import Aligner, Subject, joined_coordinates
 from hpcdl.data.convert.description import ArrayStore
+from hpcdl.data.convert.groups import RowGroups
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.rechunk import Rechunked
 from hpcdl.data.convert.recipe import Recipe
@@ -21,7 +22,10 @@ from hpcdl.data.readers.base import Options, Ragged, Reader, Region, Variable, i
 from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.data.readers.gadget import no_particles
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.convert import FieldSpec, Source
+from hpcdl.spec.convert import FieldSpec, Source, parse_source
+
+_latest_groups: dict[str, RowGroups] = {}
+"""By the input's identity, so that a worker goes through a long table's keys once, not once for each shard."""
 
 
 class Lacking(HpcdlError):
@@ -88,10 +92,11 @@ class OpenInput(ExitStack):
         notes: list[dict[str, Any]],
         alignment: Aligner | dict[str, Adjustment],
         stand_ins: Mapping[str, Rechunked | Constant] | None = None,
+        identity: str = "",
     ) -> None:
-        """`stand_ins` are read in place of the sources with their keys."""
+        """`stand_ins` are read in place of the sources with their keys. `identity` is that of a surveyed input."""
         super().__init__()
-        self._stand_ins = stand_ins or {}
+        self._stand_ins, self._identity = stand_ins or {}, identity
         self._aligner = alignment if isinstance(alignment, Aligner) else None
         self._adjustments = alignment.adjustments if isinstance(alignment, Aligner) else alignment
         self.input, self._recipe = given, recipe
@@ -151,7 +156,32 @@ class OpenInput(ExitStack):
             if aligner and all(whole.shape):
                 sliced(whole, source.index)  # refuses an index that is out of range
                 aligner.align(subject, whole, None if axis is None else kept[axis])
-            return Column(adjusted(whole, self._adjustments.get(subject.key, {}), source.index), axis)
+            column = Column(adjusted(whole, self._adjustments.get(subject.key, {}), source.index), axis)
+        if not self._recipe.group_by or axis is None:
+            return column
+        groups = self._groups
+        with blame(place):
+            return Column(groups.variable(column, place, keeps_rows=spec.takes_any_length or bool(spec.map)), 0)
+
+    @cached_property
+    def _groups(self) -> RowGroups:
+        if not self._identity:
+            return self._find_groups()
+        if self._identity not in _latest_groups:
+            _latest_groups.clear()
+            _latest_groups[self._identity] = self._find_groups()
+        return _latest_groups[self._identity]
+
+    def _find_groups(self) -> RowGroups:
+        source = parse_source(self._recipe.group_by or "")
+        try:
+            found = self._in_parts([*map(self._reader, self.input.parts)], source)
+        except Lacking as error:
+            raise HpcdlError(f"group_by: {error}") from None
+        with blame(f"{self.input.name}: group_by '{source.text}'"):
+            parts = [variable for variable, _ in found]
+            whole = parts[0] if len(parts) == 1 else concatenated(parts, 0)
+            return RowGroups.find(source.text, sliced(whole, () if found[0][1] else source.index))
 
     def _joined(self, subject: Subject, parts: list[Variable], axis: int) -> Variable:
         for number, part in enumerate(parts[1:], 1):

@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -17,6 +17,7 @@ from hpcdl.data.convert.placement import PlacedArray, ViewRun, Write
 from hpcdl.data.convert.sharing import Form
 from hpcdl.data.hdf5_filters import load_filters
 from hpcdl.data.manifest import Placement
+from hpcdl.data.ragged import values_of
 from hpcdl.errors import HpcdlError
 
 _CHUNK_BYTES = 16 << 10
@@ -24,7 +25,7 @@ _STRETCH_BYTES = 1 << 20
 _PREAMBLE = 12  # a TFRecord's length and the CRC of that
 _LARGEST_MESSAGE = (2 << 30) - (1 << 20)
 
-Arrays = Iterable[Mapping[str, np.ndarray]]
+Arrays = Iterable[Mapping[str, Any]]
 Written = tuple[dict[str, Placement], dict[str, np.ndarray]]
 """The fields' places, and tables for the index."""
 
@@ -36,6 +37,13 @@ class Content:
     compression: str
     shared: Sequence[PlacedArray] = ()
     """Only for HDF5."""
+    lengths: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Of the samples of each ragged field. Only for HDF5."""
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of a field's array. That of a ragged one has the rows of all samples on its first axis."""
+        shape = self.forms[name][0]
+        return (int(self.lengths[name].sum()), *shape[1:]) if name in self.lengths else (self.samples, *shape)
 
     def size(self, name: str) -> int:
         shape, dtype = self.forms[name]
@@ -50,7 +58,7 @@ class Content:
 def write_hdf5(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
     import h5py
 
-    forms = {name: ((content.samples, *content.forms[name][0]), content.forms[name][1]) for name in content.copied}
+    forms = {name: (content.shape(name), content.forms[name][1]) for name in content.copied}
     forms |= {each.array.name: ((each.entries, *each.array.shape), each.array.dtype) for each in content.shared}
     # Through the Python file, HDF5 takes no lock, and a full disk stays an OSError.
     with h5py.File(file, "w", alignment_threshold=4096, alignment_interval=4096) as shard:
@@ -58,6 +66,8 @@ def write_hdf5(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
             name: shard.create_dataset(name, shape, dtype.newbyteorder("<"), **_storage(content, name, shape, dtype))
             for name, (shape, dtype) in forms.items()
         }
+        datasets = {name: dataset for name, dataset in datasets.items() if len(dataset)}
+        offsets = {name: _write_offsets(shard, name, lengths) for name, lengths in content.lengths.items()}
         for each in content.shared:
             for name, parts in each.views().items():
                 _create_view(shard, name, parts)
@@ -77,13 +87,24 @@ def write_hdf5(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
     for each in content.shared:
         places |= each.placements(places.pop(each.array.name))
         tables[f"runs/{each.array.name}"] = each.runs
+    for name, offset in offsets.items():
+        places[name] = {**places.get(name, {}), "rows": content.shape(name)[0], "row_offsets": offset}
     return places, tables
 
 
+def _write_offsets(shard: Any, name: str, lengths: np.ndarray) -> int:
+    """Returns their place in the file. They are never compressed, so the loader can map them."""
+    offsets = np.append(0, np.cumsum(lengths)).astype("<i8")
+    return int(shard.create_dataset(f"@offsets/{name}", data=offsets).id.get_offset())
+
+
 def _writes(content: Content, blocks: Arrays) -> Iterator[Write]:
-    done, copied = 0, content.copied
+    done, written = 0, dict.fromkeys(content.copied, 0)
     for arrays in blocks:
-        yield from ((name, done, arrays[name]) for name in copied)
+        for name, at in written.items():
+            if len(values := values_of(arrays[name])):
+                yield name, at, values
+                written[name] += len(values)
         for each in content.shared:
             yield from each.writes(done, arrays)
         done += len(next(iter(arrays.values())))
@@ -122,6 +143,8 @@ def _stretches(array: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
 
 
 def _storage(content: Content, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
+    if not shape[0]:
+        return {}
     if content.compression == "none":
         from h5py import h5d, h5p
 
@@ -187,8 +210,8 @@ def _small_records(frame: list[bytes], fields: list[tuple[np.ndarray, np.dtype]]
 def _large_record(frame: list[bytes], fields: list[tuple[np.ndarray, np.dtype]]) -> Iterator[bytes]:
     yield frame[0][:_PREAMBLE]
     crc = 0
-    for before, field in zip([frame[0][_PREAMBLE:], *frame[1:]], fields, strict=True):
-        for data in itertools.chain([before], map(np.ndarray.tobytes, _stretches(*field))):
+    for before, values in zip([frame[0][_PREAMBLE:], *frame[1:]], fields, strict=True):
+        for data in itertools.chain([before], map(np.ndarray.tobytes, _stretches(*values))):
             crc = google_crc32c.extend(crc, data)
             yield data
     yield _masked([crc]).tobytes()

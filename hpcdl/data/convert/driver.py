@@ -118,7 +118,7 @@ class ConversionDriver:
         return digest(recipe.identity, hashes, repr(each.values)) if is_known else ""
 
     def _probe(self, recipe: Recipe, known: Layout, name: str, inputs: list[Surveyed], surveys: list[Survey]) -> Form:
-        spec, (low, high) = recipe.fields[name], known.reach
+        spec, (low, high), empty = recipe.fields[name], known.reach, None
         for at in range(len(inputs)):
             if spec.source and name not in surveys[inputs[at].number]["forms"]:
                 continue
@@ -129,7 +129,12 @@ class ConversionDriver:
                 return [self._job.executor.submit(probe, recipe, known, name, each).result() for each in many]
 
             if form := self._cached("probes", [key], ask, [series])[0]:
-                return form
+                # A result without rows may not show the shape and type of a row.
+                if not (spec.ragged and 0 in form["shape"]):
+                    return form
+                empty = form
+        if empty:
+            return empty
         raise HpcdlError(f"field '{name}': there is no sample without missing values to call 'map' on")
 
     def _census(self, recipe: Recipe, layout: Layout, pieces: dict[str, list[Piece]]) -> list[tuple[str, Piece, Any]]:

@@ -14,6 +14,8 @@ from hpcdl.data.readers.gadget import is_standard_block
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import FieldSpec
 
+_LENGTHS_DIFFER = "its rows differ in length; bring them to one with 'pad', or keep them with 'ragged: true'"
+
 
 @dataclass(frozen=True)
 class FieldLayout:
@@ -43,7 +45,7 @@ class Layout:
     whole_rows: bool = False
     """Whether a row must be built whole before it is cut into tiles."""
     sample_bytes: int = 0
-    """The memory that making one sample takes, roughly."""
+    """The memory that making one sample takes, roughly, without the `ragged_bytes` of its file."""
 
     @property
     def tiles(self) -> int:
@@ -89,6 +91,7 @@ def lay_out(recipe: Recipe, surveys: Sequence[tuple[str, Survey]], probe: Probe)
             inputs_of_maps += sample_bytes(shape, dtype)
             form = probe(name, replace(layout, fields={**layout.fields, name: each}))
             shape, dtype = tuple(form["shape"]), np.dtype(form["dtype"])
+            inputs_of_maps += sample_bytes(shape, dtype) * spec.ragged
         with blame(f"field '{name}'"):
             each = _finish(spec, each, shape, _with_room(dtype, spec))
         layout = _add(layout, name, spec, each)
@@ -113,6 +116,8 @@ def _common_form(name: str, spec: FieldSpec, surveys: Sequence[tuple[str, Survey
             raise HpcdlError(
                 f"field '{name}': samples of {spec.source!r} have the shape {shape} in {first}, "
                 f"but {other_shape} in {file}"
+                + "; if their lengths are meant to differ, say 'ragged: true'"
+                * (other_shape[1:] == shape[1:])
             )
         if (np.dtype(dtype) == TEXT) != (np.dtype(other_dtype) == TEXT):
             text, numbers = (first, file) if np.dtype(dtype) == TEXT else (file, first)
@@ -121,15 +126,15 @@ def _common_form(name: str, spec: FieldSpec, surveys: Sequence[tuple[str, Survey
 
 
 def _stacked_form(spec: FieldSpec, parents: list[FieldLayout]) -> tuple[tuple[int, ...], np.dtype]:
-    shapes = [(-1, *parent.shape[1:]) if spec.pad and parent.shape else parent.shape for parent in parents]
+    shapes = [(-1, *parent.shape[1:]) if spec.takes_any_length and parent.shape else parent.shape for parent in parents]
     if len(set(shapes)) > 1:
         listed = ", ".join(f"'{name}' {parent.shape}" for name, parent in zip(spec.from_, parents, strict=True))
         raise HpcdlError(f"fields with different shapes cannot be stacked: {listed}")
     if len({parent.dtype == TEXT for parent in parents}) > 1:
         raise HpcdlError("text and numbers cannot be stacked; store the text as a field of its own")
-    if -1 in shapes[0] and not spec.pad:
-        raise HpcdlError("its rows differ in length; bring them to one with 'pad'")
-    if spec.pad and any(parent.pad_axis is not None for parent in parents):
+    if -1 in shapes[0] and not spec.takes_any_length:
+        raise HpcdlError(_LENGTHS_DIFFER)
+    if spec.takes_any_length and any(parent.pad_axis is not None for parent in parents):
         raise HpcdlError("it is made from a field that is padded already")
     return (*shapes[0], *[len(parents)] * spec.stacked), np.result_type(*(parent.dtype for parent in parents))
 
@@ -162,8 +167,10 @@ def _finish(spec: FieldSpec, each: FieldLayout, shape: tuple[int, ...], dtype: n
         if len(shape) <= (spec.stacked and not spec.map) or dtype == TEXT:
             raise HpcdlError("'pad' needs samples that are rows of numbers")
         shape, pad_axis = (spec.pad, *shape[1:]), 0
-    if -1 in shape and (spec.store or spec.window or spec.tile or spec.dtype):
-        raise HpcdlError("its rows differ in length; bring them to one with 'pad'")
+    if spec.ragged:
+        shape = _ragged_shape(spec, shape, dtype)
+    elif -1 in shape and (spec.store or spec.window or spec.tile or spec.dtype):
+        raise HpcdlError(_LENGTHS_DIFFER)
     if 0 in shape:
         raise HpcdlError(f"its samples are empty: they have the shape {shape}")
     counts = _count_tiles(spec, each, shape) if spec.tile else ()
@@ -174,6 +181,8 @@ def _finish(spec: FieldSpec, each: FieldLayout, shape: tuple[int, ...], dtype: n
         if not -len(shape) <= spec.channel_axis < len(shape):
             raise HpcdlError(f"there is no channel_axis {spec.channel_axis} in samples of the shape {shape}")
         channel_axis = spec.channel_axis % len(shape) - len(shape)
+        if shape[channel_axis] == -1:
+            raise HpcdlError(f"channel_axis {spec.channel_axis} is the ragged axis, so it cannot hold channels")
     if dtype == TEXT and (spec.normalize or spec.missing == "nan" or isinstance(spec.missing, float)):
         raise HpcdlError("it is text, which becomes class numbers: it takes no 'normalize', and 'missing' no float")
     if dtype == TEXT and spec.missing == "mask":
@@ -182,6 +191,18 @@ def _finish(spec: FieldSpec, each: FieldLayout, shape: tuple[int, ...], dtype: n
         dtype = np.dtype(spec.dtype or ("float32" if spec.grid and not spec.map else dtype))
     sizes = {"shape": shape, "counts": counts, "tiled": each.tiled or bool(counts)}
     return replace(each, dtype=dtype, pad_axis=pad_axis, channel_axis=channel_axis, **sizes)  # type: ignore[arg-type]
+
+
+def _ragged_shape(spec: FieldSpec, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    if len(shape) <= (spec.stacked and not spec.map):
+        hint = "; if a whole file is one sample, say 'per: file', and if some of its rows are, 'group_by'"
+        raise HpcdlError("'ragged' needs samples with rows, and these are single values" + hint * (not spec.map))
+    if spec.indexes and (dtype == TEXT or np.dtype(spec.dtype or dtype).kind not in "iu"):
+        kind = "text" if dtype == TEXT else spec.dtype or dtype.name
+        raise HpcdlError(f"'indexes' needs integers, not {kind}; for whole numbers in floats, say 'dtype: int32'")
+    if spec.indexes and len(shape) > 2:
+        raise HpcdlError(f"a row of 'indexes' is one number or a list of them, not an array of the shape {shape[1:]}")
+    return (-1, *shape[1:])
 
 
 def _count_tiles(spec: FieldSpec, each: FieldLayout, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -99,8 +99,10 @@ class Metadata:
                 return None
             kept = [axis for axis in first.kept if axis != first.axis]
             dims = [first.dims[axis] or ("column" if first.roles[axis] == "column" else "") for axis in kept]
-            dims += [""] * (len(layout.fields[name].shape) - len(kept) - spec.stacked - bool(spec.window))
-            axes = _FieldAxes(key, dims, {axis: at for at, axis in enumerate(kept)}, first.units, [])
+            gathered = int(bool(recipe.group_by) and first.axis is not None and spec.takes_any_length)
+            dims = [""] * gathered + dims
+            dims += [""] * (len(layout.fields[name].shape) - len(dims) - spec.stacked - bool(spec.window))
+            axes = _FieldAxes(key, dims, {axis: at for at, axis in enumerate(kept, gathered)}, first.units, [])
             units = [each.units[0] if each else "" for each in sources]
         if spec.stacked:
             axes = replace(axes, dims=[*axes.dims, "channel"], units=units)

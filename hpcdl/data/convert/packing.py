@@ -1,10 +1,10 @@
 """Gathers pieces into shards of about the wanted size."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from hpcdl.data.convert import layout
 from hpcdl.data.convert.plan import LARGEST_SHARD, SMALLEST_SHARD, Piece
 from hpcdl.data.convert.shard import Design
 
@@ -19,19 +19,20 @@ _TIMES_REPEATED, _SMALLEST_SHARING, _LARGEST_SHARING = 24, 1 << 20, 8 << 30
 class ShardPacking:
     most: int
     size: Callable[[Piece, Piece | None], int]
-    """What a piece adds to a shard that ends with the other, in the unit of `most`."""
+    """The bytes that a piece adds to a shard that ends with the other."""
 
     @classmethod
     def of(cls, design: Design, pieces: list[Piece], shard_size: int | None) -> "ShardPacking":
         whole_bytes, shared = design.layout.sample_bytes, design.shared
-        samples = sum(len(piece.samples) for piece in pieces if not piece.end)
+
+        def whole(piece: Piece, before: Piece | None = None) -> int:
+            return len(piece.samples) * (whole_bytes + piece.ragged_bytes)
+
         if not shared or all(piece.end for piece in pieces):
-            most = shard_size or min(max(samples * whole_bytes // _SHARDS_PER_DATASET, SMALLEST_SHARD), LARGEST_SHARD)
-            return cls(max(1, most // whole_bytes), lambda piece, _: len(piece.samples))
+            total = sum(whole(piece) for piece in pieces if not piece.end)
+            return cls(shard_size or min(max(total // _SHARDS_PER_DATASET, SMALLEST_SHARD), LARGEST_SHARD), whole)
         sharing = {name for each in shared for name in each.rows}
-        own = [
-            math.prod(shape) * dtype.itemsize for name, (shape, dtype) in design.forms.items() if name not in sharing
-        ]
+        own = [layout.sample_bytes(*form) for name, form in design.forms.items() if name not in sharing]
         sample_bytes = max(1, sum(own) + sum(each.entry_bytes for each in shared if not each.static))
 
         def size(piece: Piece, before: Piece | None) -> int:
@@ -41,13 +42,13 @@ class ShardPacking:
                 "all": not before,
             }
             extra = sum(each.extra * each.entry_bytes for each in shared if repeats[each.static])
-            return len(piece.samples) * whole_bytes if piece.end else len(piece.samples) * sample_bytes + extra
+            return whole(piece) if piece.end else len(piece.samples) * (sample_bytes + piece.ragged_bytes) + extra
 
         repeated = sum(each.extra * each.entry_bytes for each in shared)
         total = sum(itertools.starmap(size, zip(pieces, [None, *pieces], strict=False)))
         usual = min(max(total // _SHARDS_PER_DATASET, _SMALLEST_SHARING), LARGEST_SHARD)
         most = shard_size or max(usual, min(_TIMES_REPEATED * repeated, _LARGEST_SHARING))
-        if design.recipe.filters or any(piece.lottery for piece in pieces):
+        if design.recipe.filters or design.ragged or any(piece.lottery for piece in pieces):
             # A worker holds such a shard's samples whole until it knows which are kept.
             most = min(most, repeated + max(shard_size or 0, 4 * LARGEST_SHARD) // whole_bytes * sample_bytes)
         return cls(most, size)

@@ -51,6 +51,10 @@ class Piece:
         at_start = (each for each, start in zip(self.inputs, starts, strict=False) if start == self.first_row)
         return next(each.input.name for each in at_start if each.rows)
 
+    @property
+    def ragged_bytes(self) -> int:
+        return max(each.ragged_bytes for each in self.inputs)
+
     @cached_property
     def key(self) -> str:
         identities = [each.identity for each in self.inputs]
@@ -174,7 +178,7 @@ class _Cutter:
             ):
                 file, start = self.inputs[series[place]], starts[place]
                 first, last = max(span.start - start * tiles, 0), min(span.stop - start * tiles, file.rows * tiles)
-                step = self._step(file.rows * tiles)
+                step = self._step(file.rows * tiles, self.layout.sample_bytes + file.ragged_bytes)
                 for edge in range(first - first % step, last, step) if first < last else ():
                     samples = range(max(first, edge), min(last, edge + step))
                     left = bisect.bisect_right(starts, start + samples[0] // tiles + low) - 1
@@ -190,12 +194,12 @@ class _Cutter:
     def _rows_before(self) -> list[int]:
         return [0, *itertools.accumulate(each.rows for each in self.inputs)]
 
-    def _step(self, samples: int) -> int:
+    def _step(self, samples: int, sample_bytes: int) -> int:
         layout = self.layout
-        size = min(max(samples * layout.sample_bytes // _PIECES_PER_INPUT, SMALLEST_SHARD), LARGEST_SHARD)
-        step = max(1, min(size, self.shard_size or size) // layout.sample_bytes)
+        size = min(max(samples * sample_bytes // _PIECES_PER_INPUT, SMALLEST_SHARD), LARGEST_SHARD)
+        step = max(1, min(size, self.shard_size or size) // sample_bytes)
         if layout.whole_rows or step >= layout.tiles:
             return max(1, step // layout.tiles) * layout.tiles
         # Tiles that are neighbours in the file are read in one go.
         run = layout.mesh[-1]
-        return max(1, step // run) * run if run * layout.sample_bytes <= (self.shard_size or BLOCK_BYTES) else step
+        return max(1, step // run) * run if run * sample_bytes <= (self.shard_size or BLOCK_BYTES) else step

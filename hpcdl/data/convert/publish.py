@@ -143,6 +143,10 @@ def _describe_field(name: str, design: Design, training: list[dict[str, Any]], l
         field["pad_axis"] = layout.pad_axis
     if spec.missing == "mask":
         field["masked"] = True
+    if spec.ragged:
+        field["ragged"] = True
+    if spec.indexes:
+        field["indexes"] = spec.indexes
     if spec.clock:
         field["clock"] = spec.clock
     if like and name in like["fields"]:
@@ -207,4 +211,5 @@ def _keep_recipe(out: Path, recipe: Recipe) -> tuple[dict[str, Any], list[Stored
         (out / path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(out / path) as temporary:
             temporary.write_bytes(text)
-    return {"fields": fields}, [describe_file(out / path, path) for path in code]
+    grouping = {"group_by": recipe.group_by} if recipe.group_by else {}
+    return {"fields": fields, **grouping}, [describe_file(out / path, path) for path in code]

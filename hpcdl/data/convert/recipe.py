@@ -37,6 +37,7 @@ class Recipe:
     """Whether the splits go by a coordinate. That changes no sample, so it is no part of `identity`."""
     scratch: Path | None = None
     """Where compressed sources are unpacked, for all workers. It is no part of `identity` either."""
+    group_by: str | None = None
 
     @property
     def stored(self) -> list[str]:
@@ -55,7 +56,8 @@ class Recipe:
             for name, spec in self.fields.items()
         }
         code = [reference and functions.fingerprint(reference) for reference in (self.reader, self.where)]
-        return digest(_VERSION, fields, code, self.table and self.table.dump(), self.sparse, sorted(self.optional))
+        reading = [self.table and self.table.dump(), self.sparse, sorted(self.optional), *filter(None, [self.group_by])]
+        return digest(_VERSION, fields, code, *reading)
 
     def without(self, lacking: set[str]) -> "Recipe":
         """Also without what is made from the lacking fields."""
@@ -65,6 +67,9 @@ class Recipe:
                 kept[name] = spec
             elif name not in self.optional:
                 raise HpcdlError(f"field '{name}' is made from {', '.join(spec.from_)}, which the files lack")
+        for name, spec in kept.items():
+            if spec.indexes and spec.store and spec.indexes not in kept:
+                raise HpcdlError(f"field '{name}' indexes '{spec.indexes}', which the files lack")
         is_read = any(spec.source and name not in self.carried for name, spec in kept.items())
         if not any(spec.store for spec in kept.values()) or (self.optional and not is_read):
             raise HpcdlError(f"the files have none of the fields of 'like': {', '.join(self.stored)}")
@@ -81,13 +86,14 @@ def make_recipe(spec: ConvertSpec, base: Path, like: tuple[Path, Manifest] | Non
         fields = {name: located(FieldSpec.model_validate(each), like[0]) for name, each in stored.items()}
     fields |= {name: located(each, base) for name, each in spec.fields.items()}
     try:
-        order = check_fields(fields)
+        order = check_fields(fields, spec.format)
     except ValueError as error:
         raise HpcdlError(str(error)) from None
     reader, where = (reference and str(base / reference) for reference in (spec.reader, spec.where))
     optional = frozenset(fields.keys() - spec.fields.keys())
     recipe = Recipe({name: fields[name] for name in order}, reader, where, spec.table, spec.sparse, optional)
     carried = optional & {key.partition("/")[0] for key in (like[1]["recipe"].get("companions", ()) if like else ())}
-    recipe = replace(recipe, carried=carried, by_period=bool(spec.periods))
+    group_by = spec.group_by or (like[1]["recipe"].get("group_by") if like else None)
+    recipe = replace(recipe, carried=carried, by_period=bool(spec.periods), group_by=group_by)
     # The other companions of the earlier dataset describe its own files, not these.
     return recipe.without({name for name in optional - carried if fields[name].files})

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.convert.scratch import Copies
 from hpcdl.data.convert.series import Series
 from hpcdl.data.convert.survey import Form, Surveyed
+from hpcdl.data.ragged import Ragged
 from hpcdl.data.readers.base import plain_dtype
 from hpcdl.errors import HpcdlError
 
@@ -27,7 +29,8 @@ _SAMPLES_PER_BLOCK = 1 << 16
 class Kept:
     origins: np.ndarray
     """Each sample's index in its file."""
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]
+    """Those of ragged fields are `Ragged`."""
     lengths: dict[str, np.ndarray]
     cut: dict[str, int]
     dropped: int
@@ -51,14 +54,15 @@ class Sampler(AbstractContextManager["Sampler"]):
         for each in inputs:
             if each.input.name not in self._open:
                 copies = {key: copy for (number, key), copy in self._copies.items() if number == each.number}
-                opened = OpenInput(each.input, self._recipe, each.notes, each.adjustments, {**copies, **each.constants})
+                stand_ins: dict[str, Any] = {**copies, **each.constants}
+                opened = OpenInput(each.input, self._recipe, each.notes, each.adjustments, stand_ins, each.identity)
                 self._open[each.input.name] = opened
         return Series(self._recipe, self._layout, [(self._open[each.input.name], each) for each in inputs], end)
 
     def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[Kept]:
         """Of the named fields. Others are computed only if they may decide which samples are kept."""
         layout, series = self._layout, self.series(piece.inputs, piece.end)
-        most = min(_SAMPLES_PER_BLOCK, max(1, BLOCK_BYTES // layout.sample_bytes))
+        most = min(_SAMPLES_PER_BLOCK, max(1, BLOCK_BYTES // (layout.sample_bytes + piece.ragged_bytes)))
         most = max(most, layout.tiles) if layout.whole_rows else most
         start = piece.samples.start
         for local, box in blocks.boxes(piece.samples, layout.mesh, most):
@@ -73,7 +77,7 @@ class Sampler(AbstractContextManager["Sampler"]):
                 keep, flags = self._choose(series, piece, found, drawn)
                 chosen = slice(None) if keep.all() else keep
                 lengths = {name: _flat(each)[chosen] for name in names if (each := found[name].lengths) is not None}
-                arrays = {name: _flat(found[name].data)[chosen] for name in names}
+                arrays = {name: self._chosen(name, found[name], chosen) for name in names}
                 cut = {
                     name: int(places[keep].astype(bool).sum())
                     for (kind, name), places in flags.items()
@@ -86,6 +90,11 @@ class Sampler(AbstractContextManager["Sampler"]):
                 }
                 dropped = int(drawn.sum() - keep.sum())
                 yield Kept(origins[chosen] + piece.skipped, arrays, lengths, cut, dropped, reasons)
+
+    def _chosen(self, name: str, block: blocks.Block, chosen: slice | np.ndarray) -> np.ndarray | Ragged:
+        spec = self._recipe.fields[name]
+        samples = replace(blocks.as_ragged(block.data), indexes=spec.indexes) if spec.ragged else _flat(block.data)
+        return samples[chosen]
 
     def _field(self, series: Series, name: str, rows: range, box: blocks.Box, tiles: int) -> blocks.Block:
         if not self._layout.whole_rows or tiles == self._layout.tiles:
@@ -165,7 +174,7 @@ def probe(recipe: Recipe, layout: Layout, name: str, inputs: list[Surveyed]) -> 
             for result in itertools.filterfalse(lambda each: each is None, series.call_map(name, arguments, row)):
                 assert result is not None
                 form: Form = {"shape": list(result.shape), "dtype": plain_dtype(result.dtype).str}
-                if result.size or not spec.pad:
+                if result.size or not spec.takes_any_length:
                     return form
                 empty = form
     return empty

@@ -142,7 +142,8 @@ class Series:
         spec, layout = self._recipe.fields[name], self._layout.fields[name]
         shape = layout.shape[bool(spec.window) :]
         if -1 in shape:
-            return Block(blocks.as_objects(Ragged(np.empty((0, *shape[1:]), layout.dtype), np.zeros(1, int))))
+            block = Block(blocks.as_objects(Ragged(np.empty((0, *shape[1:]), layout.dtype), np.zeros(1, int))))
+            return block.flagged(("missing", name), np.full((1, 1), spec.ragged and spec.missing == "drop"), rows)
         size = (1, np.prod([len(along) for along in box], dtype=int) if spec.tile else 1)
         value = "" if layout.dtype == TEXT else 0 if spec.missing == "drop" else float(blocks.stand_in(spec))
         stacked = spec.stacked and not spec.map
@@ -158,15 +159,17 @@ class Series:
             return Block(Particles(opened, name, spec, spec.grid).mesh()[np.newaxis, np.newaxis])
         local = range(rows.start + self._shifts[number], rows.stop + self._shifts[number])
         parts = [self._read_column(name, column, local, rows, box) for column in opened.columns(name) or []]
-        if not spec.stacked:
-            return parts[0]
+        return self._stack(name, parts, rows) if spec.stacked else parts[0]
+
+    def _stack(self, name: str, parts: list[Block], rows: range) -> Block:
         if parts[0].data.dtype != object:
             return blocks.stack(parts)
-        raggeds = [blocks.as_ragged(part.data) for part in parts]
+        raggeds, tiles = [blocks.as_ragged(part.data) for part in parts], parts[0].data.shape[1]
         for other in raggeds:
             if (differ := np.flatnonzero(other.counts != raggeds[0].counts)).size:
-                raise HpcdlError(f"{self.place(rows[differ[0]], name)}: rows of different lengths cannot be stacked")
-        data = blocks.as_objects(Ragged(np.stack([each.values for each in raggeds], axis=-1), raggeds[0].counts))
+                place = self.place(rows[differ[0] // tiles], name)
+                raise HpcdlError(f"{place}: rows of different lengths cannot be stacked")
+        data = blocks.as_objects(raggeds[0].with_values(np.stack([each.values for each in raggeds], axis=-1)), tiles)
         return Block(data, blocks.merge_flags([part.flags for part in parts]))
 
     def _read_column(self, name: str, column: Column, local: range, rows: range, box: Box) -> Block:
@@ -174,7 +177,7 @@ class Series:
         tile = [] if spec.map else spec.tile
         values = column.read(local, self._region(name, box) if tile else ())
         rows = rows[:1] if column.axis is None else rows
-        if column.variable.is_absent and spec.pad and not spec.map:
+        if column.variable.is_absent and spec.takes_any_length and not spec.map:
             shape = self._layout.fields[name].shape
             values = np.empty((1, 0, *shape[bool(spec.window) + 1 : len(shape) - spec.stacked]), dtype)
         if isinstance(values, Ragged):
@@ -187,6 +190,8 @@ class Series:
             block = Block(blocks.cut(data, tile))
             if spec.pad and not spec.map:
                 block = self._padded(name, blocks.as_ragged(block.data), rows, 1)
+            elif spec.ragged and not spec.map:
+                block = _as_ragged(block)
         return block.flagged(("missing", name), None if mask is None else blocks.cut(mask, tile), rows)
 
     def _region(self, name: str, box: Box) -> Region:
@@ -205,27 +210,32 @@ class Series:
             padded = [self._padded(name, blocks.as_ragged(each.data), rows, each.data.shape[1]) for each in parents]
             flags = blocks.merge_flags([each.flags for each in parents + padded])
             parents = [replace(each, flags=flags) for each in padded]
-        return blocks.stack(parents) if spec.stacked else parents[0]
+        elif spec.ragged:
+            parents = [*map(_as_ragged, parents)]
+        return self._stack(name, parents, rows) if spec.stacked else parents[0]
 
     def _mapped(self, name: str, arguments: list[Block], rows: range) -> Block:
         spec, layout = self._recipe.fields[name], self._layout.fields[name]
         shape = list(layout.shape[bool(spec.window) :])
         shape[: len(spec.tile)] = [count * size for count, size in zip(layout.counts, spec.tile, strict=True)]
         size = arguments[0].data.shape[:2]
-        results = []
+        results, varies = [], spec.takes_any_length
         for number, result in enumerate(self.call_map(name, arguments, rows)):
             if result is None:
-                result = np.zeros(shape, layout.dtype)
-            elif spec.pad and not result.size:
+                result = np.zeros([max(0, each) for each in shape], layout.dtype)
+            elif varies and not result.size:
                 result = np.zeros((0, *shape[1:]), layout.dtype)
-            same = result.ndim == len(shape) and list(result.shape[bool(spec.pad) :]) == shape[bool(spec.pad) :]
+            same = result.ndim == len(shape) and list(result.shape[varies:]) == shape[varies:]
             if not same or (result.dtype.kind in "SU") != (layout.dtype == TEXT):
+                hint = "; only the first axis may vary, so give edges as (edges, 2)" if spec.indexes else ""
                 raise HpcdlError(
                     f"{self.place(rows[number // size[1]], name)}: 'map' gave {result.dtype.name} of the shape "
-                    f"{result.shape}, but {layout.dtype.name} of the shape {tuple(shape)} for the first sample"
+                    f"{result.shape}, but {layout.dtype.name} of the shape {tuple(shape)} for the first sample{hint}"
                 )
             results.append(result.astype(str) if result.dtype.kind == "S" else result)
         flags = [argument.flags for argument in arguments]
+        if spec.ragged:
+            return Block(blocks.as_objects(Ragged.of(results), size[1]), blocks.merge_flags(flags))
         if not spec.pad:
             return Block(np.stack(results).reshape(*size, *shape), blocks.merge_flags(flags))
         block = self._padded(name, Ragged.of(results), rows, size[1])
@@ -235,9 +245,13 @@ class Series:
         spec, layout = self._recipe.fields[name], self._layout.fields[name]
         if spec.map or spec.grid or spec.from_:
             data = blocks.cut(block.data[:, 0], spec.tile) if spec.tile else block.data
+
+            def settle(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+                dtype = values.dtype if values.dtype.kind != "f" else np.result_type(values.dtype, layout.dtype)
+                return blocks.settle(values, spec, dtype)
+
             # Marks only what arose here, so that a parent's `drop` or error is not taken for this field's.
-            dtype = data.dtype if data.dtype.kind != "f" else np.result_type(data.dtype, layout.dtype)
-            data, mask = blocks.settle(data, spec, dtype)
+            data, mask = blocks.by_value(data, settle)
             block = blocks.spread(replace(block, data=data), *data.shape[:2])
             if mask is not None:
                 block = block.flagged(
@@ -247,7 +261,12 @@ class Series:
 
     def _cast(self, name: str, block: Block, rows: range) -> Block:
         dtype = self._layout.fields[name].dtype
-        if dtype == TEXT or block.data.dtype in (dtype, object):
+        is_read_as_such = block.data.dtype == object and not self._recipe.fields[name].ragged
+        if dtype in (TEXT, block.data.dtype) or is_read_as_such:
             return block
-        data, lost = blocks.cast(block.data, dtype)
+        data, lost = blocks.by_value(block.data, lambda values: blocks.cast(values, dtype))
         return replace(block, data=data).flagged(("overflow", name), lost, rows)
+
+
+def _as_ragged(block: Block) -> Block:
+    return Block(blocks.as_objects(blocks.as_ragged(block.data), block.data.shape[1]), block.flags)

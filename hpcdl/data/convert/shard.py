@@ -23,6 +23,7 @@ from hpcdl.data.convert.sharing import Form, SharedArray
 from hpcdl.data.convert.statistics import Moments
 from hpcdl.data.manifest import ManifestTable, describe_file
 from hpcdl.data.normalize import is_padding
+from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.data.readers.base import TEXT
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
@@ -39,6 +40,10 @@ class Design:
     container: str
     compression: str
     shared: Sequence[SharedArray] = ()
+
+    @property
+    def ragged(self) -> list[str]:
+        return [name for name in self.forms if self.recipe.fields[name].ragged]
 
     @property
     def forms(self) -> dict[str, Form]:
@@ -58,7 +63,7 @@ def take_census(pieces: list[Piece], recipe: Recipe, layout: Layout) -> list[dic
             texts: dict[str, set[str]] = {name: set() for name in names}
             for kept in sampler.kept(piece, names):
                 for name in names:
-                    texts[name].update(kept.arrays[name].ravel().tolist())
+                    texts[name].update(values_of(kept.arrays[name]).ravel().tolist())
             results.append({name: sorted(found - {""}) for name, found in texts.items()})
     return results
 
@@ -81,12 +86,14 @@ def write_shard(design: Design, pieces: list[Piece], stem: Path, copies: Copies)
     with Sampler(design.recipe, design.layout, copies) as sampler:
         arrays: Any = writer.arrays(sampler)
         count = sum(len(piece.samples) for piece in pieces)
-        if writer.sparse:
+        if writer.sparse or design.ragged:
             arrays = list(arrays)
             count = sum(tally.samples for tally in writer.tallies)
         if count:
+            lengths = {name: np.concatenate([each[name].counts for each in arrays]) for name in design.ragged}
+            content = Content(design.forms, count, design.compression, writer.placed(), lengths)
             with replacing(stem.with_suffix(suffix), durable=False) as temporary, FlowingFile(temporary) as file:
-                places, tables = write(file, Content(design.forms, count, design.compression, writer.placed()), arrays)
+                places, tables = write(file, content, arrays)
                 fault_point("convert.shard", file=pieces[0].file)
                 file.flush()
                 with ThreadPoolExecutor(1) as thread:
@@ -133,7 +140,7 @@ class _Writer:
         windowed = {name: bool(spec.window) for name, spec in self._design.recipe.fields.items()}
         return [each for array in self._design.shared if (each := PlacedArray(array, stretches, windowed)).saves_space]
 
-    def arrays(self, sampler: Sampler) -> Iterator[dict[str, np.ndarray]]:
+    def arrays(self, sampler: Sampler) -> Iterator[dict[str, Any]]:
         for piece in self._pieces:
             self.tallies.append(tally := _Tally({name: self._no_moments(name) for name in self._normalized}))
             for kept in sampler.kept(piece, list(self._design.forms)):
@@ -152,6 +159,7 @@ class _Writer:
                     rows = piece.first_row + (kept.origins - piece.skipped) // self._design.layout.tiles
                     self.tables.setdefault("rows_left", []).append(sum(each.rows for each in piece.inputs) - 1 - rows)
                 self._keep_lengths(kept)
+                _check_indexes(kept, piece)
                 for name, moments in tally.moments.items():
                     self._measure(name, kept, moments, piece)
                 yield {name: self._numbered(name, array) for name, array in kept.arrays.items()}
@@ -170,20 +178,25 @@ class _Writer:
                 self.tables.setdefault(f"lengths/{name}", []).append(lengths)
 
     def _measure(self, name: str, kept: Kept, moments: Moments, piece: Piece) -> None:
-        layout, array, padding = self._design.layout.fields[name], kept.arrays[name], None
+        layout, array, padding = self._design.layout.fields[name], values_of(kept.arrays[name]), None
+        if not array.size:
+            return
         if layout.pad_axis is not None:
             padding = is_padding(kept.lengths[name], array.shape, 1 + layout.pad_axis)
         log = "log1p" in self._normalized[name].normalize
         if log and array.dtype.kind in "if" and (lowest := np.fmin.reduce(array, axis=None)) <= -1:
-            sample = kept.origins[(array.reshape(len(array), -1) <= -1).any(axis=1).argmax()]
+            row, given = (array.reshape(len(array), -1) <= -1).any(axis=1).argmax(), kept.arrays[name]
+            sample = kept.origins[given.sample_of(int(row)) if isinstance(given, Ragged) else row]
             raise HpcdlError(
                 f"{piece.name}: field '{name}', sample {sample}: log1p needs values above -1, and there is {lowest:g}"
             )
         moments.add(array, layout.channel_axis, padding, log)
 
-    def _numbered(self, name: str, array: np.ndarray) -> np.ndarray:
+    def _numbered(self, name: str, array: Any) -> Any:
         if name not in self._design.classes:
             return array
+        if isinstance(array, Ragged):
+            return array.with_values(self._numbered(name, array.values))
         numbers: dict[str, Any] = {text: number for number, text in enumerate(self._design.classes[name])}
         numbers[""] = self._design.recipe.fields[name].missing
         texts, places = np.unique(array, return_inverse=True)
@@ -193,3 +206,10 @@ class _Writer:
         if lost is not None and lost.any():
             raise HpcdlError(f"field '{name}': {codes.dtype} cannot hold the numbers of its {len(numbers) - 1} classes")
         return codes[places].reshape(array.shape)
+
+
+def _check_indexes(kept: Kept, piece: Piece) -> None:
+    for name, array in kept.arrays.items():
+        if isinstance(array, Ragged) and array.indexes and (found := array.first_outside(kept.arrays[array.indexes])):
+            sample, problem = found
+            raise HpcdlError(f"{piece.name}: field '{name}', sample {kept.origins[sample]}: {problem} (the first is 0)")

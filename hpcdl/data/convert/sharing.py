@@ -59,6 +59,8 @@ def find_shared(
     everywhere, shared = _same_in_all_files(recipe, files), list[SharedArray]()
     for name, (shape, dtype) in forms.items():
         each = layout.fields[name]
+        if recipe.fields[name].ragged:
+            continue
         if name in static:
             scope: Literal["file", "all"] = "all" if name in everywhere else "file"
             rows = (sum if name in everywhere else max)(file.rows for file in files)

@@ -46,7 +46,8 @@ def with_constants(found: Collation, recipe: Recipe, carried: Companions) -> Col
         for name in dict.fromkeys(map(_field, own)):
             parts = [each for key, each in own.items() if _field(key) == name]
             shape = [*parts[0].shape, *[len(parts)] * recipe.fields[name].stacked]
-            shape[:1] = [-1] if recipe.fields[name].pad and not recipe.fields[name].map and shape else shape[:1]
+            if recipe.fields[name].takes_any_length and not recipe.fields[name].map and shape:
+                shape[0] = -1
             dtype = np.result_type(*(plain_dtype(each.values.dtype) for each in parts))
             forms[name] = {"shape": shape, "dtype": dtype.str, "per_file": True}
         surveys.append(Survey(**{**survey, "forms": forms}))

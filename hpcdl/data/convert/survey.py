@@ -1,5 +1,6 @@
 """A first look at each input: how many rows it has, the shapes and types of its sources, and how they are aligned."""
 
+import math
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ from hpcdl.data.convert.times import (
     time_of_rows,
 )
 from hpcdl.data.convert.views import Adjustment
+from hpcdl.data.ragged import values_of
 from hpcdl.data.readers import blame
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import walk
@@ -32,6 +34,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import FieldSpec, Source, parse_source
 
 _SPOT_CHECKS = 8
+_SAMPLES_MEASURED = 5
 
 
 class Form(TypedDict):
@@ -81,6 +84,8 @@ class Survey(TypedDict):
     chunked: dict[str, ChunkedSource]
     absent: list[str]
     """The sources that the input leaves out because it has no rows of them."""
+    ragged_bytes: NotRequired[int]
+    """What the sources of ragged fields take in one sample, roughly."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,7 @@ class Surveyed:
     """Of all rows of the file, if a clock or the splits need them."""
     constants: dict[str, Constant] = field(default_factory=dict)
     """By the key of the source."""
+    ragged_bytes: int = 0
 
 
 def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str) -> list[str]:
@@ -193,6 +199,8 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str
             owner, _, position = key.partition("/")
             coordinate_of[name] = key, [*(opened.columns(owner) or [])[int(position)].shape]
         chunked = dict(_chunked(opened, recipe, forms, aligner))
+        ragged = [each for name in forms if recipe.fields[name].ragged for each in opened.columns(name) or []]
+        ragged_bytes = sum(map(_usual_bytes, ragged))
         linked = {path for reader in opened.readers.values() for path in reader.linked}
     if len(rows) > 1:
         counts = " and ".join(f"'{source}' has {count:,}" for count, source in list(rows.items())[:2])
@@ -203,12 +211,13 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str
     arrays = ArrayStore()
     # What serves all files holds for all times, whatever its own date.
     dated = [(subject, each) for subject, each in aligner.described.values() if subject.name not in given.shared]
-    times = time_of_rows([each for _, each in dated], count := next(iter(rows), 1))
+    count = next(iter(rows), 1)
+    times = None if recipe.group_by else time_of_rows([each for _, each in dated], count)
     for name, spec in recipe.fields.items():
         # Files that have no field of `like` at all get the error for that.
         if spec.clock and count and (forms or not lacking):
             check_clock(name, given.name, times)
-    coordinate = coordinate_of_rows(described.values()) if recipe.by_period and not times else None
+    coordinate = coordinate_of_rows(described.values()) if recipe.by_period and not (times or recipe.group_by) else None
     return {
         "rows": count,
         "forms": forms,
@@ -226,7 +235,17 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str
         "companions": compare_companions(dated),
         "chunked": chunked,
         "absent": sorted(opened.absent),
+        "ragged_bytes": ragged_bytes,
     }
+
+
+def _usual_bytes(column: Column) -> int:
+    """Of one sample. Where their lengths differ, a few that are spread over the file are read."""
+    shape, itemsize = column.shape, column.variable.dtype.itemsize or 32
+    if column.variable.jagged is None or not column.rows:
+        return math.prod(shape) * itemsize if column.rows != 0 else 0
+    places = np.unique(np.linspace(0, column.rows - 1, _SAMPLES_MEASURED).astype(int)).tolist()
+    return sum(values_of(column.read(range(at, at + 1))).size for at in places) * itemsize // len(places)
 
 
 def _chunked(
@@ -257,9 +276,8 @@ def _chunked(
 
 
 def _form(spec: FieldSpec, columns: list[Column]) -> Form:
-    shapes = [
-        (-1, *column.shape[1:]) if spec.pad and not spec.map and column.shape else column.shape for column in columns
-    ]
+    varies = spec.takes_any_length and not spec.map
+    shapes = [(-1, *column.shape[1:]) if varies and column.shape else column.shape for column in columns]
     for source, shape in zip(spec.sources, shapes, strict=True):
         if shape != shapes[0]:
             raise HpcdlError(

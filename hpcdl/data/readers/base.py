@@ -9,32 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.ragged import Ragged as Ragged
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import Table
 
 TEXT = np.dtype(str)
 Region = tuple[slice, ...]
 """One slice for each axis, in range, not empty and with a positive step."""
-
-
-@dataclass(frozen=True)
-class Ragged:
-    """Rows of different lengths, laid end to end."""
-
-    values: np.ndarray
-    counts: np.ndarray
-
-    @classmethod
-    def of(cls, rows: Sequence[np.ndarray]) -> "Ragged":
-        filled = [row for row in rows if len(row)] or rows[:1]
-        join: Any = np.ma.concatenate if any(map(np.ma.isMaskedArray, filled)) else np.concatenate
-        return cls(join(filled), np.array([len(row) for row in rows]))
-
-    def __getitem__(self, rows: slice) -> "Ragged":
-        counts = self.counts[rows]
-        firsts = (np.cumsum(self.counts) - self.counts)[rows]
-        shifts = np.repeat(firsts - (np.cumsum(counts) - counts), counts)
-        return Ragged(self.values[shifts + np.arange(len(shifts))], counts)
 
 
 @dataclass(frozen=True)
