@@ -123,7 +123,7 @@ class Feed:
         rows_per_read = 256 if self._augment else _SAMPLES_PER_READ
         together = max(1, min(_BYTES_PER_READ // max(1, rows * sample_bytes), rows_per_read // rows, 256))
 
-        return _read_ahead(lambda first: read(steps[first : first + together]), range(0, len(steps), together))
+        return read_ahead(lambda first: read(steps[first : first + together]), range(0, len(steps), together))
 
     def reader(self, batch_size: int, *, seed: int = 0, epoch: int = 0, shuffle: bool = True) -> Callable[[int], Share]:
         """Gives the same shares as `epoch`, by their steps and in any order."""
@@ -230,7 +230,8 @@ def _stack(name: str, samples: list[Mapping[str, Any]], given: np.ndarray | Ragg
     return Ragged(array, np.array([len(part) for part in parts]), given.indexes) if isinstance(given, Ragged) else array
 
 
-def _read_ahead(read: Callable[[int], list[Share]], reads: range) -> Iterator[Share]:
+def read_ahead(read: Callable[[int], list[Value]], reads: range) -> Iterator[Value]:
+    """All that `read` gives for these numbers, which a thread works out a few calls in advance."""
     pool = ThreadPoolExecutor(1, "hpcdl-feed")
     try:
         ahead = deque(pool.submit(read, first) for first in reads[:_READS_AHEAD])

@@ -153,8 +153,8 @@ class PredictKind(OnRanks[PredictStep]):
         return self.path(self.step.predict.data)
 
     def needs_all_data(self, job: Job) -> bool:
-        """A rollout reads later samples, and the leader needs the time of each before it writes with coordinates."""
-        return bool(self.step.predict.rollout) or self.step.predict.format != "hdf5"
+        """A rollout reads later samples."""
+        return bool(self.step.predict.rollout)
 
     def perform(self, job: Job) -> tuple[Path, str]:
         return self.launch(job, "predict", self.step.predict.dump(), lambda out: None)

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.train.predict.cf_stores import CfStore
 from hpcdl.train.predict.forecaster import Forecaster
 from hpcdl.train.predict.geometry import Geometry, without_ones
-from hpcdl.train.predict.prediction_file import PredictedSamples
-from hpcdl.train.predict.trained_model import Columns, TrainedModel
+from hpcdl.train.predict.layout import FileLayout, ReservedArrays
+from hpcdl.train.predict.parts import OutputColumn
+from hpcdl.train.predict.samples import PredictedSamples
+from hpcdl.train.predict.stores import ArrayStore
+from hpcdl.train.predict.trained_model import TrainedModel
 
 
 @dataclass
@@ -29,7 +31,7 @@ class _Axes:
 class CfFile:
     def __init__(
         self,
-        store: CfStore,
+        store: ArrayStore,
         samples: PredictedSamples,
         forecaster: Forecaster,
         model: TrainedModel,
@@ -42,7 +44,6 @@ class CfFile:
         self._taken = {*self._own_names, "lead"}
         self._shared: dict[tuple, str] = {}
         self._leading: dict[int | None, _Axes] = {}
-        self._variables: dict[str, list[Any]] = {}
         self._indices = [samples.indices(split) for split in range(len(samples.datasets))]
         self._has_times = samples.datasets[0].time_units is not None and len(geometry) == len(model.targets)
         self._shift = next((each.shift for each in geometry.values()), 0)
@@ -50,32 +51,25 @@ class CfFile:
         self._by_time = bool(np.isfinite(times).all()) and len(np.unique(times)) == len(times)
         """Whether `time` is the first dimension. It cannot be for tiles, or for runs that cover the same time."""
         self._order = np.argsort(times) if self._by_time else np.arange(samples.total)
-        self._places = np.argsort(self._order)
         origins = [dataset.origins(some) for dataset, some in zip(samples.datasets, self._indices, strict=True)]
         self._files, self._rows = (np.concatenate(each)[self._order] for each in zip(*origins, strict=True))
         self._first = {"time" if self._by_time else self._free("sample"): samples.total}
+        self._origins: list[str] = []
+
+    def create(self, columns: Mapping[str, OutputColumn]) -> FileLayout:
+        """Writes the coordinates, reserves the variables of the predictions, and closes the store."""
         self._origins = self._write_origins()
         if self._steps:
             self._put("lead", {"lead": self._steps}, np.arange(1, self._steps + 1), long_name="number of the step")
         self._leading_axes(self._shift)
-
-    def write(self, split: int, indices: np.ndarray, lead: int, columns: Columns) -> None:
-        rows = self._places[self._samples.rows(split, indices)]
-        for name, values in columns.items():
-            if name not in self._variables:
-                self._variables[name] = self._create(name, values)
-            variables = self._variables[name]
-            for at, (variable, shape) in enumerate(variables):
-                part = values.reshape(len(rows), *shape, len(variables))[..., at]
-                self._store.write(variable, rows, (lead,) if self._steps else (), part)
-
-    def close(self) -> None:
+        arrays = {name: self._reserve(name, column) for name, column in columns.items()}
         self._store.close({"Conventions": "CF-1.11", "source": "hpcdl predict"})
+        return FileLayout(arrays, self._order if self._by_time else None)
 
-    def _create(self, name: str, values: np.ndarray) -> list[tuple[Any, tuple[int, ...]]]:
-        """The variables for a column, with the shape of a sample. Stacked sources get one each, for their units."""
+    def _reserve(self, name: str, column: OutputColumn) -> ReservedArrays:
+        """Stacked sources get a variable each, for their units."""
         target = name if name in self._model.targets else name.removesuffix("_class")
-        geometry, shape = self._geometry.get(target), values.shape[1:]
+        geometry, shape = self._geometry.get(target), column.shape
         axes = self._leading_axes(geometry.shift if geometry else self._shift)
         rule = self._model.targets.get(target, {}).get("classes")
         parts = {name if name in self._own_names else self._free(name): ""}
@@ -95,14 +89,12 @@ class CfFile:
             own = _Axes({self._free(f"{name}_axis{axis}"): length for axis, length in enumerate(shape)})
         axes += own
         attributes: dict[str, Any] = {"coordinates": " ".join(axes.coordinates)}
-        attributes |= {"_FillValue": np.nan} if values.dtype.kind == "f" else {}
-        return [
-            (
-                self._store.create(each, axes.dims, values.dtype, attributes | ({"units": units} if units else {})),
-                tuple(own.dims.values()),
-            )
+        attributes |= {"_FillValue": np.nan} if column.dtype.kind == "f" else {}
+        chunk_rows = [
+            self._store.reserve(each, axes.dims, column.dtype, attributes | ({"units": units} if units else {}))
             for each, units in parts.items()
         ]
+        return ReservedArrays(list(parts), chunk_rows[0])
 
     def _write_origins(self) -> list[str]:
         datasets, names = (
@@ -194,8 +186,4 @@ class CfFile:
         return name
 
     def _put(self, name: str, dims: Mapping[str, int], values: np.ndarray, **attributes: str) -> None:
-        variable = self._store.create(name, dims, values.dtype, {key: text for key, text in attributes.items() if text})
-        if values.ndim:
-            variable[:] = values.astype(object) if values.dtype.kind == "U" else values
-        else:
-            variable[...] = values.item()
+        self._store.put(name, dims, values, {key: text for key, text in attributes.items() if text})

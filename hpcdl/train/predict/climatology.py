@@ -2,46 +2,62 @@
 
 import math
 import re
+import time
+import zipfile
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import StoredTime, read_manifest
+from hpcdl.faults import fault_point
 from hpcdl.spec.feedback import content_of
-from hpcdl.train.group import Group
+from hpcdl.store.atomic import replacing
+from hpcdl.train.control import Stopped
+from hpcdl.train.predict.reporter import SAVE_INTERVAL, Reporter
 
 _VALUES_PER_READ = 1 << 22
 _HOUR, _DAY = 3600, 86400
 
 
 class Climatology:
-    """Of one target. The ranks share the reading, and hold only a few mean fields at a time."""
+    """Of one target, on one split. The ranks share the reading, and hold only a few mean fields at a time."""
 
-    def __init__(self, training: Dataset, field: str, group: Group, tick: Callable[[], None]) -> None:
-        """`training` gives raw samples. All ranks call `tick` together, once for each batch that they read."""
-        self._training, self._field, self._group, self._tick = training, field, group, tick
-        time = read_manifest(training.path).get("time")
-        self._by_hour = bool(time and "seconds" in time and time.get("step", _DAY) * time["seconds"][0] < 0.99 * _DAY)
+    def __init__(self, training: Dataset, dataset: Dataset, field: str, reporter: Reporter, file: Path) -> None:
+        """On all ranks. `training` gives raw samples. The leader keeps in `file` how far the work has come."""
+        self._training, self._dataset, self._field, self._file = training, dataset, field, file
+        self._reporter, self._group = reporter, reporter.group
+        axis = read_manifest(training.path).get("time")
+        self._by_hour = bool(axis and "seconds" in axis and axis.get("step", _DAY) * axis["seconds"][0] < 0.99 * _DAY)
         self._bins = self._bins_of(training)
+        self._state: dict[str, np.ndarray] = self._group.broadcast(self._load() if self._group.leads else None)
+        """For a mean over tile, hour and month, or over the first one or two: its bin, sums and samples read."""
+        self._errors = self._state.pop("errors", np.zeros(0)) * self._group.leads
+        """Of the samples that this rank has scored. The leader also has those from earlier launches."""
+        self._scored = self._state.pop("scored", np.zeros(len(dataset), bool))
+        self._saved_at, self._reads = time.monotonic(), 0
 
-    def forecasts(self, dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """This rank's share of the samples, a few at a time, with the one forecast that they all get.
+    def errors(self, shape: tuple[int, ...], score: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each sample, in `shape`: what `score` gives for some samples and the one forecast that they all get.
 
         Where the training split has no value in a sample's month and hour, the hour counts alone, and then neither.
         """
-        bins = self._bins_of(dataset)
-        for tile in np.unique(bins[:, 0]).tolist():
-            overall = cache(partial(self._mean, tile))
-            for hour in np.unique(bins[bins[:, 0] == tile, 1]).tolist():
-                of_hour = cache(partial(self._mean, tile, hour)) if self._by_hour else overall
-                for month in np.unique(bins[(bins[:, :2] == (tile, hour)).all(axis=1), 2]).tolist():
-                    mean = self._mean(tile, hour, month)
-                    for wider in (of_hour, overall):
-                        mean = np.where(np.isnan(mean), wider(), mean) if np.isnan(mean).any() else mean
-                    for indices in self._shares(np.flatnonzero((bins == (tile, hour, month)).all(axis=1))):
-                        yield indices, mean
+        bins, left = self._bins_of(self._dataset), np.flatnonzero(~self._scored)
+        self._errors = self._errors if self._errors.size else np.zeros((len(bins), *shape))
+        for wanted in np.unique(bins[left], axis=0).tolist():
+            mean = self._mean(wanted)
+            for depth in (2, 1)[not self._by_hour :]:
+                mean = np.where(np.isnan(mean), self._mean(wanted[:depth]), mean) if np.isnan(mean).any() else mean
+            for batch, own in self._batches(left[(bins[left] == wanted).all(axis=1)]):
+                if len(own):
+                    self._errors[own] = score(own, mean)
+                self._scored[batch] = True
+        if len(left):
+            self._state.clear()
+            self._save()
+        return self._group.sum(self._errors)
 
     def _bins_of(self, dataset: Dataset) -> np.ndarray:
         """For each sample: its tile, and the hour and the month of its target."""
@@ -55,34 +71,59 @@ class Climatology:
             bins[:, 1], bins[:, 2] = hours * self._by_hour, months
         return bins
 
-    def _mean(self, *wanted: int) -> np.ndarray:
-        sums = np.zeros((2, *self._training.shapes[self._field]))
-        for indices in self._shares(np.flatnonzero((self._bins[:, : len(wanted)] == wanted).all(axis=1))):
-            values = self._training.take(indices, [self._field])[self._field]
-            sums += np.nansum(values, axis=0, dtype=np.float64), (~np.isnan(values)).sum(axis=0)
-        total, count = self._group.sum(sums)
+    def _mean(self, wanted: list[int]) -> np.ndarray:
+        state, shape = self._state, self._training.shapes[self._field]
+        which, sums, read = (f"{name}{len(wanted)}" for name in ("bin", "sums", "read"))
+        if which not in state or state[which].tolist() != wanted:
+            state |= {which: np.array(wanted), sums: np.zeros((2, *shape)), read: np.array(0)}
+        indices = np.flatnonzero((self._bins[:, : len(wanted)] == wanted).all(axis=1))
+        for batch, own in self._batches(indices[int(state[read]) :]):
+            values = self._training.take(own, [self._field])[self._field]
+            total = np.nansum(values, axis=0, dtype=np.float64)
+            state[sums] += self._group.sum([total, (~np.isnan(values)).sum(axis=0)])
+            state[read] += len(batch)
+        total, count = state[sums]
         return np.where(count > 0, total / np.maximum(count, 1), np.nan)
 
-    def _shares(self, indices: np.ndarray) -> Iterator[np.ndarray]:
-        group = self._group
+    def _batches(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each with this rank's share. After each, the ranks report, and save if that is due."""
+        group, reporter = self._group, self._reporter
         size = group.size * max(1, _VALUES_PER_READ // math.prod(self._training.shapes[self._field]))
         for start in range(0, len(indices), size):
-            if len(share := np.array_split(indices[start : start + size], group.size)[group.rank]):
-                yield share
-            self._tick()
+            yield (batch := indices[start : start + size]), np.array_split(batch, group.size)[group.rank]
+            self._reads += 1
+            fault_point("predict.climatology", batch=self._reads)
+            text = f"working out the climatology of {self._field}, batch {self._reads:,}"
+            if reporter.report(text, flag=time.monotonic() > self._saved_at + SAVE_INTERVAL) or reporter.stopping:
+                self._save()
+            if reporter.stopping:
+                raise Stopped
+
+    def _save(self) -> None:
+        arrays = self._state | {"errors": self._group.sum(self._errors), "scored": self._scored}
+        if self._group.leads:
+            with replacing(self._file) as temporary, temporary.open("wb") as file:
+                np.savez(file, **arrays)  # type: ignore[arg-type]
+            self._reporter.count_saved()
+        self._saved_at = time.monotonic()
+
+    def _load(self) -> dict[str, np.ndarray]:
+        with suppress(FileNotFoundError, EOFError, zipfile.BadZipFile), self._file.open("rb") as file:
+            return dict(np.load(file))
+        return {}
 
 
-def _months_and_hours(times: np.ndarray, time: StoredTime) -> np.ndarray:
+def _months_and_hours(times: np.ndarray, axis: StoredTime) -> np.ndarray:
     """Both are 0 where there is no date."""
     found, known = np.zeros((2, len(times)), np.int64), np.isfinite(times)
-    if "seconds" in time and known.any():
+    if "seconds" in axis and known.any():
         import cftime
 
-        factor, offset = time["seconds"]
+        factor, offset = axis["seconds"]
         # A time that was rounded to float32 may lie just before its hour.
-        seconds = np.round(times[known] * factor + offset + min(_HOUR / 6, time.get("step", 0) * factor / 4))
-        months = [date.month for date in cftime.num2date(seconds, "seconds since 1970-01-01", time["calendar"])]
+        seconds = np.round(times[known] * factor + offset + min(_HOUR / 6, axis.get("step", 0) * factor / 4))
+        months = [date.month for date in cftime.num2date(seconds, "seconds since 1970-01-01", axis["calendar"])]
         found[:, known] = months, seconds % _DAY // _HOUR
-    elif epoch := re.match(r"(?i)months? since -?\d+-(\d+)", time["units"]):
+    elif epoch := re.match(r"(?i)months? since -?\d+-(\d+)", axis["units"]):
         found[0, known] = (int(epoch[1]) - 1 + np.floor(times[known] + 1e-6)) % 12 + 1
     return found

@@ -1,141 +1,109 @@
-"""comparison.json: predicted against true, in a form that is small enough to draw."""
+"""comparison.json: predicted against true, in a form that is small enough to draw.
 
+A panel shows one target, or one of its few numbers, in one split. All that it needs is kept in `Totals`.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
+from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from hpcdl.data.dataset import Dataset
-from hpcdl.store.atomic import write_record
 from hpcdl.train.predict import scores
+from hpcdl.train.predict.totals import Key, Totals
 
 _POINTS, _MOST_COMPONENTS, _MOST_CLASSES = 500, 8, 20
 
 
-class _Pairs:
-    """Some of a target's values, the same on any number of ranks."""
-
-    def __init__(self, target: str, samples: int, size: int) -> None:
-        self.target = target
-        places = np.random.default_rng(0).choice(samples * size, min(samples * size, _POINTS), replace=False)
-        self._samples, self._columns = np.divmod(np.sort(places), size)
-        self.points: dict[int, list[float]] = {}
+def add_values(
+    totals: Totals, name: str, dataset: Dataset, indices: np.ndarray, values: tuple[np.ndarray, ...], lengths: Any
+) -> None:
+    """`values` are the prediction, the truth and the weights. With `lengths`, they have the rows of ragged samples."""
+    size = math.prod(values[1].shape[1:])
+    predicted, truth, weights = (each.reshape(len(each), size) for each in values)
+    lengths = np.ones(len(indices), np.int64) if lengths is None else lengths
+    apart = {f"{name}[{at}]": slice(at, at + 1) for at in range(size)} if 1 < size <= _MOST_COMPONENTS else {}
+    samples, columns, shares = _drawn(len(dataset), 1 if apart else size)
+    points = np.arange(*np.searchsorted(samples, [indices[0], indices[-1] + 1]))
+    places = np.searchsorted(indices, samples[points])
+    is_here = (indices[places] == samples[points]) & (lengths[places] > 0)
+    points, places = points[is_here], places[is_here]
+    rows = (np.cumsum(lengths) - lengths)[places] + (shares[points] * lengths[places]).astype(np.int64)
+    for label, part in (apart or {name: slice(0, size)}).items():
+        panel = (label, dataset.split)
         # R² over all places of a map would reward knowing the mean map, so only single numbers get one.
-        self.has_r2 = size == 1
-        self.count, self.mean, self.spread, self.squares = 0.0, 0.0, 0.0, 0.0
-
-    def add(self, indices: np.ndarray, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> None:
-        for point in np.flatnonzero(np.isin(self._samples, indices)).tolist():
-            at = np.flatnonzero(indices == self._samples[point])[0], self._columns[point]
-            if weights[at]:
-                self.points[point] = [float(truth[at]), float(predicted[at])]
-        if self.has_r2 and (factors := weights[known := scores.counted(truth, weights)]).sum():
-            values = truth[known].astype(np.float64)
-            mean, errors = np.average(values, weights=factors), factors @ np.square(predicted[known] - values)
-            self._pool(factors.sum(), mean, factors @ np.square(values - mean), errors)
-
-    def merge(self, other: "_Pairs") -> None:
-        self.points |= other.points
-        if other.count:
-            self._pool(other.count, other.mean, other.spread, other.squares)
-
-    def _pool(self, count: float, mean: float, spread: float, squares: float) -> None:
-        shift, share = mean - self.mean, count / (self.count + count)
-        self.spread += spread + shift**2 * self.count * share
-        self.count, self.mean, self.squares = self.count + count, self.mean + shift * share, self.squares + squares
-
-    @property
-    def r2(self) -> float | None:
-        r2 = 1 - self.squares / self.spread if self.spread > self.count * (1e-12 * self.mean) ** 2 else np.nan
-        return float(r2) if np.isfinite(r2) else None
-
-    def describe(self) -> dict[str, Any]:
-        points = [pair for _, pair in sorted(self.points.items()) if np.isfinite(pair).all()]
-        return {"r2": self.r2, "points": points}
+        has_r2 = bool(apart) or size == 1
+        totals.notes["panel", *panel] = {"target": name, "has_r2": has_r2}
+        for point, row in zip(points.tolist(), rows.tolist(), strict=True):
+            at = row, part.start + columns[point]
+            if weights[at] and np.isfinite(pair := [float(truth[at]), float(predicted[at])]).all():
+                totals.notes["point", *panel, point] = pair
+        if has_r2:
+            _add_moments(totals, ("moments", *panel), *(each[:, part.start] for each in (predicted, truth, weights)))
 
 
-class _Confusion:
-    def __init__(self, target: str, size: int, names: list[str]) -> None:
-        self.target = target
-        self._names = [names[number] if number < len(names) else str(number) for number in range(size)]
-        self.counts = np.zeros((size, size), np.int64)
-        self.weighted = np.zeros((size, size))
-
-    def add(self, labels: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> None:
-        cells = labels.astype(np.int64) * len(self.counts) + chosen
-        self.counts += np.bincount(cells, minlength=self.counts.size).reshape(self.counts.shape)
-        self.weighted += np.bincount(cells, weights, self.counts.size).reshape(self.counts.shape)
-
-    def merge(self, other: "_Confusion") -> None:
-        self.counts += other.counts
-        self.weighted += other.weighted
-
-    def describe(self) -> dict[str, Any]:
-        return {"classes": self._names, "confusion": self.counts.tolist()}
+def add_classes(
+    totals: Totals, name: str, dataset: Dataset, field: str, size: int, labelled: tuple[np.ndarray, ...]
+) -> None:
+    """`labelled` is as `scores.labelled` gives it, for `size` classes."""
+    if size <= _MOST_CLASSES:
+        names = (dataset.normalization[field] or {}).get("classes", [])
+        classes = [names[number] if number < len(names) else str(number) for number in range(size)]
+        totals.notes["panel", name, dataset.split] = {"target": name, "classes": classes}
+        labels, chosen, weights = labelled
+        counts = [np.bincount(labels.astype(np.int64) * size + chosen, each, size**2) for each in (None, weights)]
+        totals.add(("confusion", name, dataset.split), np.reshape(counts, (2, size, size)))
 
 
-class Comparison:
-    """Each rank fills one, and the leader writes them all."""
-
-    def __init__(self) -> None:
-        self._panels: dict[tuple[str, str], Any] = {}
-
-    def add_values(
-        self,
-        name: str,
-        dataset: Dataset,
-        indices: np.ndarray,
-        predicted: np.ndarray,
-        truth: np.ndarray,
-        weights: np.ndarray | None,
-    ) -> None:
-        predicted, truth = predicted.reshape(len(indices), -1), truth.reshape(len(indices), -1)
-        weights = np.broadcast_to(1.0, truth.shape) if weights is None else weights.reshape(truth.shape)
-        size = truth.shape[1]
-        parts = {f"{name}[{at}]": slice(at, at + 1) for at in range(size)} if 1 < size <= _MOST_COMPONENTS else {}
-        for label, columns in (parts or {name: slice(None)}).items():
-            if (label, dataset.split) not in self._panels:
-                self._panels[label, dataset.split] = _Pairs(name, len(dataset), 1 if parts else size)
-            self._panels[label, dataset.split].add(
-                indices, predicted[:, columns], truth[:, columns], weights[:, columns]
-            )
-
-    def add_classes(
-        self,
-        name: str,
-        dataset: Dataset,
-        field: str,
-        outputs: np.ndarray,
-        truth: np.ndarray,
-        rule: float | str,
-        weights: np.ndarray | None,
-    ) -> None:
-        size = outputs.shape[-1] if rule == "argmax" else 2
-        if size <= _MOST_CLASSES:
-            if (name, dataset.split) not in self._panels:
-                names = (dataset.normalization[field] or {}).get("classes", [])
-                self._panels[name, dataset.split] = _Confusion(name, size, names)
-            self._panels[name, dataset.split].add(*scores.labelled(outputs, truth, rule, weights))
+def describe_panels(totals: Totals) -> tuple[list[dict[str, Any]], dict[Any, dict[str, Any]]]:
+    """The panels, and the R² and IoU that they show, by split and target."""
+    panels = []
+    found: dict[Any, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))
+    points = defaultdict(list)
+    for key, pair in sorted(totals.noted("point")):
+        points[key[:2]].append(pair)
+    for (label, split), about in totals.noted("panel"):
+        panel: dict[str, Any] = {"target": label, "split": split}
+        if "classes" in about:
+            counts, weighted = totals.sum(("confusion", label, split))
+            panel |= {"classes": about["classes"], "confusion": counts.astype(np.int64).tolist()}
+            found[split][about["target"]]["iou"] = scores.iou(weighted)
+        else:
+            panel |= {"r2": _r2(totals.fractions(("moments", label, split))), "points": points[label, split]}
+            if about["has_r2"]:
+                target = found[split][about["target"]]
+                target["r2"] = panel["r2"] if label == about["target"] else [*target.get("r2", []), panel["r2"]]
+        panels.append(panel)
+    return panels, found
 
 
-def write_comparison(
-    out: Path, comparisons: Iterable[Comparison], maps: list[dict[str, Any]]
-) -> dict[str, dict[str, Any]]:
-    """Returns the R² and IoU that it shows, by split and target."""
-    panels: dict[tuple[str, str], Any] = {}
-    for comparison in comparisons:
-        for key, panel in comparison._panels.items():
-            if panels.setdefault(key, panel) is not panel:
-                panels[key].merge(panel)
-    described = [{"target": target, "split": split, **panel.describe()} for (target, split), panel in panels.items()]
-    write_record(out / "comparison.json", {"panels": described, "maps": maps})
-    found: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))
-    for (label, split), panel in panels.items():
-        if isinstance(panel, _Confusion):
-            found[split][panel.target]["iou"] = scores.iou(panel.weighted)
-        elif panel.has_r2:
-            target = found[split][panel.target]
-            target["r2"] = panel.r2 if label == panel.target else [*target.get("r2", []), panel.r2]
-    return found
+@cache
+def _drawn(samples: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each point of a panel: its sample, its place in a row, and how far into a ragged sample that row lies."""
+    rng = np.random.default_rng(0)
+    places = np.sort(rng.choice(samples * size, min(samples * size, _POINTS), replace=False))
+    return (*np.divmod(places, max(size, 1)), rng.random(len(places)))
+
+
+def _add_moments(totals: Totals, key: Key, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> None:
+    """Σw, Σw·y, Σw·y² and Σw·error². With more digits than a float has, as a large mean cancels in the variance."""
+    factors = weights[known := scores.counted(truth, weights)]
+    if count := factors.sum():
+        values = truth[known].astype(np.float64)
+        mean = factors @ values / count
+        sums = [count, mean, factors @ np.square(values - mean), factors @ np.square(predicted[known] - values)]
+        if not np.abs(sums).max() < 1e100:
+            return totals.add(key, [math.nan] * 4)
+        count, mean, spread, errors = map(Fraction, sums)
+        totals.add_fractions(key, [count, count * mean, spread + count * mean**2, errors])
+
+
+def _r2(moments: list[Fraction] | None) -> float | None:
+    if not moments or not moments[0]:
+        return None
+    count, first, second, errors = moments
+    spread = second - first**2 / count
+    return 1 - float(errors) / float(spread) if spread > count * (1e-12 * first / count) ** 2 else None

@@ -11,7 +11,7 @@ from hpcdl.data.manifest import read_manifest
 from hpcdl.data.rollout import Rollout
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.feedback import content_of
-from hpcdl.train.predict.trained_model import ModelOutput, TrainedModel
+from hpcdl.train.predict.trained_model import Columns, ModelOutput, TrainedModel
 
 Arrays = dict[str, np.ndarray]
 
@@ -29,6 +29,9 @@ class Lead:
     """For each start, the sample that has the step's truth, or -1."""
     arrays: Arrays
     """The fields of those samples. Rows without one hold other values."""
+
+    def columns(self) -> Columns:
+        return {name: values for output in self.outputs for name, values in output.columns().items()}
 
 
 class Forecaster:

@@ -1,6 +1,6 @@
 """A rollout's RMSE at each lead, beside those of persistence and of the climatology."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,103 +8,88 @@ import numpy as np
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.rollout import Rollout
 from hpcdl.train import plain
-from hpcdl.train.group import Group
 from hpcdl.train.predict import scores
 from hpcdl.train.predict.climatology import Climatology
 from hpcdl.train.predict.forecaster import Lead
 from hpcdl.train.predict.scoring import Scoring
+from hpcdl.train.predict.totals import Totals
 
 FORECASTS = ("rmse", "persistence", "climatology")
 
 
 class LeadScores:
-    def __init__(self, scoring: Scoring, splits: list[str], steps: int, group: Group) -> None:
-        self._scoring, self._splits, self._steps, self._group = scoring, splits, steps, group
-        self._channels = {name: geometry.channels for name, geometry in scoring.geometry.items()}
-        self._sums = {
-            name: np.zeros((len(splits), len(FORECASTS), steps, 2, len(channels) or 1))
-            for name, channels in self._channels.items()
-        }
-        """This rank's weighted squares and weights, by split, forecast, lead and channel."""
-        self._starts = {name: np.zeros((len(splits), steps)) for name in self._sums}
+    """For each forecast, target, split and lead it sums the weighted squares and the weights, channel by channel."""
 
-    def add(self, dataset: Dataset, lead: Lead, persistence: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, scoring: Scoring, steps: int) -> None:
+        self._scoring, self._steps = scoring, steps
+        self._shapes = {name: (2, len(geometry.channels) or 1) for name, geometry in scoring.geometry.items()}
+
+    def add(self, totals: Totals, dataset: Dataset, lead: Lead, persistence: Mapping[str, np.ndarray]) -> None:
         if not (rows := lead.indices >= 0).any():
             return
-        split, arrays = self._splits.index(dataset.split), {name: each[rows] for name, each in lead.arrays.items()}
+        arrays = {name: each[rows] for name, each in lead.arrays.items()}
         for output in (output for output in lead.outputs if output.field):
-            name = output.name
-            truth = self._scoring.truth(name, arrays)
+            name, key = output.name, (output.name, dataset.split, lead.number)
+            truth, last = self._scoring.truth(name, arrays), persistence[name][rows]
             weights = self._scoring.weights(name, dataset, lead.indices[rows], arrays)
             model = self._squares(name, output.values[rows], truth, weights)
-            last = persistence[name][rows]
             unchanged = self._squares(name, last, np.where(np.isnan(last), np.nan, truth), weights)
-            self._sums[name][split, :2, lead.number] += model.sum(axis=0), unchanged.sum(axis=0)
-            self._starts[name][split, lead.number] += model[:, 1].any(axis=1).sum()
+            totals.add(("rmse", *key), model.sum(axis=0))
+            totals.add(("persistence", *key), unchanged.sum(axis=0))
+            totals.add(("starts", *key), model[:, 1].any(axis=1).sum())
+
+    def errors_of(self, climatology: Climatology, dataset: Dataset, name: str) -> np.ndarray:
+        """On all ranks: its sums for each sample. They are the same from whichever start a rollout gets there."""
+
+        def score(indices: np.ndarray, mean: np.ndarray) -> np.ndarray:
+            arrays = dataset.take(indices, self._scoring.fields)
+            truth = np.where(np.isnan(mean), np.nan, self._scoring.truth(name, arrays))
+            return self._squares(name, mean, truth, self._scoring.weights(name, dataset, indices, arrays))
+
+        return climatology.errors(self._shapes[name], score)
 
     def add_climatology(
-        self, dataset: Dataset, rollout: Rollout, starts: np.ndarray, training: Dataset, tick: Callable[[], None]
+        self, totals: Totals, dataset: Dataset, name: str, errors: np.ndarray, rollout: Rollout, starts: np.ndarray
     ) -> None:
-        """On all ranks. Its error at a time is the same from every start, so it is worked out once for each sample."""
-        for name, sums in self._sums.items():
-            by_sample = np.zeros((len(dataset), *sums.shape[-2:]))
-            for indices, mean in Climatology(training, name, self._group, tick).forecasts(dataset):
-                arrays = dataset.take(indices, self._scoring.fields)
-                truth = np.where(np.isnan(mean), np.nan, self._scoring.truth(name, arrays))
-                weights = self._scoring.weights(name, dataset, indices, arrays)
-                by_sample[indices] = self._squares(name, mean, truth, weights)
-            reached = starts
-            for lead in range(self._steps):
-                sums[self._splits.index(dataset.split), -1, lead] = by_sample[reached].sum(axis=0)
-                reached = (later := rollout.later(reached))[later >= 0]
+        reached = starts
+        for lead in range(self._steps):
+            totals.add(("climatology", name, dataset.split, lead), errors[reached].sum(axis=0))
+            reached = (later := rollout.later(reached))[later >= 0]
 
-    def finish(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """On all ranks: the `leads` of all splits together, and of each."""
-        sums = {name: (self._group.sum(each), self._group.sum(self._starts[name])) for name, each in self._sums.items()}
-
-        def leads(splits: list[int]) -> dict[str, Any]:
-            return {
-                name: self._describe(name, squares[splits].sum(axis=0), starts[splits].sum(axis=0))
-                for name, (squares, starts) in sums.items()
-            }
-
-        return leads(list(range(len(self._splits)))), {split: leads([at]) for at, split in enumerate(self._splits)}
+    def add_to_results(self, results: dict[str, Any], totals: Totals) -> list[str]:
+        """The `leads` of all splits together, and of each. Returns warnings."""
+        for entry, splits in [(results, list(results["splits"])), *((of, [s]) for s, of in results["splits"].items())]:
+            entry["leads"] = {name: self._describe(totals, name, splits) for name in self._shapes}
+        return [
+            f"the rollout is longer than the data, which has a truth for '{name}' only up to lead "
+            f"{np.flatnonzero(leads['starts'])[-1] + 1} of {self._steps}; later leads are not scored"
+            for name, leads in results["leads"].items()
+            if 0 in leads["starts"] and any(leads["starts"])
+        ]
 
     def _squares(self, name: str, forecast: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """For each sample and channel: the weighted sum of squared errors, and the sum of the weights."""
         known = scores.counted(truth, weights)
         factors = np.where(known, 1.0 if weights is None else weights, 0.0)
-        squares = factors * np.square(np.where(known, forecast - truth.astype(np.float64), 0.0))
-        by_channel = (len(truth), -1, len(self._channels[name]) or 1)
+        squares = factors * np.square(np.where(known, scores.distance(forecast, truth), 0.0))
+        by_channel = (len(truth), -1, self._shapes[name][1])
         return np.stack([each.reshape(by_channel).sum(axis=1) for each in (squares, factors)], axis=1)
 
-    def _describe(self, name: str, sums: np.ndarray, starts: np.ndarray) -> dict[str, Any]:
+    def _describe(self, totals: Totals, name: str, splits: list[str]) -> dict[str, Any]:
+        def by_lead(kind: str, zero: Any) -> np.ndarray:
+            leads = range(self._steps)
+            return np.array([sum(totals.sum((kind, name, split, lead), zero) for split in splits) for lead in leads])
+
         def errors(sums: np.ndarray) -> dict[str, Any]:
             with np.errstate(all="ignore"):
                 return plain.finite(dict(zip(FORECASTS, np.sqrt(sums[..., 0] / sums[..., 1]), strict=True)))
 
         geometry = self._scoring.geometry[name]
-        found = errors(sums.sum(axis=-1)) | {"starts": starts.astype(int).tolist(), "units": geometry.units()}
+        sums = np.array([by_lead(forecast, np.zeros(self._shapes[name])) for forecast in FORECASTS])
+        starts = by_lead("starts", 0).astype(int).tolist()
+        found = errors(sums.sum(axis=-1)) | {"starts": starts, "units": geometry.units()}
         channels = {
             channel: errors(sums[..., at]) | {"units": geometry.units(at)}
-            for at, channel in enumerate(self._channels[name])
+            for at, channel in enumerate(geometry.channels)
         }
         return found | ({"channels": channels} if channels else {})
-
-
-def lead_table(name: str, leads: Mapping[str, Any]) -> Iterator[str]:
-    yield f"RMSE of {name}{' in ' * bool(leads['units'])}{leads['units']}"
-    yield "lead       model persistence climatology  starts"
-    for at, starts in enumerate(leads["starts"]):
-        errors = ("-" if leads[key][at] is None else f"{leads[key][at]:.4g}" for key in FORECASTS)
-        yield f"{at + 1:4}{''.join(f'{each:>12}' for each in errors)}{starts:8}"
-
-
-def lead_summary(name: str, leads: Mapping[str, Any]) -> str:
-    """Of the first and the last lead that has a truth."""
-    scored, parts = np.flatnonzero(leads["starts"]).tolist(), []
-    for at in sorted({scored[0], scored[-1]}):
-        model, *others = ("none" if leads[key][at] is None else f"{leads[key][at]:.3g}" for key in FORECASTS)
-        baselines = ", ".join(f"{key} {error}" for key, error in zip(FORECASTS[1:], others, strict=True))
-        parts.append(f"{model} {leads['units']}".strip() + f" at lead {at + 1} ({baselines})")
-    return f"RMSE of {name} {', '.join(parts)}"

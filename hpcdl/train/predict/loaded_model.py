@@ -18,7 +18,6 @@ from hpcdl.data.feed import Share
 from hpcdl.data.manifest import StoredTime, read_manifest
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
-from hpcdl.spec.train import TrainSpec
 from hpcdl.spec.validation import problems_with
 from hpcdl.train.framework import load_framework
 from hpcdl.train.inputs import pick
@@ -27,8 +26,8 @@ from hpcdl.train.outputs import read_card
 from hpcdl.train.predict.forecaster import Forecaster, Lead
 from hpcdl.train.predict.geometry import geometry_of
 from hpcdl.train.predict.given_arrays import are_samples, load_samples, write_sources
-from hpcdl.train.predict.prediction_file import PredictedSamples
-from hpcdl.train.predict.trained_model import Columns, TrainedModel, checked_fields, input_fields
+from hpcdl.train.predict.samples import PredictedSamples
+from hpcdl.train.predict.trained_model import Columns, TrainedModel, batch_size_of, checked_fields, input_fields
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -49,8 +48,7 @@ class LoadedModel:
             )
         self._like, self._manifest = open_dataset(described), read_manifest(described)
         self._model: TrainedModel | None = None
-        trained = TrainSpec.model_validate(self._card["spec"])
-        self._batch_size = -(-trained.batch_sizes[1] // trained.accumulate)
+        self._batch_size = batch_size_of(self._card)
         self._inputs = input_fields(self._card)
 
     def __repr__(self) -> str:
@@ -136,7 +134,7 @@ class LoadedModel:
     def _collect(samples: int, steps: int, leads: Iterable[tuple[np.ndarray, Lead]]) -> Columns:
         found: Columns = {}
         for rows, lead in leads:
-            for name, values in (each for output in lead.outputs for each in output.columns().items()):
+            for name, values in lead.columns().items():
                 if name not in found:
                     found[name] = np.empty((samples, steps, *values.shape[1:]), values.dtype)
                 found[name][rows, lead.number] = values

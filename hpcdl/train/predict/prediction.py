@@ -1,175 +1,233 @@
-"""Runs a trained model over a dataset on all ranks. The leader writes what they find, batch by batch."""
+"""A `predict` step on its ranks. Each predicts and scores its own samples into parts, which then become one file."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from hpcdl.data.dataset import Dataset, open_dataset
-from hpcdl.data.feed import Feed, Share
-from hpcdl.data.manifest import read_manifest
+from hpcdl.data.dataset import open_dataset
+from hpcdl.data.feed import Feed, read_ahead
+from hpcdl.data.manifest import MANIFEST, read_manifest
 from hpcdl.errors import HpcdlError
+from hpcdl.faults import fault_point
 from hpcdl.spec.predict import PredictSpec
-from hpcdl.spec.train import TrainSpec
+from hpcdl.store.atomic import read_record, write_record
+from hpcdl.store.hashes import hash_file, hash_value
 from hpcdl.train import outputs
 from hpcdl.train.control import Progress, Stopped, StopRequest
 from hpcdl.train.framework import Framework
 from hpcdl.train.group import Group
-from hpcdl.train.inputs import data_folder, first_samples, pick
+from hpcdl.train.inputs import data_folder, first_samples
 from hpcdl.train.model_dataset import find_description, find_training_data
+from hpcdl.train.predict.assembly import Assembly
 from hpcdl.train.predict.cf_file import CfFile
-from hpcdl.train.predict.cf_stores import NetcdfStore, ZarrStore
-from hpcdl.train.predict.forecaster import Forecaster
+from hpcdl.train.predict.climatology import Climatology
+from hpcdl.train.predict.forecaster import Arrays, Forecaster
 from hpcdl.train.predict.geometry import geometry_of
-from hpcdl.train.predict.lead_scores import LeadScores, lead_summary, lead_table
-from hpcdl.train.predict.prediction_file import PredictedSamples, PredictionFile, PredictionWriter
+from hpcdl.train.predict.layout import FileLayout, create_hdf5
+from hpcdl.train.predict.lead_scores import LeadScores
+from hpcdl.train.predict.parts import PartReader, PartWriter, PredictedPart, find_parts
+from hpcdl.train.predict.reporter import SAVE_INTERVAL, Reporter
+from hpcdl.train.predict.samples import PredictedSamples, batches_of
 from hpcdl.train.predict.scoring import Scoring
-from hpcdl.train.predict.trained_model import Columns, TrainedModel, checked_fields, input_fields
+from hpcdl.train.predict.stores import ArrayStore, store_in
+from hpcdl.train.predict.summary import log_results
+from hpcdl.train.predict.totals import Totals
+from hpcdl.train.predict.trained_model import TrainedModel, batch_size_of, checked_fields, input_fields
 from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)
 
+_PARTS_OF_A_RANK = 32
+"""So a kill costs about 3% of the samples at most."""
+_REPORT_INTERVAL = 1.0
+_BYTES_PER_READ, _BATCHES_PER_READ = 4 << 20, 64
+
 
 class Prediction:
     def __init__(self, framework: Framework, task: Task, group: Group, stop: StopRequest) -> None:
-        self._out, self._group, self._stop = task.out, group, stop
+        self._out, self._group = task.out, group
         self._spec = spec = PredictSpec.model_validate(task.spec)
         self._card = card = outputs.read_card(spec.model)
-        trained = TrainSpec.model_validate(card["spec"])
-        self._batch_size = spec.batch_size or -(-trained.batch_sizes[1] // trained.accumulate)
-        self._warnings: list[str] = []
-        self._samples = self._open_samples()
-        self._datasets = datasets = self._samples.datasets
-        samples = first_samples(self._feed(datasets[0], checked_fields(card, datasets[0], spec.data)), group)
-        self._model = model = TrainedModel(framework, Path(spec.model), card, samples)
+        self._batch_size = -(-(spec.batch_size or batch_size_of(card)) // group.size)
+        """Of one rank."""
+        self._work = task.work / group.broadcast(_name_of_work(spec) if group.leads else None)
+        self._samples, self._warnings = _open_samples(spec, card, data_folder(spec.data))
+        datasets = self._samples.datasets
+        feed = Feed(datasets[0], checked_fields(card, datasets[0], spec.data), group.rank, group.node_of_rank)
+        self._model = model = TrainedModel(framework, Path(spec.model), card, first_samples(feed, group))
         log.info("predicting on %s", model.device)
         self._forecasters = [Forecaster(model, dataset, spec.rollout) for dataset in datasets]
         self._scoring = Scoring(spec, model, self._samples)
-        splits = [dataset.split for dataset in datasets]
-        self._leads = LeadScores(self._scoring, splits, spec.rollout, group) if spec.rollout else None
-        self._done, self._ticks = 0, 0
-        self._progress = Progress(task.progress if group.leads else None, sum(map(len, datasets)))
+        self._leads = LeadScores(self._scoring, spec.rollout) if spec.rollout else None
+        self._reporter = Reporter(group, Progress(task.progress if group.leads else None, self._samples.total), stop)
 
     def run(self) -> None:
-        group, steps = self._group, self._spec.rollout
-        writer = self._open_writer() if group.leads else None
-        if self._leads:
-            self._score_climatology(self._leads)
-        for number, (dataset, forecaster) in enumerate(zip(self._datasets, self._forecasters, strict=True)):
-            feed = self._feed(dataset, [*forecaster.fields, *self._scoring.fields])
-            for share in feed.epoch(self._batch_size, shuffle=False):
-                has = self._samples.has(number, share.indices)
-                own = share if has.all() else pick(share, np.flatnonzero(has).tolist())
-                leads = self._predict(dataset, forecaster, own)
-                for lead in range(steps or 1):
-                    found = group.gather((own.indices, next(leads) if len(own.indices) else {}))
-                    if writer and (found := [each for each in found if each[1]]):
-                        columns = {name: np.concatenate([each[name] for _, each in found]) for name in found[0][1]}
-                        writer.write(number, np.concatenate([indices for indices, _ in found]), lead, columns)
-                    self._done += share.total * (lead + 1 == (steps or 1))
-                    self._tick(f"{self._done:,} samples predicted" + f", lead {lead + 1}" * bool(steps))
-        results = self._scoring.finish(group, self._out)
-        leads_found = self._leads.finish() if self._leads else None
-        warnings = [each for of_rank in group.gather(self._model.warnings) for each in of_rank]
-        if writer:
-            writer.close()
-            if leads_found:
-                self._add_leads(results, *leads_found)
-            self._report(results, list(dict.fromkeys([*warnings, *self._scoring.warnings, *self._warnings])))
+        group, spec, total = self._group, self._spec, self._samples.total
+        assembly, folder = Assembly(self._work, self._reporter), self._work / "parts"
+        store = store_in(assembly.folder, spec.format)
+        parts = find_parts(folder, group)
+        if not assembly.is_finished:
+            self._reporter.done = sum(part.stop - part.start for part in parts)
+            if self._reporter.done:
+                log.info("%s of %s samples were predicted before", f"{self._reporter.done:,}", f"{total:,}")
+            climatology = self._score_climatology(self._leads) if self._leads else Totals()
+            parts = sorted([*parts, *chain(*group.all_gather(self._predict(folder, parts)))])
+            if sum(part.stop - part.start for part in parts) < total:
+                raise Stopped
+            self._reporter.progress.expect("saving")
+            reader = PartReader(folder, parts, group)
+            assembly.fill(store, partial(self._create, store, reader), reader, total, spec.rollout)
+            if group.leads:
+                reader.totals.merge(climatology.dump())
+                assembly.finish(self._write_results(assembly.folder, reader.totals))
+            group.barrier()
+        for part in parts[group.rank :: group.size]:
+            (folder / part.name).unlink(missing_ok=True)
+        group.barrier()
+        fault_point("predict.assembled")
+        if group.leads:
+            shutil.rmtree(folder, ignore_errors=True)
+            assembly.publish(self._out)
+            self._reporter.progress.show(log_results(read_record(self._out / "results.json") or {}), total, now=True)
 
-    def _open_samples(self) -> PredictedSamples:
-        """With the samples that have no target yet, unless that would add rows to a plain predictions.h5."""
-        spec, folder = self._spec, data_folder(self._spec.data)
-        splits = [spec.split] if spec.split else list(read_manifest(folder)["splits"])
-        datasets = [open_dataset(folder, split, forecasts=True) for split in splits]
-        fields = checked_fields(self._card, datasets[0], spec.data)
-        inputs = input_fields(self._card) or fields
-        samples, complete = PredictedSamples(datasets, inputs), sum(each.complete for each in datasets)
-        if not spec.rollout and spec.format == "hdf5" and all(each.complete for each in datasets):
-            if left_out := samples.total - complete:
-                self._warnings.append(
-                    f"the last rows give {left_out:,} more sample{'s' * (left_out > 1)}, whose targets lie past the "
-                    "end of the data. To forecast from them too, set `rollout` or `format`"
-                )
-            return PredictedSamples([open_dataset(folder, split) for split in splits], inputs)
-        if not samples.total:
-            raise HpcdlError(f"data: {spec.data} has too few rows for the model's inputs, {', '.join(inputs)}")
-        return samples
+    def _predict(self, folder: Path, done: list[PredictedPart]) -> list[PredictedPart]:
+        """On all ranks: this rank's new parts. The ranks wait for each other only to report, about once a second."""
+        group, reporter = self._group, self._reporter
+        before = [range(part.start, part.stop) for part in done]
+        runs = self._samples.share(before, self._batch_size, group.rank, group.node_of_rank)
+        parts: list[PredictedPart] = []
+        work, is_busy = self._write_parts(folder, runs, parts), True
+        while is_busy:
+            due, count, where = time.monotonic() + _REPORT_INTERVAL, 0, ""
+            for lead, samples in work:
+                count += samples
+                if time.monotonic() >= due or reporter.has_news:
+                    where = f", lead {lead + 1}" * bool(self._spec.rollout)
+                    break
+            else:
+                is_busy = False
+            reporter.done += int(group.sum([count])[0])
+            is_busy = reporter.report(f"{reporter.done:,} samples predicted{where}", flag=is_busy)
+        return parts
 
-    def _open_writer(self) -> PredictionWriter:
-        spec, out = self._spec, self._out
-        if spec.format == "hdf5":
-            return PredictionFile(out / "predictions.h5", self._samples, spec.rollout)
-        described, data = find_description(Path(spec.model), self._card), self._datasets[0].path
-        geometry = {name: geometry_of(each["field"], data, described) for name, each in self._model.targets.items()}
-        store = NetcdfStore(out / "predictions.nc") if spec.format == "netcdf" else ZarrStore(out / "predictions.zarr")
-        known = {name: each for name, each in geometry.items() if each}
-        return CfFile(store, self._samples, self._forecasters[0], self._model, known)
+    def _write_parts(self, folder: Path, runs: list[range], parts: list[PredictedPart]) -> Iterator[tuple[int, int]]:
+        """Adds to `parts`. After each call of the model, it yields the lead and the samples that this has finished."""
+        size, leads = self._batch_size, self._spec.rollout or 1
+        most = size * max(1, self._samples.total // (self._group.size * _PARTS_OF_A_RANK * size))
+        for run in runs:
+            split, writer, due = self._samples.split_of(run.start), None, 0.0
+            dataset, forecaster = self._samples.datasets[split], self._forecasters[split]
+            for rows, arrays in self._read(split, run):
+                if not writer:
+                    writer, due = PartWriter(folder, rows.start, most, leads), time.monotonic() + SAVE_INTERVAL
+                indices = self._samples.indices(split, rows)
+                persistence = forecaster.persistence(arrays) if self._leads else {}
+                for lead in forecaster.leads(indices, arrays):
+                    self._scoring.add(writer.totals, dataset, indices, lead)
+                    if self._leads:
+                        self._leads.add(writer.totals, dataset, lead, persistence)
+                    writer.write(rows, lead.number, lead.columns())
+                    yield lead.number, len(rows) * (lead.number + 1 == leads)
+                fault_point("predict.batch", row=rows.start)
+                is_full = len(writer.rows) >= most or rows.stop == run.stop
+                if is_full or time.monotonic() >= due or self._reporter.stopping:
+                    writer.totals.notes |= {("warning", text): True for text in self._model.warnings}
+                    parts.append(writer.close())
+                    self._reporter.count_saved()
+                    writer = None
+                if self._reporter.stopping:
+                    return
 
-    def _feed(self, dataset: Dataset, fields: Sequence[str]) -> Feed:
-        return Feed(dataset, list(dict.fromkeys(fields)), self._group.rank, self._group.node_of_rank)
+    def _read(self, split: int, run: range) -> Iterator[tuple[range, Arrays]]:
+        """The batches of a run, read ahead in the background, and small ones many at a time."""
+        dataset, size = self._samples.datasets[split], self._batch_size
+        fields = list(dict.fromkeys([*self._forecasters[split].fields, *self._scoring.fields]))
+        batch_bytes = size * sum(math.prod(dataset.shapes[name]) * dataset.dtypes[name].itemsize for name in fields)
+        reads = list(batches_of(run, size * max(1, min(_BYTES_PER_READ // max(1, batch_bytes), _BATCHES_PER_READ))))
 
-    def _predict(self, dataset: Dataset, forecaster: Forecaster, share: Share) -> Iterator[Columns]:
-        persistence = forecaster.persistence(share.arrays) if self._leads else {}
-        for lead in forecaster.leads(share.indices, share.arrays):
-            self._scoring.add(dataset, share.indices, lead)
-            if self._leads:
-                self._leads.add(dataset, lead, persistence)
-            yield {name: values for output in lead.outputs for name, values in output.columns().items()}
+        def read(number: int) -> list[tuple[range, Arrays]]:
+            rows = reads[number]
+            arrays, batches = dataset.take(self._samples.indices(split, rows), fields), list(batches_of(rows, size))
+            cuts = pairwise([0, *(batch.stop - rows.start for batch in batches)])
+            return [
+                (batch, {name: array[low:high] for name, array in arrays.items()})
+                for batch, (low, high) in zip(batches, cuts, strict=True)
+            ]
 
-    def _tick(self, text: str) -> None:
+        return read_ahead(read, range(len(reads)))
+
+    def _score_climatology(self, leads: LeadScores) -> Totals:
         """On all ranks."""
-        self._progress.show(text, self._done)
-        if self._group.sum([self._stop.asked(leader=self._group.leads)])[0]:
-            raise Stopped
-
-    def _score_climatology(self, leads: LeadScores) -> None:
-        data, fields = self._datasets[0], self._scoring.targets.values()
+        data, totals = self._samples.datasets[0], Totals()
         folder = find_training_data(Path(self._spec.model), self._card, data.path)
         training = open_dataset(folder, "train", raw=True) if folder else None
-        if not training or any(training.shapes[name] != data.shapes[name] for name in fields):
+        if not training or any(training.shapes[name] != data.shapes[name] for name in self._scoring.targets.values()):
             cause = "has another shape" if training else f"is no longer at {self._card['spec']['data']}"
             self._warnings.append(f"there is no climatology to compare with, as the training's data {cause}")
-            return
+            return totals
+        for split, (dataset, forecaster) in enumerate(zip(self._samples.datasets, self._forecasters, strict=True)):
+            for number, name in enumerate(self._scoring.targets):
+                if dataset.complete and forecaster.rollout:
+                    file = self._work / f"climatology-{split}-{number}.npz"
+                    errors = leads.errors_of(Climatology(training, dataset, name, self._reporter, file), dataset, name)
+                    starts = self._samples.indices(split)
+                    leads.add_climatology(totals, dataset, name, errors, forecaster.rollout, starts)
+        return totals
 
-        def tick() -> None:
-            self._ticks += 1
-            self._tick(f"working out the climatology, batch {self._ticks:,}")
+    def _create(self, store: ArrayStore, reader: PartReader) -> FileLayout:
+        """On the leader, which needs every sample's origin, and whose node may hold only some of the shards."""
+        spec, data = self._spec, Path(self._spec.data)
+        samples, _ = _open_samples(spec, self._card, data)
+        if spec.format == "hdf5":
+            return create_hdf5(store, samples, reader.columns, spec.rollout)
+        described = find_description(Path(spec.model), self._card)
+        geometry = {name: geometry_of(each["field"], data, described) for name, each in self._model.targets.items()}
+        known = {name: each for name, each in geometry.items() if each}
+        return CfFile(store, samples, self._forecasters[0], self._model, known).create(reader.columns)
 
-        for number, (dataset, forecaster) in enumerate(zip(self._datasets, self._forecasters, strict=True)):
-            if dataset.complete and forecaster.rollout:
-                leads.add_climatology(dataset, forecaster.rollout, self._samples.indices(number), training, tick)
+    def _write_results(self, folder: Path, totals: Totals) -> list[str]:
+        """Returns the names of the files."""
+        results, comparison = self._scoring.describe(totals)
+        warnings = [*(str(text) for (text,), _ in totals.noted("warning")), *self._scoring.warnings, *self._warnings]
+        if self._leads and (rollout := self._forecasters[0].rollout):
+            warnings += rollout.warnings + self._leads.add_to_results(results, totals)
+            results["step"], axis = {"rows": rollout.rows}, read_manifest(self._samples.datasets[0].path).get("time")
+            if axis and "step" in axis and "seconds" in axis:
+                results["step"]["seconds"] = round(rollout.rows * axis["step"] * axis["seconds"][0], 6)
+        write_record(folder / "comparison.json", comparison)
+        outputs.write_results(folder, results, self._model.device, list(dict.fromkeys(warnings)))
+        return ["comparison.json", "results.json"]
 
-    def _add_leads(self, results: dict[str, Any], overall: dict[str, Any], by_split: dict[str, Any]) -> None:
-        rollout, time = self._forecasters[0].rollout, read_manifest(self._datasets[0].path).get("time")
-        assert rollout
-        self._warnings += rollout.warnings
-        results["leads"], results["step"] = overall, {"rows": rollout.rows}
-        if time and "step" in time and "seconds" in time:
-            results["step"]["seconds"] = round(rollout.rows * time["step"] * time["seconds"][0], 6)
-        for split, leads in by_split.items():
-            results["splits"][split]["leads"] = leads
-        for name, leads in overall.items():
-            if 0 in leads["starts"] and any(leads["starts"]):
-                self._warnings.append(
-                    f"the rollout is longer than the data, which has a truth for '{name}' only up to lead "
-                    f"{np.flatnonzero(leads['starts'])[-1] + 1} of {len(leads['starts'])}; later leads are not scored"
-                )
 
-    def _report(self, results: dict[str, Any], warnings: list[str]) -> None:
-        outputs.write_results(self._out, results, self._model.device, warnings)
-        for warning in warnings:
-            log.warning("%s", warning)
-        summary, weights = f"{results['samples']:,} samples predicted", results.get("weights", {})
-        errors = {name: each for name, each in results["errors"].items() if each}
-        log.info("predicted %s samples: %s", f"{results['samples']:,}", errors or "no targets to compare")
-        for name, label in weights.items():
-            plain = results["errors_unweighted"][name]
-            log.info("the scores of %s are weighted by %s; unweighted: %s", name, label, plain)
-        for name, leads in results.get("leads", {}).items():
-            if any(leads["starts"]):
-                log.info("%s%s", "weighted " * (name in weights), "\n".join(lead_table(name, leads)))
-                summary += f"; {'weighted ' * (name in weights)}{lead_summary(name, leads)}"
-        self._progress.show(summary, self._done, now=True)
+def _open_samples(spec: PredictSpec, card: dict[str, Any], folder: Path) -> tuple[PredictedSamples, list[str]]:
+    """With the samples that have no target yet, unless that would add rows to a plain predictions.h5. And warnings."""
+    splits = [spec.split] if spec.split else list(read_manifest(folder)["splits"])
+    datasets = [open_dataset(folder, split, forecasts=True) for split in splits]
+    fields = checked_fields(card, datasets[0], spec.data)
+    inputs = input_fields(card) or fields
+    samples = PredictedSamples(datasets, inputs)
+    if not samples.total:
+        raise HpcdlError(f"data: {spec.data} has too few rows for the model's inputs, {', '.join(inputs)}")
+    if spec.rollout or spec.format != "hdf5" or not all(each.complete for each in datasets):
+        return samples, []
+    plain = PredictedSamples([open_dataset(folder, split) for split in splits], inputs)
+    left_out = samples.total - plain.total
+    warning = (
+        f"the last rows give {left_out:,} more sample{'s' * (left_out > 1)}, whose targets lie past the "
+        "end of the data. To forecast from them too, set `rollout` or `format`"
+    )
+    return plain, [warning] if left_out else []
+
+
+def _name_of_work(spec: PredictSpec) -> str:
+    """After `--keep`, a step may resume with another model, data or keys, and must not mix its parts with the old."""
+    read_manifest(Path(spec.data))
+    files = [Path(spec.data, MANIFEST), *(Path(spec.model, name) for name in (outputs.CARD_FILE, outputs.METRICS_FILE))]
+    keys = spec.model_dump(mode="json", exclude={"model", "data", "batch_size"}, exclude_defaults=True)
+    return f"prediction-{hash_value([keys, [hash_file(file) for file in files if file.exists()]])[:12]}"

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+SUMS = ("values", "squares", "absolute", "labels", "right")
+"""The keys of a `tally`."""
+
 
 def classes_of(outputs: np.ndarray, rule: float | str) -> np.ndarray:
     return outputs.argmax(axis=-1) if rule == "argmax" else (outputs > float(rule)).astype(np.int64)
@@ -17,12 +20,17 @@ def tally(
     """Sums for `errors`. With a `rule`, `predicted` are class scores. A target that is NaN is left out."""
     if rule is None:
         known = counted(truth, weights)
-        difference = predicted.reshape(truth.shape)[known].astype(np.float64) - truth[known]
-        factors = np.ones(difference.size) if weights is None else weights[known]
-        sums = {"squares": factors @ np.square(difference), "absolute": factors @ np.abs(difference)}
+        distances = distance(predicted.reshape(truth.shape)[known], truth[known])
+        factors = np.ones(distances.size) if weights is None else weights[known]
+        sums = {"squares": factors @ np.square(distances), "absolute": factors @ distances}
         return Counter({"values": factors.sum(), **sums})
     labels, chosen, factors = labelled(predicted, truth, rule, weights)
     return Counter({"labels": factors.sum(), "right": factors[chosen == labels].sum()})
+
+
+def distance(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """As float64, also between complex numbers."""
+    return np.abs(np.subtract(predicted, truth, dtype=np.result_type(predicted, truth, np.float64)))
 
 
 def counted(truth: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Compares a model's outputs with the truth, batch by batch on each rank, and gives the scores of all ranks."""
+"""Compares a model's outputs with the truth, batch by batch, and gives the scores of all batches."""
 
-from collections import Counter, defaultdict
+import itertools
+from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,13 @@ from hpcdl.data.manifest import read_manifest
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.predict import PredictSpec, ScoreWeightsSpec
 from hpcdl.train import plain
-from hpcdl.train.group import Group
-from hpcdl.train.predict import scores
-from hpcdl.train.predict.comparison import Comparison, write_comparison
-from hpcdl.train.predict.forecaster import Lead
+from hpcdl.train.predict import comparison, scores
+from hpcdl.train.predict.forecaster import Arrays, Lead
 from hpcdl.train.predict.geometry import Geometry
 from hpcdl.train.predict.maps import describe_maps
-from hpcdl.train.predict.prediction_file import PredictedSamples
+from hpcdl.train.predict.samples import PredictedSamples
 from hpcdl.train.predict.score_weights import ScoreWeights, choose_weights
+from hpcdl.train.predict.totals import Totals
 from hpcdl.train.predict.trained_model import ModelOutput, TrainedModel
 
 
@@ -36,10 +35,6 @@ class Scoring:
         self._masks = {field: dataset.masks[field] for field in self.targets.values() if field in dataset.masks}
         self.fields = list(dict.fromkeys([*self.targets.values(), *self._masks.values(), *weights]))
         """Those that `truth` and `weights` read."""
-        self._sums: dict[tuple[str, str, str], Counter] = defaultdict(Counter)
-        self._comparison = Comparison()
-        self._maps: dict[tuple[str, bool], list[dict[str, Any]]] = {}
-        """By target, and whether they are of a later lead."""
 
     def truth(self, name: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """In the source's units, and NaN where it is missing."""
@@ -52,22 +47,22 @@ class Scoring:
     ) -> np.ndarray | None:
         return self._weights[name].of(dataset, indices, arrays) if name in self._weights else None
 
-    def add(self, dataset: Dataset, starts: np.ndarray, lead: Lead) -> None:
+    def add(self, totals: Totals, dataset: Dataset, starts: np.ndarray, lead: Lead) -> None:
         """The errors are those of the first step. The maps are of the last split's first sample."""
         for output in (output for output in lead.outputs if output.field and output.name in self.targets):
             if not lead.number:
-                self._compare(dataset, starts, lead.arrays, output)
+                self._compare(totals, dataset, starts, lead.arrays, output)
             if dataset is self._datasets[-1] and starts[0] == 0:
-                self._add_maps(dataset, lead, output)
+                self._add_maps(totals, dataset, lead, output)
 
-    def _add_maps(self, dataset: Dataset, lead: Lead, output: ModelOutput) -> None:
+    def _add_maps(self, totals: Totals, dataset: Dataset, lead: Lead, output: ModelOutput) -> None:
         """Of the first lead, and of the last that has a truth, if any has."""
         name, arrays = output.name, {field: array[:1] for field, array in lead.arrays.items()}
-        truth, columns = self.truth(name, arrays)[0].astype(np.float64), output.columns()
+        truth, columns = self.truth(name, arrays)[0].real.astype(np.float64), output.columns()
         has_truth = lead.indices[0] >= 0 and not np.isnan(truth).all()
-        if not has_truth and any(each["has_truth"] for each in self._maps.get((name, False), [])):
+        if not has_truth and any(each["has_truth"] for each in totals.notes.get(("maps", name, False), [])):
             return
-        predicted = columns[name if output.rule is None else f"{name}_class"][0].astype(np.float64)
+        predicted = columns[name if output.rule is None else f"{name}_class"][0].real.astype(np.float64)
         if predicted.size != truth.size:
             return
         predicted, truth = predicted.reshape(truth.shape), truth if has_truth else np.full(truth.shape, np.nan)
@@ -83,49 +78,46 @@ class Scoring:
         maps = describe_maps(
             name, self.geometry[name], (int(files[0]), int(places[0])), *np.where(blank, np.nan, [predicted, truth])
         )
-        self._maps[name, lead.number > 0] = [each | about for each in maps]
+        totals.notes["maps", name, lead.number > 0] = [each | about for each in maps]
 
     def _compare(
-        self, dataset: Dataset, indices: np.ndarray, arrays: Mapping[str, np.ndarray], output: ModelOutput
+        self, totals: Totals, dataset: Dataset, indices: np.ndarray, arrays: Arrays, output: ModelOutput
     ) -> None:
         name, rule = output.name, output.rule
         values, truth = output.beside(given := self.truth(name, arrays))
         weights = self.weights(name, dataset, indices, arrays)
-        if weights is not None:
-            is_one_hot = rule == "argmax" and given.shape == output.values.shape
-            weights = weights.mean(axis=output.class_axis) if is_one_hot else weights
-            self._sums[dataset.split, "errors_unweighted", name].update(scores.tally(values, truth, rule))
-        self._sums[dataset.split, "errors", name].update(scores.tally(values, truth, rule, weights))
-        if rule is None:
-            self._comparison.add_values(name, dataset, indices, values, truth, weights)
-        else:
-            self._comparison.add_classes(name, dataset, self.targets[name], values, truth, rule, weights)
+        if weights is not None and rule == "argmax" and given.shape == output.values.shape:
+            weights = weights.mean(axis=output.class_axis)  # of a one-hot target
+        for key, factors in {"errors": weights, **({} if weights is None else {"errors_unweighted": None})}.items():
+            tally = scores.tally(values, truth, rule, factors)
+            totals.add((key, name, dataset.split), [tally[each] for each in scores.SUMS])
+        if rule is not None:
+            size, labelled = values.shape[-1] if rule == "argmax" else 2, scores.labelled(values, truth, rule, weights)
+            comparison.add_classes(totals, name, dataset, self.targets[name], size, labelled)
+        elif not np.iscomplexobj(values):
+            weights = np.broadcast_to(1.0, truth.shape) if weights is None else weights
+            comparison.add_values(totals, name, dataset, indices, (values, truth, weights), None)
 
-    def finish(self, group: Group, out: Path) -> dict[str, Any]:
-        """On all ranks. The leader writes comparison.json, and gets the entries of results.json."""
-        gathered = group.gather(
-            (dict(self._sums), self._comparison, [each for maps in self._maps.values() for each in maps])
-        )
-        if not group.leads:
-            return {}
-        scored = write_comparison(
-            out, [each for _, each, _ in gathered], [each for *_, maps in gathered for each in maps]
-        )
+    def describe(self, totals: Totals) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The entries of results.json and of comparison.json."""
 
         def errors(splits: list[str]) -> dict[str, Any]:
-            totals: dict[str, dict[str, Counter]] = {"errors": {}}
-            for (split, key, name), tally in (each for sums, *_ in gathered for each in sums.items()):
-                if split in splits:
-                    totals.setdefault(key, {}).setdefault(name, Counter()).update(tally)
-            return plain.finite({key: {n: scores.errors(t) for n, t in of.items()} for key, of in totals.items()})
+            found: dict[str, dict[str, Any]] = {"errors": {}}
+            for key, name in itertools.product(("errors", "errors_unweighted"), self.targets):
+                if sums := [totals.sum((key, name, split)) for split in splits if (key, name, split) in totals]:
+                    tally = Counter(dict(zip(scores.SUMS, np.sum(sums, axis=0), strict=True)))
+                    found.setdefault(key, {})[name] = scores.errors(tally)
+            return plain.finite(found)
 
+        panels, scored = comparison.describe_panels(totals)
         splits = {
             each.split: {"samples": count, **errors([each.split]), "scores": scored.get(each.split, {})}
             for each, count in zip(self._datasets, self._samples.counts, strict=True)
         }
         results = {"samples": self._samples.total, **errors(list(splits))}
         labels = {name: each.label for name, each in self._weights.items() if name in results["errors"]}
-        return results | ({"weights": labels} if labels else {}) | {"splits": splits}
+        results |= ({"weights": labels} if labels else {}) | {"splits": splits}
+        return results, {"panels": panels, "maps": [each for _, maps in totals.noted("maps") for each in maps]}
 
     def _choose_weights(self, spec: PredictSpec) -> dict[str, ScoreWeights]:
         area = isinstance(spec.weights, ScoreWeightsSpec) and spec.weights.area

@@ -12,7 +12,7 @@ from hpcdl.data.dataset import Dataset
 from hpcdl.data.feed import Share
 from hpcdl.data.normalize import Normalizer
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.train import field_names
+from hpcdl.spec.train import TrainSpec, field_names
 from hpcdl.train.framework import Framework
 from hpcdl.train.predict import scores
 from hpcdl.train.predict.geometry import without_ones
@@ -62,6 +62,12 @@ class ModelOutput:
 def input_fields(card: Mapping[str, Any]) -> list[str]:
     """Empty for a model with its own steps that takes all fields."""
     return field_names(card["spec"].get("inputs"))
+
+
+def batch_size_of(card: Mapping[str, Any]) -> int:
+    """The samples that the training's first epoch had in one call, over all ranks."""
+    trained = TrainSpec.model_validate(card["spec"])
+    return -(-trained.batch_sizes[1] // trained.accumulate)
 
 
 def checked_fields(card: Mapping[str, Any], dataset: Dataset, label: str) -> list[str]:
