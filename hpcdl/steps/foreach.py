@@ -72,7 +72,8 @@ class ForeachKind(RunKind):
                     tally.work_through(todo, pool, watch)
             finally:
                 watch.look()
-        return folders.out, tally.conclude(ran)
+        summary = tally.conclude(ran)
+        return folders.complete(), summary
 
     @cached_property
     def _item_patterns(self) -> list[str]:

@@ -1,4 +1,8 @@
-"""The folders of items. An item is finished exactly when its folder has been renamed into the output."""
+"""The folders of items. An item is finished exactly when its folder has been renamed into the output.
+
+A version takes finished items from the others of its lineage by hard links. A large output to which it only adds
+items is instead renamed as a whole when the step has succeeded, and a symbolic link takes its place.
+"""
 
 import os
 import shutil
@@ -8,13 +12,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hpcdl.faults import fault_point
 from hpcdl.spec.scalars import as_text
 from hpcdl.steps.job import Folders
 from hpcdl.steps.repair import set_aside
-from hpcdl.store.atomic import link_or_copy, read_record, write_record
+from hpcdl.store.atomic import link_or_copy, point_link, read_record, write_record
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.inventory import Files, Inventory, list_files
+from hpcdl.store.records import Commit, Repair
 from hpcdl.store.run_dir import VersionDir, items_record_of
+
+_FILES_TO_LINK = 200
+"""An output with no more is always linked, as it then stays committed, and comes back without a job."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +42,13 @@ class ItemFolders:
     def __init__(self, folders: Folders, project: Path, resumable: bool) -> None:
         self.folders, self.project, self.resumable = folders, project, resumable
         self.out = folders.version.lasting_out
+        self._added = folders.version.work / "added"
+        """The version's own items, while an earlier output takes the place of their folder."""
+        self._earlier: tuple[VersionDir, Files] | None = None
+        _take_back(folders.version)
         self.out.mkdir(parents=True, exist_ok=True)
         folders.version.work.mkdir(exist_ok=True)
+        self._finish_move()
         self._inventory, self._damaged = self._look_at(folders.version)
         for name in self._damaged:
             set_aside(folders.version, self.out / name)
@@ -59,26 +73,56 @@ class ItemFolders:
 
     def unfinished(self, items: Sequence[Item]) -> list[Item]:
         """First takes over the items that other versions of this lineage have finished, and that are whole."""
-        finished = set(os.listdir(self.out))
-        for sibling in self.folders.siblings:
+        finished, wanted = set(os.listdir(self.out)), {item.name: item for item in items}
+        held = {each: set(os.listdir(each.lasting_out)) for each in self.folders.siblings if _has_own_out(each)}
+        for sibling in sorted(held, key=lambda each: -len(held[each])):
             theirs = (read_record(sibling.items) or {}).get("items", {})
-            usable = set(os.listdir(sibling.lasting_out)) - finished if sibling.lasting_out.is_dir() else set()
-            if not usable:
+            usable = {name for name in held[sibling] - finished if name in wanted and name in theirs}
+            if not (usable := {name for name in usable if theirs[name]["fingerprint"] == wanted[name].fingerprint}):
                 continue
             inventory, damaged = self._look_at(sibling)
-            files: dict[str, Files] = {}
-            for file, record in inventory.files.items():
-                files.setdefault(_item_of(file), {})[file] = record
             self._damaged |= damaged
             usable -= damaged
-            for item in items:
-                if item.name in usable and theirs.get(item.name, {}).get("fingerprint") == item.fingerprint:
-                    copy = self._folder(item, 0)
-                    shutil.copytree(sibling.lasting_out / item.name, copy, symlinks=True, copy_function=link_or_copy)
-                    self._inventory.add(files[item.name])
-                    copy.rename(self.out / item.name)
-                    finished.add(item.name)
+            finished |= usable
+            if usable == held[sibling] and not self._earlier and len(inventory.files) > _FILES_TO_LINK:
+                self._earlier = sibling, {file: of for file, of in inventory.files.items() if _item_of(file) in usable}
+            else:
+                self._link(inventory, [wanted[name] for name in sorted(usable)])
         return [item for item in items if item.name not in finished]
+
+    def complete(self) -> Path:
+        """The output, once the step has succeeded. Until then, readers of an earlier one see no change."""
+        if self._earlier:
+            earlier, files = self._earlier
+            self._inventory.add(files)
+            if earlier.commit.exists():
+                earlier.commit.replace(earlier.former_commit)
+            self.out.rename(self._added)
+            fault_point("items.moving")
+            earlier.lasting_out.rename(self.out)
+            fault_point("items.moved")
+            self._finish_move()
+        return self.out
+
+    def _finish_move(self) -> None:
+        """Also after a kill. Files and links may mention the earlier versions' folders, so those lead here."""
+        if self._added.exists():
+            uncommitted = [each for each in self.folders.siblings if each.items.exists() and not each.commit.exists()]
+            for sibling in [sibling for sibling in uncommitted if not sibling.lasting_out.exists()]:
+                point_link(sibling.lasting_out, self.out)
+            for name in os.listdir(self._added):
+                (self._added / name).rename(self.out / name)
+            self._added.rmdir()
+
+    def _link(self, theirs: Inventory, items: Sequence[Item]) -> None:
+        files: dict[str, Files] = {}
+        for file, record in theirs.files.items():
+            files.setdefault(_item_of(file), {})[file] = record
+        for item in items:
+            copy = self._folder(item, 0)
+            shutil.copytree(theirs.out / item.name, copy, symlinks=True, copy_function=link_or_copy)
+            self._inventory.add(files[item.name])
+            copy.rename(self.out / item.name)
 
     def start(self, item: Item, number: int) -> Path:
         """Where this try writes: an empty folder, unless the command is resumable."""
@@ -130,6 +174,21 @@ class ItemFolders:
 
     def _folder(self, item: Item, number: int) -> Path:
         return self.folders.version.work / f"{self.folders.number}.{number}" / item.name
+
+
+def _has_own_out(version: VersionDir) -> bool:
+    return version.lasting_out.is_dir() and not version.lasting_out.is_symlink()
+
+
+def _take_back(version: VersionDir) -> None:
+    """For a version whose items have moved on. As in a repair, it gets its old commit if it gets its old files."""
+    if commit := Commit.read(version.former_commit):
+        files = Inventory(version.lasting_out).files
+        if commit.totals and len(files) >= commit.totals[0]:
+            Repair(commit=commit, files=dict(files)).write(version.repair)
+        version.former_commit.unlink()
+    if version.lasting_out.is_symlink():
+        version.lasting_out.unlink()
 
 
 def _item_of(file: str) -> str:

@@ -5,7 +5,7 @@ steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
 steps/NAME/attempts/N.claim.json, N-TOKEN/
 steps/NAME/versions/LINEAGE-EXTENT/    commit.json, items.json, work/, out or out-N, files-out….jsonl,
-                                       repair.json, damaged/
+                                       repair.json, damaged/, former-commit.json
 """
 
 import os
@@ -26,6 +26,8 @@ class VersionDir:
     def __init__(self, path: Path) -> None:
         self.path, self.id, self.lineage = path, path.name, lineage_of(path.name)
         self.commit = path / "commit.json"
+        self.former_commit = path / "former-commit.json"
+        """The commit of items that have moved on to a later version. `out` is then a link to that version's."""
         self.repair = path / "repair.json"
         self.damaged = path / "damaged"
         """What was left of the parts that a repair makes again."""

@@ -185,3 +185,64 @@ def test_thousands_and_a_row_of_totals_run_as_typed_but_with_a_warning(project):
     assert "warning: m.csv:2: steps is '1,200', which a command would not read as a number" in shown
     assert "line 4 looks like a row of totals" in shown
     assert sorted(project.lines("ran")) == ["1,200", "36000", "37200"]
+
+
+LARGE = """
+params: {n: 3}
+steps:
+  a:
+    foreach: {i: {range: $(params.n)}}
+    run: |
+      test ! -e broken; echo $(item.i) | tee -a ran > $(self.out)/v
+      cd $(self.out); touch f{1..70}; echo $(self.out)/v > path; ln -s $(self.out)/v link
+  b:
+    run: echo b >> ran; cat $(steps.a.out)/*/v > $(self.out)/all
+"""
+
+
+def stamps(project):
+    """A file's ctime changes when it is linked, and a folder's when it is renamed."""
+    out = project.out("a").resolve()
+    return {path.relative_to(out): (path.lstat().st_ino, path.lstat().st_ctime_ns) for path in out.rglob("*")}
+
+
+def assert_has_items(project, count):
+    assert contents(project) == {f"{i:04}": str(i) for i in range(count)}
+    for folder in project.out("a").iterdir():
+        mentioned = project.folder / (folder / "path").read_text().strip()
+        assert mentioned.read_text() == (folder / "link").read_text() == (folder / "v").read_text()
+    assert (project.out("b") / "all").read_text().split() == list(map(str, range(count)))
+
+
+def test_adding_items_to_a_large_output_leaves_the_others_untouched(project):
+    project.workflow(LARGE)
+    project.run()
+    before, first = stamps(project), project.out("a").resolve()
+    project.write("broken", "")
+    project.run("--set", "n=4", code=1)
+    assert stamps(project) == before and project.out("a").resolve() == first
+    (project.folder / "broken").unlink()
+    for count in (4, 5):
+        project.run("--set", f"n={count}")
+        assert before.items() < stamps(project).items() and (first / "0001/v").read_text() == "1\n"
+        assert_has_items(project, count)
+    assert os.readlink(first) == os.path.relpath(project.out("a").resolve(), first.parent)
+    project.run()
+    assert_has_items(project, 3)
+    assert sorted(project.lines("ran")) == list("01234bbb")
+    project.run("--set", "n=6")
+    project.cli("clean", project.dir, "--yes")
+    assert_has_items(project, 6)
+    (project.out("a") / "0001/f7").unlink()
+    project.run("--set", "n=7")
+    assert project.lines("ran")[8:10] == ["5", "b"] and sorted(project.lines("ran")[10:]) == list("16b")
+
+
+@pytest.mark.parametrize("point", ["items.moving", "items.moved"])
+def test_a_kill_while_a_large_output_moves_loses_no_item(project, faults, point):
+    project.workflow(LARGE)
+    project.run()
+    faults.arm(point)
+    project.run("--set", "n=4")
+    assert faults.fired(point) and sorted(project.lines("ran")) == list("0123bb")
+    assert_has_items(project, 4)
