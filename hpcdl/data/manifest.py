@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
-import xxhash
-
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import read_record
+from hpcdl.store.hashes import checksum
 
 MANIFEST = "manifest.json"
 STAGED = ".hpcdl-staged.json"
@@ -178,14 +177,6 @@ def stored_files(manifest: Manifest) -> list[StoredFile]:
     shards = all_shards(manifest)
     shared = [*manifest["code"], *([manifest["coordinates"]] if "coordinates" in manifest else [])]
     return [*shards, *(shard["index"] for shard in shards if "index" in shard), *shared]
-
-
-def checksum(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 19))
-    with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
 
 
 def describe_file(path: Path, name: str) -> StoredFile:

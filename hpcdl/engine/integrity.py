@@ -31,9 +31,13 @@ _NAMED = 3
 
 def damaged_files(run: Run, name: str, commit: Commit, checker: Checker, suspects: Sequence[str] = ()) -> list[str]:
     """The missing or cut files of a step's output. One without a list of its files is listed as it is found."""
-    out = run.dir.step(name).committed_out(commit)
-    most = None if checker == "job" or run.on_this_machine else _LOGIN_NODE_FILES
-    inventory = Inventory(out)
+    return _damaged_of(Inventory(run.dir.step(name).committed_out(commit)), run, name, commit, checker, suspects)
+
+
+def _damaged_of(
+    inventory: Inventory, run: Run, name: str, commit: Commit, checker: Checker, suspects: Sequence[str] = ()
+) -> list[str]:
+    out, most = inventory.out, None if checker == "job" or run.on_this_machine else _LOGIN_NODE_FILES
     if not out.is_dir():
         return [ANY_FILE]
     if not _is_listed(inventory, commit):
@@ -62,9 +66,8 @@ def _is_listed(inventory: Inventory, commit: Commit) -> bool:
 
 def accept_as_it_is(run: Run, name: str, commit: Commit) -> list[str]:
     """Lists the output's files anew, for `--keep`. Gives those that were missing or cut short."""
-    lost = damaged_files(run, name, commit, "job")
-    if lost:
-        inventory = Inventory(run.dir.step(name).committed_out(commit))
+    inventory = Inventory(run.dir.step(name).committed_out(commit))
+    if lost := _damaged_of(inventory, run, name, commit, "job"):
         record_files(inventory, dict(list_files(inventory.out, run.workflow.folder)), {}, inventory.files, seconds=0)
         commit.totals = totals(inventory.files)
     return lost
@@ -98,11 +101,11 @@ def _damaged_inputs(run: Run, step: Resolved) -> dict[str, list[str]]:
     damaged: dict[str, list[str]] = {}
     outs = {name: Path(out) for name, out in step.outs.items()}
     for name in (names := list(outs)):
-        commit = Commit.read(VersionDir(outs[name].parent).commit)
+        commit, inventory = Commit.read(VersionDir(outs[name].parent).commit), Inventory(outs[name])
         is_committed = commit and commit.out == outs[name].name
-        if files := damaged_files(run, name, commit, "job") if commit and is_committed else [ANY_FILE]:
+        if files := _damaged_of(inventory, run, name, commit, "job") if commit and is_committed else [ANY_FILE]:
             damaged[name] = files
-        for other in set(map(step_linked_to, Inventory(outs[name]).links.values())) - {step.name, *outs}:
+        for other in set(map(step_linked_to, inventory.links.values())) - {step.name, *outs}:
             if other in run.states and run.is_done(other) and (linked := run.states[other].commit):
                 outs[other] = run.dir.step(other).committed_out(linked)
                 names.append(other)

@@ -1,6 +1,7 @@
 """Hashes of files outside the run, cached by size and time."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -36,6 +37,18 @@ def hash_file(path: Path) -> str:
         while block := file.read(1 << 18):
             digest.update(block)
     return digest.hexdigest()
+
+
+def checksum(path: str | Path, deadline: float = math.inf) -> str:
+    """The short hash that manifests and lists of files keep. Empty if `time.monotonic` passes the deadline."""
+    digest = xxhash.xxh3_64()
+    if time.monotonic() < deadline:
+        with open(path, "rb", buffering=0) as file:
+            while time.monotonic() < deadline:
+                if not (block := file.read(1 << 18)):
+                    return digest.hexdigest()
+                digest.update(block)
+    return ""
 
 
 def _is_large(path: Path) -> bool:

@@ -12,9 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from hpcdl.store.atomic import FORMAT, replacing
+from hpcdl.store.hashes import checksum
 from hpcdl.store.links import describe_link, repoint
 from hpcdl.store.run_dir import VersionDir
 
@@ -154,20 +153,9 @@ def with_digests(out: Path, files: Files, known: Mapping[str, FileRecord], secon
 
     def read(first: int) -> None:
         for name, until in todo[first::_THREADS]:
-            files[name] = files[name]._replace(digest=_digest(f"{out}/{name}", until))
+            with suppress(OSError):
+                files[name] = files[name]._replace(digest=checksum(f"{out}/{name}", until))
 
     with ThreadPoolExecutor(_THREADS) as threads:
         list(threads.map(read, range(min(_THREADS, len(todo)))))
     return files
-
-
-def _digest(path: str, deadline: float) -> str:
-    """The same hash as in a dataset's manifest. Empty if time runs out, or the file cannot be read."""
-    digest = xxhash.xxh3_64()
-    if time.monotonic() < deadline:
-        with suppress(OSError), open(path, "rb", buffering=0) as file:
-            while time.monotonic() < deadline:
-                if not (block := file.read(1 << 18)):
-                    return digest.hexdigest()
-                digest.update(block)
-    return ""

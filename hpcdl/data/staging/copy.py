@@ -11,11 +11,12 @@ from typing import Any
 
 import xxhash
 
-from hpcdl.data.manifest import MANIFEST, STAGED, checksum
+from hpcdl.data.manifest import MANIFEST, STAGED
 from hpcdl.data.staging.listing import ListedFile, Listing
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.store.atomic import read_record, write_record
+from hpcdl.store.hashes import checksum
 
 _UNFINISHED = ".hpcdl-unfinished-"
 _SECONDS_BETWEEN_RECORDS = 10
