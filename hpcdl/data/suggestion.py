@@ -24,13 +24,15 @@ _SPACE = re.compile(
     r"(?i)(.*_)?([nrxy]|grid)?(lat(itude)?|lon(gitude)?)s?(_.*|\d*|[a-z])|n?[xyzij][\dchtuvq]?(_.*)?|(grid|projection)_[xy].*"
     r"|[a-z]?lev.*|depth.*|height.*|south_north.*|west_east.*|bottom_top.*|(eta|xi|s)_(rho|[uvw])|(north|east)ing|values"
 )
+_SAMPLE_NUMBER = re.compile(
+    r"(?i)(event|evt|frame|graph|jet|mol|molecule|sample|shot|structure|track)[_ ]?(id|idx|index|no|nr|num|number)?"
+)
 
 
 @dataclass(frozen=True)
 class _Content:
     """What a look at the values of a variable found."""
 
-    longest: int
     incomplete: np.ndarray
     """For each sample that was looked at, whether it has a missing value."""
     is_whole: bool
@@ -54,8 +56,14 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
     if not weights:
         return ""
     rows = weights.most_common(1)[0][0]
-    chosen = sorted((name for name in names if columns[name].rows == rows), key=lambda name: name.count("/"))
+    chosen = [name for name in names if columns[name].rows == rows]
     chosen = [name for name in chosen if rows or len(variables[name].shape) > 1] or chosen
+    group = _group_column(reader, columns)
+    if ragged := [name for name, each in columns.items() if set(each.variable.dims) & set(reader.ragged_dims)]:
+        chosen, rows = ragged, max(columns[name].rows or 0 for name in ragged)
+    elif group:
+        ragged = [name for name in chosen if not _is_constant(columns[name], columns[group])]
+    chosen.sort(key=lambda name: name.count("/"))
     lines, taken, dropped = [], set[str](), np.zeros(min(rows or 1, _VALUES_CHECKED), bool)
     offered = []
     for name in chosen[:_MOST_FIELDS]:
@@ -66,8 +74,10 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
             continue
         offered.append(columns[name])
         keys = [f"source: {_quoted(name)}", *_axis_keys(columns[name])]
-        keys += [f"pad: {max(1, content.longest)}"] * (variables[name].jagged is not None)
-        keys += _missing_keys(columns[name], content, dropped)
+        keys += ["ragged: true"] * (name in ragged or variables[name].jagged is not None)
+        if indexed := reader.indexed_by(name):
+            keys.append(f"indexes: {indexed}")
+        keys += _missing_keys(columns[name], content, dropped, may_drop=not (group and name in ragged))
         remark = "  # only its start was checked for missing values" * (not content.is_whole)
         lines.append(f"  {_quoted(_field_name(name, taken))}: {{{', '.join(keys)}}}{remark}")
     if len(chosen) > _MOST_FIELDS:
@@ -76,8 +86,31 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
         lines.append(f"  # this is one of {reader.parts_expected} parts: 'files' must match all, under one 'key'")
     if not offered:
         return ""
+    if ragged:
+        return "\n".join(["fields:", *lines, *[f"group_by: {_quoted(group)}  # its rows make one sample"] * bool(group)])
     others = {name: variables[name] for name in data if name not in chosen}
     return "\n".join(["fields:", *lines, *_proposals(reader, offered, others, taken)])
+
+
+def _group_column(reader: Reader, columns: Mapping[str, Column]) -> str:
+    """The column of a long table that says which event, frame or the like a row belongs to. Empty if there is none."""
+    if reader.is_table and all(each.variable.jagged is None for each in columns.values()):
+        for name, column in columns.items():
+            if _SAMPLE_NUMBER.fullmatch(name) and not column.shape and column.variable.dtype.kind in "iuU":
+                keys = column.variable.read((slice(0, min(column.rows or 0, _VALUES_PER_READ)),))
+                # A column with two values, such as whether an event occurred, is a label.
+                if 2 < len(np.unique(keys)) <= len(keys) / 2 and not _incomplete(keys, column.variable.dtype).any():
+                    return name
+    return ""
+
+
+def _is_constant(column: Column, group: Column) -> bool:
+    """Whether each group has one value. Of a column that is too long to look at, that is not known."""
+    if column is group or column.shape or (column.rows or 0) > _VALUES_PER_READ:
+        return column is group
+    keys, values = (each.variable.read((slice(0, column.rows),)) for each in (group, column))
+    _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    return not _incomplete(values, column.variable.dtype).any() and np.array_equal(values, values[firsts[numbers]])
 
 
 def _proposals(reader: Reader, offered: list[Column], others: Mapping[str, Variable], taken: set[str]) -> list[str]:
@@ -123,6 +156,8 @@ def _sample_axis(reader: Reader, name: str, variable: Variable) -> int | None:
     """None for a map without a time axis: that is one sample, and not one for each latitude."""
     if variable.jagged is not None or not variable.shape:
         return 0
+    if variable.dims and variable.dims[0] in reader.ragged_dims:
+        return None
     if reader.reverses_axes:
         is_row = len(variable.shape) == 2 and variable.shape[1] == 1
         return 0 if is_row else len(variable.shape) - 1
@@ -153,14 +188,10 @@ def _look(column: Column) -> _Content:
     rows, size = column.rows or 1, math.prod(16 if each < 0 else each for each in column.shape)
     if size > _VALUES_CHECKED:
         corner = column.read(range(1), tuple(slice(0, 1) for _ in column.shape[:-1]))
-        return _Content(0, _incomplete(corner, column.variable.dtype), False)
+        return _Content(_incomplete(corner, column.variable.dtype), False)
     step, stop = max(1, _VALUES_PER_READ // size), min(rows, _VALUES_CHECKED // size)
-    longest, incomplete = 0, []
-    for start in range(0, stop, step):
-        block = column.read(range(start, min(stop, start + step)))
-        longest = max(longest, int(block.counts.max()) if isinstance(block, Ragged) else 0)
-        incomplete.append(_incomplete(block, column.variable.dtype))
-    return _Content(longest, np.concatenate(incomplete), stop == rows)
+    blocks = (column.read(range(start, min(stop, start + step))) for start in range(0, stop, step))
+    return _Content(np.concatenate([_incomplete(block, column.variable.dtype) for block in blocks]), stop == rows)
 
 
 def _incomplete(block: np.ndarray | Ragged, dtype: np.dtype) -> np.ndarray:
@@ -170,7 +201,7 @@ def _incomplete(block: np.ndarray | Ragged, dtype: np.dtype) -> np.ndarray:
     return np.zeros(count, bool) if mask is None else np.asarray(mask.reshape(count, -1).any(axis=1))
 
 
-def _missing_keys(column: Column, content: _Content, dropped: np.ndarray) -> list[str]:
+def _missing_keys(column: Column, content: _Content, dropped: np.ndarray, *, may_drop: bool = True) -> list[str]:
     """Samples are dropped for a missing single value, as long as half of them stay. `dropped` is kept up to date."""
     dtype, seen = column.variable.dtype, len(content.incomplete)
     if not content.incomplete.any() and content.is_whole:
@@ -178,7 +209,7 @@ def _missing_keys(column: Column, content: _Content, dropped: np.ndarray) -> lis
     also = dropped[:seen] | content.incomplete
     # NaN would turn a large array of integers into floats, for a missing value that it probably does not have.
     is_precaution = dtype.kind in "biu" and not content.incomplete.any()
-    if is_precaution or (column.rows and not column.shape and 2 * also.sum() <= seen):
+    if is_precaution or (may_drop and column.rows and not column.shape and 2 * also.sum() <= seen):
         dropped[:seen] = also
         return ["missing: drop"]
     is_array = column.shape and column.variable.jagged is None

@@ -101,3 +101,51 @@ def test_gridding_real_snapshots_conserves_mass(lab, corpus):
         assert mesh.sum() == pytest.approx(masses.sum(), rel=1e-12)
     with pytest.raises(HpcdlError, match="the box 'Header@BoxSize' is 0"):
         lab.values(corpus / "particles" / file, "PartType1/Coordinates", grid={"bins": 4, "box": "Header@BoxSize"})
+
+
+def further(corpus):
+    files = json.loads((corpus / "expected-more.json").read_text())["files"]
+    return {file: content["variables"] for file, content in files.items() if not file.startswith("grib/")}
+
+
+def test_every_variable_of_the_further_formats_converts_to_its_expected_values(lab, corpus):
+    assert len(further(corpus)) >= 5
+    for file, variables in further(corpus).items():
+        fields = {f"v{at}": {"source": each["name"], "ragged": "jagged" in each} for at, each in enumerate(variables)}
+        lab.convert(corpus / file, fields)
+        for expected, (name, values) in zip(variables, sorted(lab.read().items()), strict=True):
+            if fields[name]["ragged"]:
+                assert ([len(values)], values.counts.max()) == (expected["shape"], expected["longest"])
+                values = values.values
+            else:
+                assert list(values.shape) == expected["shape"]
+            found = [values.size, values.min(), values.max(), values.mean()]
+            assert found == pytest.approx([expected[key] for key in ("count", "min", "max", "mean")], 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("file", "samples", "ragged"),
+    [
+        ("atoms/train_eth_meth.xyz", 1300, dict.fromkeys(["numbers", "positions", "forces"])),
+        ("atoms/test_eth_meth.xyz", 1145, dict.fromkeys(["numbers", "positions", "forces"])),
+        ("table/total_0.parquet", 5, {"t": None, "sensor_id": None}),
+        ("mesh/notch_stress_fixed.vtk", 1, {"points": None, "edges": "points", "wedge": "points"}),
+        ("adios2/heat.bp", 4, {}),
+    ],
+)
+def test_inspect_finds_the_samples_of_the_further_formats(lab, corpus, capsys, file, samples, ragged):
+    inspect(corpus / file)
+    shown = capsys.readouterr().out
+    assert all(variable["name"] in shown for variable in further(corpus)[file])
+    ds = open_dataset(lab.convert(corpus / file, **with_proposals(shown)))
+    assert len(ds) == samples and ds.ragged.items() >= ragged.items() and not {"event_no", "energy"} & set(ds.ragged)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.6, 0.9999])
+def test_a_truncated_file_of_the_further_formats_is_refused_by_name(lab, corpus, share):
+    for file, variables in further(corpus).items():
+        if (corpus / file).is_file():
+            data = (corpus / file).read_bytes()
+            (lab.folder / "cut").write_bytes(data[: int(len(data) * share)])
+            with pytest.raises(HpcdlError, match=r"cut: .*truncated"):
+                lab.values("cut", variables[-1]["name"])
