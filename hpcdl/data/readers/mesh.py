@@ -137,6 +137,8 @@ def _read(path: Path, options: Options, kind: str, read: Callable[[str], Any]) -
         raise HpcdlError(f"it is truncated or damaged, or {kind} of a kind that meshio does not read{cause}") from None
     if re.search("cannot handle|Skipping|not closed", warning := " ".join(printed.getvalue().split())):
         raise HpcdlError(f"it is truncated or damaged, or meshio reads only a part of it: {warning}")
+    if not len(mesh.points):
+        raise HpcdlError(f"it is {kind}, and meshio finds no points in it")
     return Mesh(path, options, kind, mesh)
 
 
@@ -166,7 +168,7 @@ def open_gmsh(path: Path, options: Options) -> Reader:
 
 
 def open_ply(path: Path, options: Options) -> Reader:
-    if not (headers := _search(path, rb"(?s)\A.*?\nend_header\r?\n")):  # meshio would never stop looking for it
+    if not (headers := _search(path, rb"(?s)\A.*?\nend_header\s")):  # meshio would never stop looking for it
         raise HpcdlError("it is truncated inside its header")
     if b"format ascii" in headers[0]:
         check_last_number(path)
