@@ -2,8 +2,6 @@
 
 from contextlib import closing
 
-import numpy as np
-
 from hpcdl.data.readers import open_file
 from hpcdl.data.readers.base import Options, Ragged
 
@@ -16,9 +14,5 @@ def whole(path, name):
 
 def rows(path, name):
     """As nested lists, with None for a masked value."""
-    if not isinstance(block := whole(path, name), Ragged):
-        return block.tolist()
-    return [
-        block.values[end - count : end].tolist()
-        for count, end in zip(block.counts, np.cumsum(block.counts), strict=True)
-    ]
+    block = whole(path, name)
+    return [sample.tolist() for sample in block] if isinstance(block, Ragged) else block.tolist()

@@ -48,6 +48,9 @@ class Fits(Reader):
             self._hdus[name if hdu.name and name not in self._hdus else str(number)] = hdu
 
     def close(self) -> None:
+        for hdu in self._file:
+            for column in hdu.columns if isinstance(hdu, _TABLES) and not hdu.is_image else ():
+                del column.array  # or astropy would copy the whole column into memory as it closes the file
         self._file.close()
 
     def groups(self) -> Iterable[str]:
