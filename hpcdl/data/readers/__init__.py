@@ -46,7 +46,7 @@ _FORMATS: dict[str, Callable[[Path, bytes], bool]] = {
     "root.Root": lambda _, head: head.startswith(b"root\0"),
     "numpy_files.Npy": lambda _, head: head.startswith(b"\x93NUMPY"),
     "numpy_files.open_zip": lambda _, head: head.startswith(b"PK\x03\x04"),
-    "parquet.Parquet": _begins(rb"PAR1[\0-\x1f]"),
+    "parquet.Parquet": _begins(rb"PAR1\x15"),
     "fits.Fits": _begins(rb"SIMPLE  = +[TF]"),
     "atoms.open_traj": _begins(rb"(- of Ulm|AFFormat)ASE-Trajectory"),
     "mesh.open_vtk": _begins(rb"# vtk DataFile Version"),
