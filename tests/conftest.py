@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,14 @@ settings.register_profile(
 settings.load_profile("steady")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+STARTUP = str(Path(__file__).resolve().with_name("startup"))
+
+# For all processes that the tests start. These come before the plugins above are imported.
+if STARTUP not in os.environ.get("PYTHONPATH", ""):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # looking for them reads every installed package's metadata
+# Other tests share the cores, so a rank or a thread that waits must not spin.
+os.environ |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 
 
 @pytest.fixture

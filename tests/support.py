@@ -154,8 +154,6 @@ def project(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("nodes")))
-    # Other tests share the cores, so a rank that waits must not spin.
-    monkeypatch.setenv("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     for name in ("HPCDL_SITE", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     yield project

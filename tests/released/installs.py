@@ -14,7 +14,7 @@ import pytest
 
 import hpcdl
 from tests.clusters import wait_until
-from tests.conftest import Faults
+from tests.conftest import STARTUP, Faults
 from tests.support import Project
 
 RELEASED = [
@@ -69,14 +69,13 @@ class InstalledProject(Project):
         self._packages, self._imports = root / "packages", root / "imports.jsonl"
         self._installed = None
         self.environ = {
-            "PYTHONPATH": str(self._packages),
+            "PYTHONPATH": os.pathsep.join([str(self._packages), STARTUP]),
             "TEST_PROJECT": str(self.folder),
             "HPCDL_FAULTS": str(self.faults.folder),
             "HPCDL_SITE": str(self.site(node={"cores": 2})),
             "XDG_CONFIG_HOME": str(root / "config"),
             "XDG_CACHE_HOME": str(root / "cache"),
             "TMPDIR": str(root / "nodes"),
-            "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
             # Sums depend on the device and the threads, and a step's cores depend on what runs beside it.
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",

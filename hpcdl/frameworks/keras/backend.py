@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcdl.errors import HpcdlError
 from hpcdl.train.learner import ALIGNMENT, aligned_empty
+from hpcdl.train.long_import import long_import
 from hpcdl.train.muting import muted
 
 Tensor = Any
@@ -32,7 +33,7 @@ if (_cores := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]).isdigit()
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", _cores)
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(int(_cores), 2)))
 
-with muted() as START_UP_LINES:
+with long_import(), muted() as START_UP_LINES:
     import keras
     import tensorflow as tf
 

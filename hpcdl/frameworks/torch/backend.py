@@ -9,9 +9,11 @@ import numpy as np
 
 from hpcdl.errors import HpcdlError
 from hpcdl.train.learner import ALIGNMENT
+from hpcdl.train.long_import import long_import
 
 try:
-    import torch
+    with long_import():
+        import torch
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
