@@ -1,4 +1,14 @@
-from hpcdl.cli.app import main
+import sys
+from pathlib import Path
 
 if __name__ == "__main__":
-    main()
+    match sys.argv[1:]:
+        case ["job", folder, step, token]:  # a job starts sooner without the parser of the other commands
+            from hpcdl.cli.job import job
+            from hpcdl.cli.process import run_command
+
+            run_command(lambda: job(Path(folder), step, token))
+        case _:
+            from hpcdl.cli.app import main
+
+            main()

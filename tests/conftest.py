@@ -15,7 +15,7 @@ settings.load_profile("steady")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 STARTUP = str(Path(__file__).resolve().with_name("startup"))
 
-# For all processes that the tests start. These come before the plugins above are imported.
+# For all processes that the tests start.
 if STARTUP not in os.environ.get("PYTHONPATH", ""):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # looking for them reads every installed package's metadata

@@ -1,10 +1,5 @@
 """The `hpcdl` command. Each command imports what it needs when it runs, so that all start quickly."""
 
-import atexit
-import gc
-import logging
-import os
-import sys
 from typing import Annotated
 
 import typer
@@ -15,7 +10,6 @@ from hpcdl.cli import (
     doctor,
     init,
     inspect,
-    job,
     launch,
     logs,
     report,
@@ -26,8 +20,7 @@ from hpcdl.cli import (
     status,
     validate,
 )
-from hpcdl.cli.common import BAD_INPUT, INTERRUPTED
-from hpcdl.errors import HpcdlError
+from hpcdl.cli.process import run_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -48,7 +41,6 @@ for command in (
 ):
     app.command()(command)
 app.command(context_settings=launch.SETTINGS)(launch.launch)
-app.command(hidden=True)(job.job)
 
 
 def _show_version(wanted: bool) -> None:
@@ -67,26 +59,4 @@ def _options(
 
 
 def main() -> None:
-    # Importing makes many objects and no garbage. Looking through them, now and at exit, is a fifth of a short command.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("hpcdl: %(message)s"))
-    logging.getLogger("hpcdl").addHandler(handler)
-    for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace", line_buffering=True)
-    try:
-        app(prog_name="hpcdl")
-    except HpcdlError as error:
-        _fail(str(error))
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-
-
-def _fail(message: str) -> None:
-    print(f"error: {message}", file=sys.stderr)
-    sys.exit(BAD_INPUT)
+    run_command(lambda: app(prog_name="hpcdl"))

@@ -11,8 +11,6 @@ import typer
 
 from hpcdl.errors import HpcdlError
 
-STEP_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
 SiteOption = Annotated[str | None, typer.Option("--site", metavar="SITE", help="A site's name, or a site file.")]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Give a param a value.")]
 DirArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.", show_default=False)]

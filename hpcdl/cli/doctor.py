@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hpcdl.cli.common import STEP_FAILED, SiteOption, short_path
+from hpcdl.cli.common import SiteOption, short_path
+from hpcdl.cli.process import STEP_FAILED
 from hpcdl.report.wording import count
 
 

@@ -1,9 +1,8 @@
-"""The hidden command that a job script runs. It ties the supervisor to the engine."""
+"""`python -m hpcdl job`, which a job script runs. It ties the supervisor to the engine."""
 
 import logging
+import sys
 from pathlib import Path
-
-import typer
 
 
 def job(dir: Path, step: str, token: str) -> None:
@@ -23,7 +22,7 @@ def job(dir: Path, step: str, token: str) -> None:
         lambda: entry.prepare(supervisor.kind), lambda result: entry.look_back(supervisor.kind, result)
     )
     if result is None:
-        raise typer.Exit(143)
+        sys.exit(143)
     if result.outcome != "ok" and result.message:
         logging.getLogger("hpcdl").error("%s", result.message.partition("\n  | ")[0])
     entry.finish(result)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hpcdl.cli.common import STEP_FAILED, SiteOption
+from hpcdl.cli.common import SiteOption
+from hpcdl.cli.process import STEP_FAILED
 
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script is the script's."""

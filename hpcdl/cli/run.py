@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcdl.cli.common import INTERRUPTED, STEP_FAILED, SetOption, SiteOption, print_warnings, short_path
+from hpcdl.cli.common import SetOption, SiteOption, print_warnings, short_path
+from hpcdl.cli.process import INTERRUPTED, STEP_FAILED
 from hpcdl.errors import HpcdlError
 
 if TYPE_CHECKING:

@@ -92,7 +92,7 @@ def turn(run: Run, ask: bool = True) -> Run:
 
 def follow(run: Run, show: Callable[[Run], None], until: Callable[[Run], bool] | None = None) -> Run:
     """Ctrl-C cancels jobs on this machine, and leaves a scheduler's alone."""
-    delay, ask_at, before = run.site.poll_interval, 0.0, None
+    delay, ask_at, changed_at, before = run.site.poll_interval, 0.0, 0.0, None
     try:
         while True:
             started = time.monotonic()
@@ -103,11 +103,13 @@ def follow(run: Run, show: Callable[[Run], None], until: Callable[[Run], bool] |
                 break
             now = [(state.state, len(state.attempts), state.live and state.live.job) for state in run.states.values()]
             if now != before:
-                delay, before = run.site.poll_interval, now
+                delay, changed_at, before = run.site.poll_interval, started, now
                 ask_at = min(ask_at, time.monotonic() + delay)
             if ask:
                 ask_at, delay = time.monotonic() + delay, min(delay * 1.5, _SLOWEST_POLL, 30 * run.site.poll_interval)
-            pause = 0.05 if run.on_this_machine else min(run.site.poll_interval, 1)
+            pause = min(run.site.poll_interval, 1)
+            if run.on_this_machine:  # where the turns take their time from the steps
+                pause = min(0.05 + 0.03 * (started - changed_at), 0.3)
             time.sleep(max(pause, min(4 * (time.monotonic() - started), 2 * pause + len(run.states) / 2000)))
     except KeyboardInterrupt:
         if run.on_this_machine:

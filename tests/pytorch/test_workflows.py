@@ -112,7 +112,8 @@ def test_a_search_varies_the_learning_rate(project, dataset):
 def test_the_demo_forecasts_in_pytorch(project, request, where):
     site = request.getfixturevalue("slurm").site if where == "slurm" else where
     project.cli("init", "climate_forecast", ".")
-    project.cli("run", "workflow.yaml", "--set", "framework=torch", "--site", site, "--dir", project.dir)
+    crowded = {"OMP_NUM_THREADS": "1"}  # the nodes share this machine's cores
+    project.cli("run", "workflow.yaml", "--set", "framework=torch", "--site", site, "--dir", project.dir, env=crowded)
     assert results(project, "forecast")["errors"]["next"]["rmse"] <= 0.72 and (project.out("fit") / "model.pt").exists()
     assert len(project.attempts("fit")[0]["nodes"]) == 2
 

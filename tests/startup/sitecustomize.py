@@ -1,7 +1,7 @@
 """Loaded by every Python that the tests start. It makes the import of a framework quicker, which they pay for most.
 
-Keras and TensorFlow import Matplotlib, pandas and SciPy if they find them. hpcdl needs none of these, but the `dev` extra
-brings them, so the frameworks are shown an environment without them.
+Keras and TensorFlow import Matplotlib, pandas and SciPy if they find them. hpcdl needs none of these, but the `dev`
+extra brings them, so the frameworks are shown an environment without them.
 """
 
 import gc
