@@ -166,6 +166,7 @@ def test_gzipped_tfrecords_are_only_for_other_tools(lab):
         open_dataset(out)
 
 
+@pytest.mark.slow
 def test_one_worker_and_eight_write_the_same_bytes(lab):
     simulate(lab, range(11), (9, 300))
     simulate(lab, [11], (900, 300))

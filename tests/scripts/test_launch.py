@@ -154,6 +154,7 @@ def test_a_step_passes_values_as_text_and_stages_its_folder(project):
     assert "['a b; $HOME', '3'] staged False" in project.all_logs()
 
 
+@pytest.mark.slow
 def test_a_script_starts_anew_when_one_of_its_inputs_changes(project):
     project.write("train.py", "")
     project.workflow("steps: {fit: {train: {script: train.py rate.txt}, inputs: rate.txt}}")

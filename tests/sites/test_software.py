@@ -115,6 +115,7 @@ def test_a_command_in_a_container_is_warned_and_has_time_to_save(project, contai
     assert (project.out("a") / "saved").read_text() == "Linux\n"
 
 
+@pytest.mark.slow
 def test_a_venv_runs_commands_and_conversions_and_identifies_the_step(project):
     for name in ("env", "other"):
         make_venv(project.folder / name, without=())

@@ -1,15 +1,25 @@
 """`stage_software`: the environment or image is copied to each node, and commands run from the copy."""
 
+import dataclasses
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+import hpcdl
 from benchmarks.staged_software import FOR_ANY_TRAINING, copy_packages, shared_calls, write_training
+from hpcdl.cluster.providers.base import Allocation
 from hpcdl.errors import HpcdlError
+from hpcdl.job.here import launcher_here
+from hpcdl.job.software import use_software
 from hpcdl.job.software_archive import Contents, archive_of
+from hpcdl.job.software_staging import SoftwareSupply
+from hpcdl.spec.site_files import load_site
+from hpcdl.spec.software import Software
+from hpcdl.steps.commands import Command
 from hpcdl.train.framework import STAND_IN_VARIABLE
 from tests import numpy_framework
 from tests.environments import make_venv
@@ -81,6 +91,40 @@ def test_software_that_does_not_fit_is_read_in_place_with_a_warning(project, tie
     assert "warning: the software is read from the shared file system" in message and problem in message
     assert not Path(seen(project)["files"][0]).is_relative_to(tier)
     assert not list(tier.glob("*"))
+
+
+@pytest.mark.slow
+def test_a_step_that_names_no_software_gets_hpcdls_own_environment(project, tier):
+    python = make_venv(project.folder / "own", without=["mpi"]) / "bin/python"
+    (next(project.folder.glob("own/lib/*/site-packages")) / "hpcdl.pth").write_text(
+        str(Path(hpcdl.__file__).parents[1])
+    )
+    project.write("x.csv", "x\n1.5\n2.5\n")
+    project.write("f.py", f"import sys\ndef staged(x):\n    return float(sys.prefix.startswith({str(tier)!r}))")
+    project.workflow("""
+        steps:
+          data: {convert: {files: x.csv, fields: {x: {source: x, map: 'f.py:staged'}}}, resources: {nodes: 2}}
+          a: {run: 'python -c "import sys; print(sys.prefix)" > $(self.out)/$RANK', ranks: 2}
+    """)
+    subprocess.run([python, "-m", "hpcdl", "run", "w.yaml"], cwd=project.folder, check=True, timeout=300)
+    assert hpcdl.open_dataset(project.out("data"), raw=True)[0]["x"] == 1
+    assert Path((project.out("a") / "1").read_text()).is_relative_to(tier)
+
+
+@pytest.mark.slow
+def test_a_node_that_takes_anothers_place_gets_a_copy(project, tier):
+    with launcher_here(load_site(None), Allocation("job", ("n1", "n2"), None), project.folder) as launcher:
+        use_software(launcher, Software(venv="env"), project.folder, (), (), project.folder / "log")
+        supply = SoftwareSupply(launcher, "nvme", "job", project.folder / "archives")
+        for node in ("n1", "n2"):
+            launcher.resources = dataclasses.replace(launcher.resources, nodes=[node])
+            assert supply.lacking() == [node]
+            supply.deliver()
+            assert not (supply.lacking() or supply.warning)
+            command = launcher.in_software(Command(["look", str(project.folder)], str(project.folder / "log")))
+            assert launcher.run_plain(command, launcher.one_per_node()).ok
+            files = json.loads((project.folder / node).read_text())["files"]
+            assert all(Path(file).is_relative_to(tier / "hpcdl-job" / node) for file in files)
 
 
 def test_one_process_alone_stages_nothing(project, tier):

@@ -16,6 +16,7 @@ def values(project):
     return hpcdl.open_dataset(project.out("d"))[:]["x"]
 
 
+@pytest.mark.slow
 def test_a_change_behind_a_virtual_dataset_is_seen(project):
     def write_part(value):
         with h5py.File(project.folder / "part.h5", "w") as file:
@@ -39,6 +40,7 @@ def test_a_change_behind_a_virtual_dataset_is_seen(project):
     assert (values(project).tolist(), len(project.lines("ran"))) == ([2] * 4, 2)
 
 
+@pytest.mark.slow
 def test_an_edit_that_keeps_size_and_time_and_a_new_env_are_seen(project):
     file = project.folder / "x.npy"
     np.save(file, np.zeros(1 << 18, "f4"))
@@ -78,6 +80,7 @@ def released(project, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_finished_old_conversion_is_kept_with_one_warning(project, released):
     project.run(env=released)
     shown = project.run()
@@ -92,6 +95,7 @@ def test_a_finished_old_conversion_is_kept_with_one_warning(project, released):
     assert hpcdl.open_dataset(project.folder / "copy").times(range(4)).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_an_interrupted_old_conversion_keeps_only_the_shards_that_are_still_right(project, released, faults):
     faults.arm("convert.manifest", "freeze")
     project.start("run", "w.yaml", "d", env=released)

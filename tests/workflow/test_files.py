@@ -166,6 +166,7 @@ def test_a_file_as_editors_save_it(project, encode):
     assert project.lines("ran") == ["é", "two"]
 
 
+@pytest.mark.slow
 def test_the_schema_accepts_the_examples_and_refuses_an_unknown_key(project):
     schema = json.loads(project.cli("schema"))
     examples = list(shipped_folder("workflows").glob("*/workflow.yaml"))

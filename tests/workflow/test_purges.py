@@ -87,6 +87,7 @@ def contents(project, steps=STEPS):
     }
 
 
+@pytest.mark.slow
 def test_random_purges_are_repaired_with_nothing_else_redone(campaign):
     original, rng, seen = contents(campaign), random.Random(3), set()
     own = [key for key in original if not key[1].startswith("train/") or key[0] != "links"]
@@ -113,6 +114,7 @@ def test_random_purges_are_repaired_with_nothing_else_redone(campaign):
     assert contents(campaign) == original
 
 
+@pytest.mark.slow
 def test_more_items_take_over_only_whole_ones(campaign):
     for item in ("0001", "0004"):
         (campaign.out("sim") / item / "deep/x.csv").unlink()
@@ -134,6 +136,7 @@ def test_an_unfinished_step_makes_its_purged_items_again(project):
     assert (reran(project), len(contents(project, ["a"]))) == (list("0012"), 3)
 
 
+@pytest.mark.slow
 def test_keep_accepts_files_that_were_removed_on_purpose(campaign):
     (campaign.out("sim") / "0002/log").unlink()
     shown = campaign.run("--keep", "sim")
@@ -166,6 +169,7 @@ steps:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("content", "again"), [("echo same", ["a"]), ("date +%N", ["a", "early"])])
 def test_a_job_that_finds_its_input_damaged_has_it_repaired_first(project, content, again):
     project.workflow(PURGED_WHILE_WAITING.replace("CONTENT", content))
@@ -174,6 +178,7 @@ def test_a_job_that_finds_its_input_damaged_has_it_repaired_first(project, conte
     assert [attempt["cause"] for attempt in project.attempts("late")] == ["damaged_input", "ok"]
 
 
+@pytest.mark.slow
 def test_an_output_that_never_stays_whole_fails_the_step_that_needs_it(project):
     project.workflow(PURGED_WHILE_WAITING.replace("CONTENT", "date +%N").replace("mkdir purged", "true"))
     assert "step late failed: the output of a has files that are missing" in project.run(code=1)
@@ -276,6 +281,7 @@ def test_a_file_that_shows_up_late_on_a_node_is_not_taken_for_purged(project, pb
     assert (project.lines("ran"), project.outcomes("b")) == (["a", "data"], ["ok"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["mv", "cp -rL", "cp -a"])
 def test_a_moved_or_copied_run_is_up_to_date_and_goes_on(campaign, how):
     original, before = contents(campaign), campaign.folder
@@ -293,6 +299,7 @@ def test_a_moved_or_copied_run_is_up_to_date_and_goes_on(campaign, how):
     assert len(hpcdl.open_dataset(campaign.out("data"))) == 70
 
 
+@pytest.mark.slow
 def test_released_outputs_are_listed_as_they_are_found(project, tmp_path):
     write_campaign(project)
     (tmp_path / "old").mkdir()
@@ -309,6 +316,7 @@ def test_released_outputs_are_listed_as_they_are_found(project, tmp_path):
     assert (reran(project), contents(project)) == (["item 5"], original)
 
 
+@pytest.mark.slow
 def test_a_released_dataset_that_lost_a_shard_before_the_upgrade_is_noticed(project, tmp_path):
     write_campaign(project)
     (tmp_path / "old").mkdir()

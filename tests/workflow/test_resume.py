@@ -99,6 +99,7 @@ def test_force_keep_and_named_steps(done):
     assert "did you mean 'a'?" in done.run("--force", "A", code=2)
 
 
+@pytest.mark.slow
 def test_a_removed_output_is_made_again_and_what_follows_only_if_it_differs(done):
     shutil.rmtree(done.out("a").resolve())
     assert "its output was removed" in done.run()
@@ -111,6 +112,7 @@ def test_a_removed_output_is_made_again_and_what_follows_only_if_it_differs(done
     assert (reran(done), (done.out("b") / "v").read_text()) == ("ab", (done.out("a") / "v").read_text())
 
 
+@pytest.mark.slow
 def test_clean_lists_and_then_removes_only_what_is_superseded(done):
     old = done.out("a").resolve()
     done.run("--set", "n=2")

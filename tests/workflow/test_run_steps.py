@@ -63,6 +63,7 @@ def test_a_failure_stops_only_what_depends_on_it(project):
     assert not (project.folder / "went_on").exists()
 
 
+@pytest.mark.slow
 def test_retries_start_in_an_empty_folder_unless_resumable(project):
     command = "echo x >> $(self.out)/n; echo x >> {0}; test $(wc -l < {0}) = 3"
     project.workflow(f"""

@@ -124,6 +124,7 @@ def test_the_readmes_command_for_the_published_size_dry_runs(project, tmp_path, 
     assert request_line in project.cli(*shlex.split(command), env={"SCRATCH": str(tmp_path), "PROJECT": "abc"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "path", "arrays", "shapes"),
     [

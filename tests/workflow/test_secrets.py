@@ -46,6 +46,7 @@ def assert_hidden(project, outputs, *values):
         assert not [path for path, text in files.items() if value in text]
 
 
+@pytest.mark.slow
 def test_values_reach_the_step_and_nowhere_else(project):
     with h5py.File(project.folder / "x.h5", "w") as file:
         file["x"] = [[1.0]] * 20
@@ -109,6 +110,7 @@ def test_mistakes(project, step, message):
     assert KEY not in output
 
 
+@pytest.mark.slow
 def test_a_run_from_before_values_were_hidden_stays_up_to_date_and_is_closed(project, tmp_path):
     (tmp_path / "released").mkdir()
     released = {"PYTHONPATH": str(extract(RELEASED[0], tmp_path / "released"))}

@@ -63,6 +63,7 @@ def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(pr
     assert all(part in plan for part in ("dataset  up to date", "the file layers.py changed", "score    would run"))
 
 
+@pytest.mark.slow
 def test_a_job_uses_the_code_as_it_was_at_the_start_and_a_bug_in_it_is_shown(project, numpy_learner):
     write_numpy_training(project)
     project.edit("steps:\n", "steps:\n  gate: {run: 'until test -e open; do sleep 0.05; done'}\n")
@@ -78,6 +79,7 @@ def test_a_job_uses_the_code_as_it_was_at_the_start_and_a_bug_in_it_is_shown(pro
     project.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_the_trainer_its_servers_and_a_prediction_import_no_framework(project, numpy_learner):
     write_numpy_training(project)
     project.edit("xla: false", "strategy: hybrid\n      groups: 2\n      relays: 1")

@@ -21,6 +21,7 @@ def test_workers_that_are_ended_after_an_error_are_not_reported_as_lost(tmp_path
     assert losses == []
 
 
+@pytest.mark.slow
 def test_a_process_starts_while_another_thread_changes_the_environment(monkeypatch):
     def start_many():
         return {os.waitpid(spawnv_passfds(b"/bin/true", [b"true"], []), 0)[1] for _ in range(300)}
