@@ -127,6 +127,22 @@ def test_a_node_that_takes_anothers_place_gets_a_copy(project, tier):
             assert all(Path(file).is_relative_to(tier / "hpcdl-job" / node) for file in files)
 
 
+def test_a_spare_on_slurm_runs_from_its_own_copy_and_all_copies_are_removed(project, slurm, tier):
+    command = "if [ $RANK = 1 ] && mkdir waiting; then sleep 600; fi; look $(self.out)"
+    step = {"run": command, "ranks": "all", "software": {"venv": "env"}, "resources": {"nodes": 2, "spare_nodes": 1}}
+    project.workflow(json.dumps({"steps": {"a": step}}))
+    site = project.write("slurm.yaml", json.dumps({"extends": str(slurm.site), "stage_software": True}))
+    driver = project.start("run", "w.yaml", "--site", site)
+    project.wait_for_file("waiting")
+    first, second, spare = project.attempts("a")[0]["nodes"]
+    slurm.control("kill-node", second)
+    project.finish(driver)
+    for node in (first, spare):
+        files = seen(project, node)["files"]
+        assert all(file.startswith("/mnt/nvme/") for file in files)
+        assert files[0].split("/")[3] not in slurm.control("exec", node, "ls", "/mnt/nvme")
+
+
 def test_one_process_alone_stages_nothing(project, tier):
     project.workflow("steps: {a: {run: look $(self.out), software: {venv: env}}}")
     project.run()
