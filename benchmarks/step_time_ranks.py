@@ -42,12 +42,13 @@ def hpcdl_variants(name, folder):
     from hpcdl.train.learner import Setup
     from hpcdl.train.loop import Training
     from hpcdl.train.task import EXIT_RELAUNCH, NeedsNewProcesses, Task
+    from tests.train.launches import supervisor
 
     def training(xla):
         model = f"{Path(__file__).with_name('step_time_models.py')}:build"
         spec = {"data": str(folder / name), "model": model, "args": {"name": name}, "inputs": "x", "targets": "y"}
         spec |= {"batch_size": 32 * WORLD.size, "epochs": 10**6, "xla": xla, "checkpoint_every": "1h"}
-        files = {"progress": folder / "progress", "stop": folder / "stop"}
+        files = {name: supervisor() / name for name in ("progress", "stop")}
         task = Task("train", spec, folder, folder / f"work-{xla}", **files, can_relaunch=xla == "auto")
         setup = Setup(TrainSpec.model_validate(spec), task, keras.world())
         return Training.in_one_group(keras, setup, StopRequest(task.stop))

@@ -24,6 +24,7 @@ from hpcdl.train.control import StopRequest
 from hpcdl.train.learner import Setup
 from hpcdl.train.loop import Training
 from hpcdl.train.task import Task
+from tests.train.launches import supervisor
 
 WARM_UP = 2
 RATE = 1e-4
@@ -147,7 +148,9 @@ class Variants:
         spec |= {"inputs": "x", "targets": "y", "loss": "mse", "optimizer": {"lr": RATE}, "epochs": 10**6}
         spec |= {"batch_size": ROWS * self._group.size, "checkpoint_every": "1h"}
         spec |= {"device": "auto" if self.device.collectives else "cpu"}
-        task = Task("train", spec, folder, folder / "work", progress=folder / "progress", stop=folder / "stop")
+        task = Task(
+            "train", spec, folder, folder / "work", progress=supervisor() / "progress", stop=supervisor() / "stop"
+        )
         setup = Setup(TrainSpec.model_validate(spec), task, self._group)
         return Training.in_one_group(framework, setup, StopRequest(task.stop))
 

@@ -308,7 +308,7 @@ def make_predictor(folder, card, samples):
     return NumpyPredictor(folder, card)
 
 
-def preload(device):
+def preload(device, task=None):
     return lambda: None
 
 

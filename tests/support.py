@@ -39,6 +39,10 @@ def has_ended(pid):
     return not _those([pid], lambda process: process.status() != psutil.STATUS_ZOMBIE)
 
 
+def is_agent(process):
+    return "python" in process.name() and any("hpcdl.job.node_agent" in word for word in process.cmdline())
+
+
 def send(processes, *signals):
     """Each signal goes to all that are still there, before the next goes to any."""
     for number in signals:
@@ -136,6 +140,12 @@ class Project:
     def wait_until_frozen(self):
         """Gives the frozen processes. A fault counts as fired a moment before it has stopped anything."""
         return wait_until(lambda: self.processes(lambda one: one.status() == psutil.STATUS_STOPPED), "a frozen process")
+
+    def warn(self, step, frozen=()):
+        """As a scheduler does when the time limit is near. Frozen ranks get the signal too, and go on."""
+        token = Path(self.attempts(step)[-1]["log"]).parent.name.partition("-")[2]
+        (supervisor,) = outermost(self.processes(lambda one: one.cmdline()[-2:] == [step, token]))
+        send([supervisor, *frozen], signal.SIGUSR1, signal.SIGCONT)
 
     def kill_all(self):
         """`kill -9` of hpcdl and all its children, at one moment."""

@@ -19,6 +19,7 @@ import numpy as np
 import zmq
 
 from benchmarks.results import at_most, figure, report, report_text
+from hpcdl.control.server import ControlServer
 from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
 from hpcdl.train.param_server.coordinator import Coordinator
 from hpcdl.train.param_server.rpc import Connection, Listener, Message, Speaker
@@ -67,7 +68,7 @@ def _request(kind: str, group: int, groups: int) -> Message:
 def _groups(pipe: Pipe, folder: Path, groups: range) -> None:
     """For each order on the pipe, all these groups make a request in each of some rounds."""
     _allow_open_files()
-    zmq.Context.instance().set(zmq.MAX_SOCKETS, 2 * len(groups) + 1)
+    zmq.Context.instance().set(zmq.MAX_SOCKETS, 2 * len(groups) + 8)
     cluster = ClusterSpec.read(folder)
     lines = {name: [Connection(cluster, name, Speaker(group, 0)) for group in groups] for name in (COORDINATOR, SERVER)}
     while order := pipe.recv():
@@ -105,7 +106,9 @@ def _ask(pipes: list[Pipe], order: Any) -> list[Any]:
 def measure(groups: int) -> dict[str, float]:
     """CPU seconds for one request of each kind, for a loss, and for an idle second. A round has `groups` requests."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        cluster = ClusterSpec(Path(scratch, "cluster"), [1] * groups)
+        supervisor = ControlServer(Path(scratch, "control.json"))
+        stack.callback(supervisor.close)
+        cluster = ClusterSpec(Path(scratch, "cluster"), [1] * groups, shared=supervisor.root)
         cluster.create()
         helpers = {name: stack.enter_context(_process(_helper, cluster.folder, name)) for name in (COORDINATOR, SERVER)}
         parts = [

@@ -1,4 +1,4 @@
-"""A rank's own number, cores and GPUs. Every rank imports this as it starts, so it needs little."""
+"""A rank's own number, cores and GPUs. Every node agent imports this, so it needs little."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,5 +1,6 @@
-"""What Linux tells of a process and its children. Every rank's wrapper imports this, so it needs little."""
+"""What Linux tells of a process and its children. Every node agent imports this, so it needs little."""
 
+import functools
 import os
 import signal
 import time
@@ -12,6 +13,11 @@ FROZEN_AFTER = 5
 """Seconds."""
 
 _MEMORY_PERIOD = 10.0
+_MEMORY_FILES = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+"""For control groups of version 2 and 1: the file with the limit, and the kinds of memory that cannot be reclaimed."""
 _MOUNT_HELPERS = (b"squashfuse", b"fuse-overlayfs", b"fuse2fs", b"gocryptfs")
 
 
@@ -37,6 +43,48 @@ def signal_family(pid: int, number: int) -> None:
         with suppress(ProcessLookupError):
             if number == signal.SIGKILL or not _name(member).startswith(_MOUNT_HELPERS):
                 os.kill(member, number)
+
+
+def kill_marked(variable: str, value: str) -> None:
+    """Kills the other processes that were started with this variable, even those whose parents are gone."""
+    import psutil
+
+    give_up, killed = time.monotonic() + 10, True
+    while killed and time.monotonic() < give_up:
+        killed = False
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if process.environ().get(variable) == value and process.pid != os.getpid():
+                    process.kill()
+                    killed = True
+        time.sleep(0.02 * killed)
+
+
+def free_memory() -> float:
+    """The bytes that a new process could take, within the machine's memory and this process's control groups."""
+    return _free_memory(int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _free_memory(second: int) -> float:
+    free = [_numbers(Path("/proc/meminfo")).get("MemAvailable:", 0) * 1024]
+    with suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()):
+            if controllers in _MEMORY_FILES:
+                limit, used = _MEMORY_FILES[controllers]
+                for group in (Path(path), *Path(path).parents):
+                    folder = Path(f"/sys/fs/cgroup/{controllers}{group}")
+                    with suppress(OSError, ValueError):  # it has no limit
+                        most, counts = int((folder / limit).read_text()), _numbers(folder / "memory.stat")
+                        free.append(most - sum(counts.get(name, 0) for name in used))
+    return min(free)
+
+
+def _numbers(file: Path) -> dict[str, int]:
+    try:
+        return {name: int(number) for name, number, *_ in map(str.split, file.read_text().splitlines())}
+    except OSError:
+        return {}
 
 
 def _name(pid: int) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from hpcdl.engine.run import Run
 from hpcdl.faults import fault_point
-from hpcdl.steps.job import MOST_TRIES
+from hpcdl.steps.retry import MOST_TRIES
 from hpcdl.store.atomic import point_link
 from hpcdl.store.events import read_failures
 from hpcdl.store.records import Commit, Result, State, StepState, TaskRecord

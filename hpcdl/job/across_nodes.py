@@ -1,5 +1,7 @@
 """Parsl's executor, with one pool of workers on each of the job's nodes."""
 
+import collections
+import logging
 import shlex
 import signal
 import sys
@@ -17,10 +19,16 @@ from parsl.providers import LocalProvider
 
 from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
+from hpcdl.job.launches import end_all
+from hpcdl.job.slots import Slot
+from hpcdl.job.worker_group import WorkerGroup, WorkerSpec
 from hpcdl.job.workers import WorkerLost
 from hpcdl.steps.commands import Command, Exit
 from hpcdl.steps.job import StepFailed
+from hpcdl.steps.retry import MOST_TRIES, RetryBudget
 from hpcdl.store.address import own_address
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -65,7 +73,7 @@ def _short(host: str) -> str:
 
 @contextmanager
 def executor_across_nodes(launcher: Launcher, workers: int, env: Mapping[str, str]) -> Iterator[Executor]:
-    """Used without a DataFlowKernel, so there is no usage tracking, and the pools start as any launch does."""
+    """Used without a DataFlowKernel, so there is no usage tracking, and the nodes' agents start the pools."""
     worker_logs = f"{tempfile.gettempdir()}/hpcdl-workers-{launcher.job}"
     launcher.leftovers.append(worker_logs)
     silence = int(min(launcher.site.heartbeat_timeout, _LONGEST_SILENCE))
@@ -98,19 +106,40 @@ def executor_across_nodes(launcher: Launcher, workers: int, env: Mapping[str, st
 
 
 def _keep_pools(launcher: Launcher, parsl: Any, env: Mapping[str, str], closing: threading.Event) -> None:
+    """Starts a pool on each node, and another in the place of one that ends."""
     line = parsl.launch_cmd
     for folder in (str(parsl.cert_dir), parsl.worker_logdir):
         line = line.replace(folder, shlex.quote(folder))
     arguments = [word.replace("{block_id}", "0") for word in shlex.split(line)[1:]]
     argv = [sys.executable, "-P", "-m", f"{_PARSL}.process_worker_pool", *arguments]
-    command = Command(argv, str(launcher.scratch / "workers.log"), env)
+    # Parsl replaces a worker that is killed, so only a frozen one is.
+    command = Command(argv, str(launcher.scratch / "workers.log"), env, if_frozen="kill")
+    pools: dict[str, tuple[WorkerGroup, float]] = {}
+    retries, lasted = RetryBudget(), collections.Counter[str]()
+    problem: Exception = StepFailed("no pool of workers is left", "node_failure")
+
+    def start(node: str) -> None:
+        pools[node] = launcher.start(WorkerSpec(command, Slot(0, [(node, 1, None)]), False)), time.monotonic()
+
     try:
-        exit = launcher.run_plain(command, launcher.one_per_node(), closing.is_set)
-        problem: Exception = StepFailed(exit.describe("the pool of workers"), "node_failure")
+        launcher.start_agents(launcher.resources.nodes)
+        for node in launcher.resources.nodes:
+            start(node)
+        while pools and not closing.wait(0.2):
+            for node, (pool, started) in list(pools.items()):
+                if exit := pool.exit():
+                    del pools[node]
+                    problem = StepFailed(exit.describe(f"the pool of workers on {node}"), "node_failure")
+                    lasted[node] += time.monotonic() - started > _START_TIME
+                    has_tries = not exit.lost and retries.spend(node, exit, (lasted[node],)) < MOST_TRIES
+                    if has_tries and not launcher.stop_signal.ending.is_set():
+                        log.warning("%s; starting another", str(problem).partition("\n")[0])
+                        start(node)
     except (HpcdlError, OSError) as error:
         problem = error
     if not closing.is_set():
         parsl.set_bad_state_and_fail_all(problem)
+    end_all(pool for pool, _ in pools.values())
 
 
 def _await_first_pool(parsl: Any) -> None:

@@ -1,4 +1,4 @@
-"""A process's share of its machine: threads, cores and GPUs. Every rank imports this, so it needs little."""
+"""A process's share of its machine: threads, cores and GPUs."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -30,8 +30,9 @@ class Binding:
     step_gpus: int | None = None
     """How many of the machine's GPUs the step asked for."""
 
-    def cores(self) -> list[int]:
-        return rank_cores(usable_cores(), self.index, self.count, self.threads)
+    def cores(self, allowed: Sequence[int] = ()) -> list[int]:
+        """Its share of the `allowed` cores. By default, of this process's."""
+        return rank_cores(allowed or usable_cores(), self.index, self.count, self.threads)
 
     def apply(self, environ: Mapping[str, str], with_gpus_of: range | None = None) -> dict[str, str]:
         """`environ` as this share's process gets it. It sees its own GPUs, or else those of the given shares."""

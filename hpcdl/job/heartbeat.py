@@ -19,13 +19,12 @@ _FASTEST = 0.5
 def heartbeat(
     stop_signal: StopSignal, cancelled: Path, record: Path, progress: Callable[[], ProgressRecord]
 ) -> Iterator[None]:
-    received: set[int] = set()
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: _note(number, received, stop_signal))
+        signal.signal(number, lambda number, _: _note(number, stop_signal))
     finished = threading.Event()
 
     def beat() -> None:
-        written, written_at, looked_at, has_warned = None, 0.0, 0.0, False
+        written, written_at, looked_at = None, 0.0, 0.0
         while True:
             is_last = finished.wait(_TICK)
             now = time.monotonic()
@@ -35,9 +34,6 @@ def heartbeat(
                     stop_signal.ending.set()
             # A full disk must not stop the clock; the step itself will meet it.
             with suppress(OSError):
-                if not has_warned and (received or stop_signal.is_due or stop_signal.ending.is_set()):
-                    stop_signal.warn()
-                    has_warned = True
                 current = progress()
                 is_news = current != written and (is_last or now - written_at > _FASTEST)
                 if is_news or now - written_at > HEARTBEAT:
@@ -58,7 +54,7 @@ def heartbeat(
         thread.join(60)
 
 
-def _note(number: int, received: set[int], stop_signal: StopSignal) -> None:
-    received.add(number)
+def _note(number: int, stop_signal: StopSignal) -> None:
+    stop_signal.warn()
     if number in (signal.SIGTERM, signal.SIGINT):
         stop_signal.ending.set()

@@ -47,5 +47,8 @@ def remove_shared_copies(site: Site, run: RunDir, tiers: set[str], nodes: int) -
 
 @contextmanager
 def launcher_here(site: Site, allocation: Allocation, shared_folder: Path) -> Iterator[Launcher]:
-    with tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=shared_folder, ignore_cleanup_errors=True) as scratch:
-        yield Launcher(site, allocation, Path(scratch), StopSignal(f"{scratch}/warning", None))
+    with (
+        tempfile.TemporaryDirectory(prefix=".hpcdl-", dir=shared_folder, ignore_cleanup_errors=True) as scratch,
+        Launcher(site, allocation, Path(scratch), StopSignal()) as launcher,
+    ):
+        yield launcher

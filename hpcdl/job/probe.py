@@ -85,6 +85,7 @@ class _Probe:
             self._try("topology", self._topology, "correct topology in the site file, or set it to {source: none}")
             self._try("chaining", self._chaining, "set submit_from_jobs: false, or chain: false for this queue")
             remove_leftovers(self.launcher)
+            self.launcher.close()
         self._record(whole=True)
 
     def _try(self, name: str, check: Callable[[], str], advice: str) -> bool:
@@ -104,9 +105,7 @@ class _Probe:
             raise HpcdlError(
                 f"the job sees {len(allocation.nodes) if allocation else 0} of {self.order['nodes']} nodes"
             )
-        self.launcher = Launcher(
-            self.site, allocation, self.files.folder, StopSignal(str(self.files.folder / "warning"), None)
-        )
+        self.launcher = Launcher(self.site, allocation, self.files.folder, StopSignal())
         left = f"{format_duration(allocation.ends - time.time())} left" if allocation.ends else "end time not told"
         return f"{', '.join(allocation.nodes[:4])}; {left}"
 
@@ -166,7 +165,7 @@ class _Probe:
                 executor.submit(os.getpid).result(_TIMEOUT)
         finally:
             self.launcher.resources = whole
-        return "the pool for items and conversion answers"
+        return "the pool for conversion answers"
 
     def _software(self) -> str:
         nothing = Identity(lineage={}, extent={})

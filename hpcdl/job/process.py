@@ -1,106 +1,148 @@
-"""Runs one process group to its end, and leaves nothing of it behind."""
+"""Watches one process group to its end, and leaves nothing of it behind."""
 
 import os
 import select
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
 
-from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals, ask_for_stacks, signal_family
+from hpcdl.cluster.vitals import STACK_SIGNAL, Vitals, ask_for_stacks, signal_family
 from hpcdl.job.stop_signal import SAVING_TIME, StopSignal
 from hpcdl.steps.commands import FROZEN, Command, Exit, GiveUp, log_tail
 
+STUB = (sys.executable, "-I", "-S", str(Path(__file__).with_name("rank_stub.py")))
+
+_RANK_PATH = str(Path(__file__).with_name("rank_path"))
 _TICK = 0.1
 _EXIT_TIME = 3.0
-_DRAIN_TIME = 10.0
+_DRAIN_TIME, _DRAIN_TIME_AFTER_FAILURE = 10.0, 1.0
 _STACK_TIME = 0.3
 
 
+class GroupLeader(Protocol):
+    """A process whose id is also that of its process group."""
+
+    pid: int
+
+    def code(self, seconds: float = 0) -> int | None:
+        """Its exit code, if it ends within this time."""
+
+
+class _Child:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._process, self.pid = process, process.pid
+
+    def code(self, seconds: float = 0) -> int | None:
+        if self._process.returncode is None and seconds:
+            try:
+                handle = os.pidfd_open(self.pid)
+            except (AttributeError, OSError):
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(seconds)
+            else:
+                # Popen.wait polls when it has a timeout, which would double the cost of a short item.
+                is_readable(handle, seconds)
+                os.close(handle)
+        return self._process.poll()
+
+
+def is_readable(descriptor: int, seconds: float) -> bool:
+    waiter = select.poll()
+    waiter.register(descriptor, select.POLLIN)
+    return bool(waiter.poll(seconds * 1000))
+
+
+def python_hooks(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make a Python load `rank_path/sitecustomize.py`."""
+    path = os.pathsep.join(filter(None, [_RANK_PATH, environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "HPCDL_STACK_SIGNAL": str(STACK_SIGNAL)}
+
+
 def run_process(
-    command: Command,
-    environ: Mapping[str, str],
-    folder: str,
-    stop_signal: StopSignal,
-    give_up: GiveUp = bool,
-    *,
-    frozen_after: int = FROZEN_AFTER,
-    started: Callable[[int], None] = lambda pid: None,
+    command: Command, environ: Mapping[str, str], folder: str, stop_signal: StopSignal, give_up: GiveUp = bool
 ) -> Exit:
-    """`environ` is the whole environment."""
+    """Runs a command as a child of this process. `environ` is the whole environment."""
+    argv = [*command.software, *command.argv]
     with open(command.log, "ab", buffering=0) as log:
         start = log.tell()
         try:
             process = subprocess.Popen(
-                [*command.software, *command.argv],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environ,
-                cwd=folder,
-                start_new_session=True,
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environ, cwd=folder, start_new_session=True
             )
         except OSError as error:
             return Exit(127, tail=f"cannot start {command.argv[0]} in {folder}: {error.strerror}")
+    exit = watch_process(_Child(process), command, stop_signal, give_up)
+    return exit if exit.ok else replace(exit, tail=log_tail(command.log, start))
+
+
+def watch_process(
+    process: GroupLeader,
+    command: Command,
+    stop_signal: StopSignal,
+    give_up: GiveUp,
+    on_frozen: Callable[[], object] = bool,
+) -> Exit:
+    """Warns the process when the job is about to end, and ends it if it times out, freezes or is given up."""
+    vitals = Vitals(process.pid)
     try:
-        started(process.pid)
-        exit = _watch(process, command, stop_signal, give_up, vitals := Vitals(process.pid, frozen_after))
+        exit = _watch(process, command, stop_signal, give_up, vitals, on_frozen)
     finally:
-        _end_group(process)
-    if exit.ok:
-        return exit
-    return replace(exit, tail=log_tail(command.log, start), killed_for_memory=vitals.ran_out_of_memory(exit.code))
+        # To hpcdl's own ranks SIGTERM is a request for a checkpoint, which is of no use by now.
+        _end_group(process, gently=not command.stop_code)
+    return exit if exit.ok else replace(exit, killed_for_memory=vitals.ran_out_of_memory(exit.code))
 
 
 def _watch(
-    process: subprocess.Popen[bytes], command: Command, stop_signal: StopSignal, give_up: GiveUp, vitals: Vitals
+    process: GroupLeader,
+    command: Command,
+    stop_signal: StopSignal,
+    give_up: GiveUp,
+    vitals: Vitals,
+    on_frozen: Callable[[], object],
 ) -> Exit:
     started = time.monotonic()
     end_by = None
     signalled = False
-    while not _wait(process, _TICK):
+    while (code := process.code(_TICK)) is None:
         now = time.monotonic()
-        if command.signal and not signalled and (stop_signal.warned or stop_signal.ending.is_set()):
-            signalled = _signal_group(process, command.signal)
+        if command.signal and not signalled and stop_signal.warned:
+            signalled = True
+            signal_family(process.pid, command.signal)
         if end_by is None and stop_signal.ending.is_set():
             end_by = now + (SAVING_TIME if command.saves_when_warned else 0)
         if command.timeout and now - started > command.timeout:
             return Exit(-signal.SIGTERM, timed_out=True)
-        if why := (end_by is not None and now >= end_by) or give_up() or (vitals.frozen() and FROZEN):
+        why = (end_by is not None and now >= end_by) or give_up()
+        frozen = vitals.frozen() if not why and command.if_frozen != "ignore" else None
+        if frozen and command.if_frozen == "kill" and frozen != process.pid:
+            with suppress(ProcessLookupError):
+                os.kill(frozen, signal.SIGKILL)
+        elif frozen:
+            why = FROZEN
+            on_frozen()
+            time.sleep(_STACK_TIME)  # it has to be woken to print its stacks, so the other ranks go first
+        if why:
             hung = why if isinstance(why, str) else ""
             if hung and ask_for_stacks(process.pid):
-                time.sleep(_STACK_TIME)
+                time.sleep(2 * _STACK_TIME)
             return Exit(-signal.SIGTERM, stopped=signalled, hung=hung)
     # The signal may have ended the shell while the program that it started still saves. A pipe may still be emptying.
-    end_by = None if signalled else time.monotonic() + _DRAIN_TIME
-    while (left := _group_members(process)) and (end_by is None or time.monotonic() < end_by):
+    end_by = None if signalled else time.monotonic() + (_DRAIN_TIME_AFTER_FAILURE if code else _DRAIN_TIME)
+    while (left := _group_members(process)) and (end_by is None or time.monotonic() < end_by) and not give_up():
         if end_by is None and stop_signal.ending.is_set():
             end_by = time.monotonic() + SAVING_TIME
         time.sleep(0.05)
     remark = f"processes that the command left behind were killed ({', '.join(left[:5])})" if left else ""
-    return Exit(process.returncode, stopped=signalled, remark=remark)
+    return Exit(code, stopped=signalled or (bool(code) and code == command.stop_code), remark=remark)
 
 
-def _wait(process: subprocess.Popen[bytes], seconds: float) -> bool:
-    if process.returncode is not None:
-        return True
-    try:
-        handle = os.pidfd_open(process.pid)
-    except (AttributeError, OSError):
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(seconds)
-    else:
-        # Popen.wait polls when it has a timeout, which would double the cost of a short item.
-        waiter = select.poll()
-        waiter.register(handle, select.POLLIN)
-        waiter.poll(seconds * 1000)
-        os.close(handle)
-    return process.poll() is not None
-
-
-def _signal_group(process: subprocess.Popen[bytes], number: int) -> bool:
+def _signal_group(process: GroupLeader, number: int) -> bool:
     try:
         os.killpg(process.pid, number)
     except (ProcessLookupError, PermissionError):
@@ -108,26 +150,26 @@ def _signal_group(process: subprocess.Popen[bytes], number: int) -> bool:
     return True
 
 
-def _group_members(process: subprocess.Popen[bytes]) -> list[str]:
+def _group_members(process: GroupLeader) -> list[str]:
     if not _signal_group(process, 0):
         return []
     import psutil
 
     names = []
-    for other in psutil.process_iter():
+    for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
-            if os.getpgid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+            if os.getpgid(pid) == process.pid and (other := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
                 names.append(other.name())
     return names
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        if number == signal.SIGKILL and process.poll() is None:
+def _end_group(process: GroupLeader, *, gently: bool) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL) if gently else (signal.SIGKILL,):
+        if number == signal.SIGKILL and process.code() is None:
             signal_family(process.pid, number)  # what mounts a container's image is in a group of its own
         if not _signal_group(process, number):
             return
         _signal_group(process, signal.SIGCONT)
         end_by = time.monotonic() + _EXIT_TIME
-        while not (_wait(process, 0.02) and not _group_members(process)) and time.monotonic() < end_by:
+        while (process.code(0.02) is None or _group_members(process)) and time.monotonic() < end_by:
             time.sleep(0.02)

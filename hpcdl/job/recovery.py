@@ -1,6 +1,5 @@
 """Decides whether a failure is worth a restart within the job, and which nodes take the place of lost ones."""
 
-import collections
 import dataclasses
 import logging
 import threading
@@ -10,7 +9,8 @@ from pathlib import Path
 
 from hpcdl.job.launcher import Launcher
 from hpcdl.steps.commands import Exit
-from hpcdl.steps.job import MOST_TRIES, StepFailed
+from hpcdl.steps.job import StepFailed
+from hpcdl.steps.retry import MOST_TRIES, RetryBudget
 from hpcdl.store.events import Event, Phase, append_event
 
 log = logging.getLogger(__name__)
@@ -23,10 +23,9 @@ class Recovery:
     def __init__(self, launcher: Launcher, events: Path, spares: Sequence[str], min_nodes: int) -> None:
         self._launcher, self._events, self._spares, self._min_nodes = launcher, events, list(spares), min_nodes
         self._started, self._restarts = time.monotonic(), 0
-        self._rationed: collections.Counter[str] = collections.Counter()
+        self.retries = RetryBudget()
         self._lock = threading.Lock()
         self._phase: Phase | None = None
-        self._fruitless: dict[str, tuple[int, int, int]] = {}
 
     @property
     def failure_interval(self) -> float:
@@ -41,11 +40,7 @@ class Recovery:
 
     def allow(self, exit: Exit, failure: StepFailed, subject: str, saved: int, done: int) -> None:
         """Raises `failure` if `subject` keeps failing, with no checkpoint in between and without getting further."""
-        if exit.lost:
-            return  # the nodes run out
-        last_saved, furthest, tries = self._fruitless.get(subject, (saved, done, 0))
-        tries = 1 if saved > last_saved or done > furthest else tries + 1
-        self._fruitless[subject] = (saved, max(done, furthest), tries)
+        tries = self.retries.spend(subject, exit, (saved, done))
         if tries >= MOST_TRIES:
             # Other nodes may help, if the step has ever moved on these.
             failure.final = failure.outcome == "hang" and not saved
@@ -60,8 +55,7 @@ class Recovery:
     def ration(self, exit: Exit, failure: StepFailed) -> None:
         """For a user's command, any of whose writes looks like progress, even a line in a log."""
         kind, most = ("hangs", _MOST_STALLS) if exit.stalled else ("accidents", _MOST_ACCIDENTS)
-        self._rationed[kind] += not exit.lost
-        if self._rationed[kind] >= most:
+        if self.retries.spend(kind, exit) >= most:
             failure.final = True
             raise failure.saying(f"{most} {kind} in one job; the last: {failure}")
 

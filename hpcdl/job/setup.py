@@ -11,14 +11,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpcdl.job.launcher import Launcher, ProcessContext
+from hpcdl.job.launcher import INHERITED_LIMITS, Launcher, ProcessContext
 from hpcdl.job.process import run_process
 from hpcdl.steps.commands import Command
 from hpcdl.steps.job import StepFailed
 
-_LIMITS = (resource.RLIMIT_STACK, resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK)
 _REPORT = (
-    f"import json, os, resource, sys; limits = [resource.getrlimit(kind) for kind in {list(_LIMITS)}]; "
+    f"import json, os, resource, sys; limits = [resource.getrlimit(kind) for kind in {list(INHERITED_LIMITS)}]; "
     "json.dump([os.getcwd(), dict(os.environ), limits], open(sys.argv[1], 'w'))"
 )
 _TIMEOUT = 3600.0
@@ -27,7 +26,7 @@ _TIMEOUT = 3600.0
 @contextmanager
 def keeping_limits() -> Iterator[None]:
     """Commands inherit the limits that `setup` gives the supervisor, but the jobs that it submits later must not."""
-    before = {kind: resource.getrlimit(kind) for kind in _LIMITS}
+    before = {kind: resource.getrlimit(kind) for kind in INHERITED_LIMITS}
     try:
         yield
     finally:
@@ -52,7 +51,7 @@ def run_setup(
         folder, environ, limits = json.loads(report.read_text())
     finally:
         report.unlink()
-    for kind, (soft, _) in zip(_LIMITS, limits, strict=True):
+    for kind, (soft, _) in zip(INHERITED_LIMITS, limits, strict=True):
         with suppress(ValueError, OSError):
             resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
     return ProcessContext(folder, environ)

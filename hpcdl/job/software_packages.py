@@ -11,7 +11,7 @@ from hpcdl.steps.commands import Command
 from hpcdl.steps.job import StepFailed
 
 ALWAYS = ("numpy", "h5py", "xxhash", "pydantic")
-OF_FRAMEWORK = {"torch": ("torch",), "keras": ("tensorflow", "keras", "mpi4py")}
+OF_FRAMEWORK = {"torch": ("zmq", "torch"), "keras": ("zmq", "tensorflow", "keras", "mpi4py")}
 
 _PACKAGES = {"zmq": "pyzmq", "yaml": "PyYAML", "google_crc32c": "google-crc32c", "ml_dtypes": "ml-dtypes"}
 _SURVEY = (

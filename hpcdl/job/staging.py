@@ -10,7 +10,7 @@ from pathlib import Path
 from hpcdl.cluster.mpi import has_mpi4py
 from hpcdl.cluster.providers.local import virtual_node_folder
 from hpcdl.cluster.sizing import filled_by_scheduler, staged_path
-from hpcdl.data.staging.nodes import DOES_NOT_FIT
+from hpcdl.data.staging.nodes import DOES_NOT_FIT, SHARED_OUT
 from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.slots import Slot
@@ -58,7 +58,7 @@ class Supply:
                 if not self.optional:
                     raise
                 log.warning("%s; reading from the shared file system instead", problem)
-        launcher.data = dict.fromkeys(launcher.resources.nodes, str(self.source))
+        launcher.data, launcher.data_is_shared_out = dict.fromkeys(launcher.resources.nodes, str(self.source)), False
 
 
 def tier_folder(launcher: Launcher, tier: str, owner: str) -> Path:
@@ -81,7 +81,9 @@ def stage_to_tier(launcher: Launcher, source: Path, tier: str, owner: str, whole
     options = ["--whole"] if whole or storage.scope == "shared" else []
     options += ["--capacity", str(storage.capacity - taken)] if storage.capacity else []
     nodes = launcher.resources.nodes[:1] if storage.scope == "shared" else launcher.resources.nodes
-    log.info("%s", copy_to_nodes(launcher, source, Slot(0, [(node, 1, None) for node in nodes]), options))
+    summary = copy_to_nodes(launcher, source, Slot(0, [(node, 1, None) for node in nodes]), options)
+    launcher.data_is_shared_out = SHARED_OUT in summary
+    log.info("%s", summary)
 
 
 def copy_to_nodes(launcher: Launcher, source: Path, slot: Slot, options: list[str]) -> str:

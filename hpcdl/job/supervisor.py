@@ -12,23 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.cluster.providers.base import Allocation
+from hpcdl.control.key import Key
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.job.disk_reserve import disk_reserve
 from hpcdl.job.heartbeat import heartbeat
 from hpcdl.job.here import shared_owner
 from hpcdl.job.launcher import Launcher
-from hpcdl.job.launches import JobLaunches, RunningCommand
-from hpcdl.job.pools import command_pool, function_pool
+from hpcdl.job.launches import JobLaunches, end_all
+from hpcdl.job.pools import SlotPool, function_pool
 from hpcdl.job.recovery import Recovery
 from hpcdl.job.setup import keeping_limits
 from hpcdl.job.slots import JobResources, cut_slots
 from hpcdl.job.software_packages import explained
 from hpcdl.job.software_staging import SoftwareSupply
 from hpcdl.job.staging import Interrupted, Supply, remove_leftovers
+from hpcdl.job.standby import Standbys
 from hpcdl.job.step_context import enter_step, software_of
 from hpcdl.job.stop_signal import StopSignal, warning_time
 from hpcdl.job.supervisor_watchdog import supervisor_watchdog
+from hpcdl.job.worker_group import WorkerSpec
 from hpcdl.spec.references import BadReference
 from hpcdl.spec.site import Site
 from hpcdl.spec.steps import RunStep
@@ -40,6 +43,7 @@ from hpcdl.steps.table import kind_for
 from hpcdl.store.events import Phase
 from hpcdl.store.records import ProgressRecord, Result, TaskRecord
 from hpcdl.store.run_dir import AttemptDir, RunDir
+from hpcdl.train.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +69,10 @@ class Supervisor:
         self.run_dir, self.attempt, self.task = run, attempt, task
         self.site = Site.model_validate(task.site)
         self.kind: Kind[Any] = kind_for(task.step, run)
-        self._saved = self.hangs = 0
+        self._saved = 0
         self._saved_at: float | None = None
         self.hang_timeout = self.kind.step.hang_timeout
+        self.watchdog = Watchdog(self.hang_timeout, self.site.start_timeout)
         self.switches: Mapping[str, Sequence[str]] = {}
         self._supply: Supply | None = None
         self._software: SoftwareSupply | None = None
@@ -76,15 +81,17 @@ class Supervisor:
         now = time.time()
         self._ends = ends = allocation.ends or (now + task.walltime if task.walltime and not task.here else None)
         attempt.scratch.mkdir(exist_ok=True)
-        self.stop_signal = StopSignal(str(attempt.warning), ends and warning_time(now, ends))
+        self.stop_signal = StopSignal(ends and warning_time(now, ends))
         self.launcher = Launcher(self.site, allocation, attempt.scratch, self.stop_signal, found)
         self.launcher.secrets = self.kind.secrets
+        self._standbys = Standbys(self.launcher)
         resources = self.kind.step.resources
         nodes = task.choose_nodes(allocation.nodes)
         self._watchers = [] if task.here else nodes
         working = len(nodes) if self.kind.elastic else task.nodes
         self._min_nodes = resources.min_nodes or (1 if self.kind.elastic else task.nodes)
         self.recovery = Recovery(self.launcher, attempt.events, nodes[working:], self._min_nodes)
+        self.retries = self.recovery.retries
         gpus = found.gpus
         if resources.gpus is not None:
             gpus = min(found.gpus, resources.gpus * task.nodes) if found.one_machine else resources.gpus
@@ -122,7 +129,9 @@ class Supervisor:
             except Exception as error:
                 result = self._judge(error)
             finally:
+                end_all(self._standbys.take_all())
                 remove_leftovers(self.launcher)
+                self.launcher.close()
             if result:
                 result.message = self._explained(result)
                 review(result)
@@ -198,12 +207,23 @@ class Supervisor:
     def warned(self) -> bool:
         return self.stop_signal.warned
 
+    @property
+    def control(self) -> Key:
+        return self.launcher.agents.server.root
+
+    @property
+    def data_is_shared_out(self) -> bool:
+        return self.launcher.data_is_shared_out
+
+    def keep_standbys(self) -> None:
+        self._standbys.replenish()
+
     def check(self) -> None:
         if self.stop_signal.ending.is_set():
             raise _Ending
 
     def check_blame(self, exit: Exit) -> None:
-        # A rank's wrapper is signalled with it when the job ends, and then names no rank.
+        # A rank's stub is signalled with it when the job ends, and then names no rank.
         if exit.was_killed and exit.rank is None and not (self.site.is_local or exit.lost or exit.hung):
             self.stop_signal.ending.wait(_SIGNAL_LAG)
         self.check()
@@ -228,7 +248,6 @@ class Supervisor:
             if not ours:
                 self.recovery.ration(exit, failure)
         changes = self.recovery.restart(failure, self._saved_at)
-        self.hangs += exit.stalled
         self._count_ranks()
         return changes
 
@@ -302,16 +321,8 @@ class Supervisor:
     def run(self, command: Command, shape: Shape, tick: Callable[[], str | None]) -> Exit:
         self.check()
         slot = cut_slots(self.launcher.resources, shape, 1)[0]
-        running = RunningCommand(
-            lambda give_up: self.launcher.run(command, slot, shape, self.kind.step.launcher, give_up)
-        )
-        try:
-            while not (exit := running.exit(0.2)):
-                if hung := tick():
-                    running.abandon(hung)
-        finally:
-            running.abandon()
-            running.wait()
+        spec = WorkerSpec(self.launcher.in_software(command), slot, bool(shape.ranks), self.kind.step.launcher)
+        exit = self._standbys.start(spec).finish(tick)
         if not exit.ok:
             self.check_blame(exit)
         elif command.stop_code is None:
@@ -319,10 +330,10 @@ class Supervisor:
         return exit
 
     def launches(self) -> JobLaunches:
-        return JobLaunches(self.launcher, self.ranks, self.kind.step.launcher)
+        return JobLaunches(self.launcher, self._standbys, self.ranks, self.kind.step.launcher)
 
     def pool(self, shape: Shape, count: int) -> AbstractContextManager[CommandPool]:
-        return command_pool(self.launcher, shape, count, self.kind.step.launcher)
+        return SlotPool(self.launcher, shape, count, self.kind.step.launcher)
 
     def executor(self, env: Mapping[str, str]) -> AbstractContextManager[tuple[Executor, int]]:
         def on_loss(exit: Exit) -> None:

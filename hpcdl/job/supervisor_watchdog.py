@@ -17,43 +17,37 @@ from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
-from hpcdl.steps.commands import Command
-from hpcdl.steps.ranks import Silence
 from hpcdl.store.records import HEARTBEAT, Result, TaskRecord, last_beat
 from hpcdl.store.run_dir import AttemptDir
+from hpcdl.train.watchdog import Silence
 
-_LONGEST_PAUSE = 300.0
+_LONGEST_PAUSE = 60.0
 _SHORT_JOB = 2.0
-"""A job that is over by then need not pay for a watchdog."""
+"""A job that is over by then need not pay for agents."""
 
 
 @contextmanager
 def supervisor_watchdog(launcher: Launcher, attempt: AttemptDir, nodes: list[str]) -> Iterator[None]:
-    """`nodes` are those that it may stand on."""
+    """Sees to it that one of `nodes` has an agent, which runs this module whenever the supervisor is silent."""
     relieved = threading.Event()
-    argv = [sys.executable, "-P", "-m", "hpcdl.job.supervisor_watchdog", str(attempt.path), launcher.job]
-    command = Command(argv, str(launcher.scratch / "supervisor_watchdog.log"))
 
-    def post() -> None:
+    def keep_an_agent() -> None:
         for tries in itertools.count():
             if relieved.wait(min(_SHORT_JOB * (1 + tries**2), _LONGEST_PAUSE)) or launcher.stop_signal.ending.is_set():
                 return
-            if not (
-                others := [node for node in nodes if not launcher.is_here(node) and node not in launcher.health.lost]
-            ):
-                return
+            others = [node for node in nodes if not launcher.is_here(node) and node not in launcher.health.lost]
             with suppress(OSError, HpcdlError):
-                launcher.run_aside(command, others[-1 - tries % len(others)], relieved.is_set)
+                if others:
+                    launcher.agents.watchdog = [sys.executable, "-P", "-m", __name__, str(attempt.path), launcher.job]
+                if others and launcher.agents.absent(others) == others:
+                    launcher.start_agents([others[tries % len(others)]])
 
-    thread = threading.Thread(target=post, daemon=True)
-    if launcher.site.scheduler == "slurm" and nodes:
-        thread.start()
+    if launcher.site.scheduler == "slurm":
+        threading.Thread(target=keep_an_agent, daemon=True).start()
     try:
         yield
     finally:
         relieved.set()
-        if thread.is_alive():
-            thread.join(launcher.site.command_timeout)
 
 
 def main(folder: str, job: str) -> None:
@@ -63,10 +57,10 @@ def main(folder: str, job: str) -> None:
     while not attempt.result.exists():
         time.sleep(1)
         seconds = silence.look(last_beat(attempt.progress))
-        if seconds < 2 * HEARTBEAT:
+        if not seconds:
             ask_after = 0
         elif seconds >= ask_after:
-            ask_after = min(seconds * 1.2, seconds + 30)
+            ask_after = min(seconds * 1.2 + HEARTBEAT, seconds + 30)
             with suppress(Unanswered):
                 if verdict := _verdict(provider, job, seconds):
                     with suppress(OSError):

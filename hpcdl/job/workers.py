@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 from hpcdl.cluster.vitals import Vitals
 from hpcdl.steps.commands import FROZEN, Exit
-from hpcdl.steps.job import MOST_TRIES, StepFailed
+from hpcdl.steps.job import StepFailed
+from hpcdl.steps.retry import MOST_TRIES, RetryBudget
 from hpcdl.usercode import follow_python_path
 
 T = TypeVar("T")
@@ -79,32 +80,32 @@ class Repeating(Executor):
     """Gives the task of a lost worker to another. `on_loss` hears of each, and may raise to end the task."""
 
     def __init__(self, inner: Executor, on_loss: Callable[[Exit], None]) -> None:
-        self._inner, self._on_loss = inner, on_loss
+        self._inner, self._on_loss, self._retries = inner, on_loss, RetryBudget()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         outer: Future[T] = Future()
         outer.set_running_or_notify_cancel()
 
-        def start(tries: int) -> None:
-            self._inner.submit(fn, *args, **kwargs).add_done_callback(lambda inner: settle(inner, tries))
+        def start() -> None:
+            self._inner.submit(fn, *args, **kwargs).add_done_callback(settle)
 
-        def settle(inner: Future[T], tries: int) -> None:
+        def settle(inner: Future[T]) -> None:
             try:
                 outer.set_result(inner.result())
             except WorkerLost as loss:
                 # Not in the thread that delivers everyone's results.
-                threading.Thread(target=repeat, args=(loss.exit, tries), daemon=True).start()
+                threading.Thread(target=repeat, args=(loss.exit,), daemon=True).start()
             except BaseException as error:
                 outer.set_exception(error)
 
-        def repeat(exit: Exit, tries: int) -> None:
+        def repeat(exit: Exit) -> None:
             try:
-                if tries >= MOST_TRIES:
+                if (tries := self._retries.spend(outer, exit)) >= MOST_TRIES:
                     raise StepFailed.of(exit, f"{tries} workers in a row were lost over one task; the last", ours=False)
                 self._on_loss(exit)
-                start(tries + 1)
+                start()
             except Exception as error:
                 outer.set_exception(error)
 
-        start(1)
+        start()
         return outer

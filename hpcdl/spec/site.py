@@ -247,6 +247,8 @@ class Site(Model):
     launcher_args: Arguments = Field(default_factory=list)
     max_launches: Count | None = None
     """How many launches a job may have at a time, where each is a load on the scheduler."""
+    warm_restarts: bool = True
+    """Whether a long training keeps its next launch ready, where the nodes have the memory for it."""
     mpi: Literal["bundled", "system"] = "bundled"
     gpu_aware_mpi: bool = False
     address_interface: Word | None = None

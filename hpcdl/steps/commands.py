@@ -1,4 +1,4 @@
-"""A command, the cores and GPUs that it takes, and how it ended. Every rank imports this, so it needs little."""
+"""A command, the cores and GPUs that it takes, and how it ended. Every node agent imports this, so it needs little."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from hpcdl.errors import DAMAGED_COPY
 
@@ -51,13 +52,21 @@ class Command:
     signal: int | None = None
     """Sent when the job is about to end."""
     stop_code: int | None = None
-    """The command watches the job's warning file by itself, and exits with this code once it has saved its work."""
+    """The command learns by itself that the job is about to end, and exits with this code once it has saved."""
     first_rank: int | None = None
     """If it is one of several launches of a step: the number that its rank 0 has in logs and messages."""
     gpu_binding: str = "own"
     """With `local_rank`, a rank sees the GPUs of all the launch's ranks on its node, in their order."""
     software: Sequence[str] = ()
     """The words that go before `argv` to run it in the step's software."""
+    own_log: bool = False
+    """No other command writes to `log`, so its node does that itself, and not through the supervisor."""
+    alone_without_mpi: bool = False
+    """As a single rank it starts no MPI, and so needs no launcher."""
+    takes_standby: bool = False
+    """It can be started ahead of time, as `train.standby` describes."""
+    if_frozen: Literal["end", "kill", "ignore"] = "end"
+    """When a signal stops one of its processes: the command is ended, or only that process is killed, or nothing."""
 
     @property
     def saves_when_warned(self) -> bool:

@@ -18,11 +18,11 @@ from hpcdl.steps.commands import Exit
 from hpcdl.steps.items import Item, ItemFolders
 from hpcdl.steps.job import CommandPool, Job, OutOfTime, StepFailed
 from hpcdl.steps.kind import Demand
+from hpcdl.steps.retry import MOST_TRIES
 from hpcdl.steps.run import RunKind, SavedWork
 from hpcdl.store.hashes import FileHashes, hash_file, hash_value
 
 _HOPELESS_STREAK = 10
-_ACCIDENTS_OF_AN_ITEM = 2
 
 
 class ForeachKind(RunKind):
@@ -118,7 +118,7 @@ class _ItemRunner:
         self.allowed = kind.step.failures_allowed(total)
         self.failed: list[Item] = []
         self.first_failure: StepFailed | None = None
-        self.accidents: collections.Counter[str] = collections.Counter()
+        self.errors: collections.Counter[str] = collections.Counter()
         self.remark = ""
         self.streak = 0
         self.halt: StepFailed | None = None
@@ -179,11 +179,11 @@ class _ItemRunner:
         problem = StepFailed.of(exit, subject, ours=False)
         if problem.final:
             self.halt = problem
-        elif exit.is_from_outside and (exit.lost or self.accidents[this.item.name] < _ACCIDENTS_OF_AN_ITEM):
-            self.accidents[this.item.name] += 1
+        elif exit.is_from_outside and self.job.retries.spend(subject, exit) < MOST_TRIES:
             self.job.recover(exit, subject, ours=False)
             self.waiting.appendleft((this.item, this.number + 1))
-        elif this.number - self.accidents[this.item.name] <= self.kind.step.retries:
+        elif self.errors[this.item.name] < self.kind.step.retries:
+            self.errors[this.item.name] += 1
             self.waiting.appendleft((this.item, this.number + 1))
         else:
             self.failed.append(this.item)

@@ -11,9 +11,9 @@ from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
+from hpcdl.steps.async_groups import AsyncGroups
 from hpcdl.steps.commands import Command, Exit, even_parts
 from hpcdl.steps.job import Job, Launches, Running
-from hpcdl.steps.worker_group import WorkerGroups
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.task import Task
 
@@ -95,7 +95,10 @@ def form_cluster(job: Job, spec: TrainSpec, groups: Sequence[Sequence[str]], fol
     sizes = [len(group) for group in groups]
     folder = folder or job.folders.attempt.scratch / f"cluster-{secrets.token_hex(4)}"
     cluster = ClusterSpec(folder, sizes, servers * spec.stages, relays, one_machine, job.site.address_interface)
-    cluster = dataclasses.replace(cluster, hang_timeout=job.hang_timeout, start_timeout=job.site.start_timeout)
+    shared = job.control / secrets.token_hex(8)
+    cluster = dataclasses.replace(
+        cluster, hang_timeout=job.hang_timeout, start_timeout=job.site.start_timeout, shared=shared
+    )
     cluster.create()
     return cluster
 
@@ -124,8 +127,8 @@ def run_groups(
     with job.launches() as launches:
         helpers = start_helpers(launches, cluster, command, task, launches.node_of_rank)
         nodes = {node for nodes in helper_nodes(cluster, launches.node_of_rank).values() for node in nodes}
-        worker_groups = WorkerGroups(job, cluster, launches, command, Task.read(task).out / "layout.json")
-        exit, subject = worker_groups.run(helpers, nodes, tick)
+        async_groups = AsyncGroups(job, cluster, launches, command, Task.read(task).out / "layout.json")
+        exit, subject = async_groups.run(helpers, nodes, tick)
     if not exit.ok:
         job.check_blame(exit)
     return exit, subject

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from hpcdl.control.key import Key
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site import Site
 from hpcdl.steps.commands import Command, Exit, Shape
+from hpcdl.steps.retry import RetryBudget
 from hpcdl.store.events import Phase
 from hpcdl.store.records import Cause, Outcome
 from hpcdl.store.run_dir import AttemptDir, StepDir, VersionDir
 from hpcdl.train.task import EXIT_DISK_FULL, EXIT_NOT_FINITE
-
-MOST_TRIES = 3
-"""Accidents in a row, with no progress between them, that end a job's launches, a worker's task or a step's jobs."""
+from hpcdl.train.watchdog import Watchdog
 
 
 class StepFailed(HpcdlError):
@@ -79,8 +79,9 @@ class Folders:
 
 
 class CommandPool(Protocol):
-    size: int
-    """How many commands to have in it at a time."""
+    @property
+    def size(self) -> int:
+        """The most commands that may be in it at a time. It shrinks with lost nodes."""
 
     def submit(self, command: Command) -> Future[Exit]: ...
 
@@ -118,8 +119,16 @@ class Job(Protocol):
     """After `place`: the switches above each node, from the root down."""
     hang_timeout: float | None
     """The step's. None leaves it to be judged from the pace so far."""
-    hangs: int
-    """How many of this job's restarts followed a stall."""
+    watchdog: Watchdog
+    retries: RetryBudget
+
+    @property
+    def control(self) -> Key:
+        """Below it lie the values that the job's processes share. `stop` is set when the job is about to end."""
+
+    @property
+    def data_is_shared_out(self) -> bool:
+        """Whether each node holds only its own part of the staged data."""
 
     @property
     def failure_interval(self) -> float:
@@ -141,6 +150,9 @@ class Job(Protocol):
         Gives the nodes that were lost, each with the spare that has taken its place among the ranks, or with None if
         the job has shrunk. The data is then staged again.
         """
+
+    def keep_standbys(self) -> None:
+        """Has the next launch of each running command kept ready, if the command `takes_standby`."""
 
     def enter(self, phase: Phase) -> None:
         """For the attempt's timeline."""

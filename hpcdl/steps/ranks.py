@@ -2,20 +2,18 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdl.errors import HpcdlError
+from hpcdl.control.key import Key
 from hpcdl.spec.base import format_duration
 from hpcdl.steps.commands import Exit
 from hpcdl.steps.job import Job, OutOfTime
-from hpcdl.store.atomic import read_record
+from hpcdl.train.watchdog import Silence
 
-_LEAST_PATIENCE = 600.0
-_SLOWER = 10
-_SAVING_PATIENCE = 3600.0
-_LONGEST_TICK = 5.0
+_PACE_TIME = 5.0
+_WORTH_A_STANDBY = 120.0
+"""Seconds of work that are left, by the pace over at least `_PACE_TIME`."""
 
 
 class Relaunch(Exception):
@@ -42,59 +40,46 @@ def set_aside(out: Path, aside: Path) -> None:
     out.mkdir()
 
 
-class Silence:
-    """For how long something has not changed. Time in which this process stood still too is not counted."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._last: object = None
-        self._looked = time.monotonic()
-
-    def look(self, current: object) -> float:
-        now = time.monotonic()
-        self.seconds = self.seconds + min(now - self._looked, _LONGEST_TICK) if current == self._last else 0.0
-        self._last, self._looked = current, now
-        return self.seconds
-
-
 class Watch:
-    """Follows the file that `train.control.Progress` writes, for one launch."""
+    """Follows what `train.control.Progress` says, for one launch."""
 
-    def __init__(self, job: Job, file: Path, *, reports: bool = True) -> None:
-        """Without `reports`, the job's progress and phase are left to the caller."""
-        self._job, self._file, self._reports = job, file, reports
+    def __init__(self, job: Job, key: Key, *, reports: bool = True) -> None:
+        """Without `reports`, the job's progress, phase and standbys are left to the caller."""
+        self._job, self._key, self._reports = job, key, reports
         self.latest: dict[str, Any] = {"text": "starting", "done": 0, "total": 0, "saved": 0, "phase": "starting"}
-        self._silence, self._slowest = Silence(), 0.0
-        file.unlink(missing_ok=True)
+        self._silence = Silence()
+        self._first_work: tuple[float, int] | None = None
+        self._verdict: str | None = None
         if reports:
             job.enter("starting")
 
     def look(self) -> str | None:
         """Why the ranks count as hung, if they do."""
-        before, waited = self.latest, self._silence.seconds
-        # A node that dies may leave it empty, and NFS may call it stale as it is replaced.
-        with suppress(HpcdlError, OSError):
-            self.latest = before | (read_record(self._file) or {})
-        latest = self.latest
+        job, before, waited = self._job, self.latest, self._silence.seconds
+        latest = self.latest = before | (self._key.get() or {})
         if latest != before:
-            # A rank that takes over the file counts from 0 again.
-            self._job.saved += max(latest["saved"] - before["saved"], 0)
-            self._slowest = max(self._slowest, waited if before["phase"] == "working" else 0)
+            # A rank that takes over the reports counts from 0 again.
+            job.saved += max(latest["saved"] - before["saved"], 0)
+            if before["phase"] == "working" and not self._verdict:
+                job.watchdog.note_step(waited)
+            self._verdict = None
         if self._reports:
-            self._job.report(latest["text"], latest["done"], latest["total"])
+            job.report(latest["text"], latest["done"], latest["total"])
             if latest["phase"] != "starting":
-                self._job.enter("working")
-        limit, key = self._limit(latest["phase"])
-        if self._silence.look(latest) <= limit:
-            return None
-        where = f"after '{latest['text']}'" if latest["phase"] == "working" else f"while {latest['phase']}"
-        return f"made no progress for {format_duration(limit)} {where}{key and f' ({key})'}"
+                job.enter("working")
+            if latest["phase"] == "working" and self._seconds_left() > _WORTH_A_STANDBY:
+                job.keep_standbys()
+        limit, key = job.watchdog.limit(latest["phase"])
+        if self._silence.look(latest) > limit and not self._verdict:
+            where = f"after '{latest['text']}'" if latest["phase"] == "working" else f"while {latest['phase']}"
+            self._verdict = f"made no progress for {format_duration(limit)} {where}{key and f' ({key})'}"
+            if latest["phase"] == "working":
+                job.watchdog.note_hang(limit)
+        return self._verdict
 
-    def _limit(self, phase: str) -> tuple[float, str]:
-        if phase == "saving":
-            return _SAVING_PATIENCE, ""
-        if phase != "working":
-            return self._job.site.start_timeout, "start_timeout of the site"
-        # What was taken for a hang may have been slow, so each one doubles the patience.
-        automatic = max(_LEAST_PATIENCE, _SLOWER * self._slowest) * 2**self._job.hangs
-        return self._job.hang_timeout or automatic, "hang_timeout of the step"
+    def _seconds_left(self) -> float:
+        now, done = time.monotonic(), self.latest["done"]
+        since, first = self._first_work = self._first_work or (now, done)
+        if now - since < _PACE_TIME or done <= first:
+            return 0.0
+        return float((self.latest["total"] - done) * (now - since) / (done - first))

@@ -18,8 +18,9 @@ from hpcdl.steps.code import command_words, kind_of_code
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.kind import Demand, Kind
-from hpcdl.steps.ranks import Silence, keep_running, set_aside
+from hpcdl.steps.ranks import keep_running, set_aside
 from hpcdl.steps.repair import start_anew_if_damaged
+from hpcdl.train.watchdog import Silence
 from hpcdl.usercode import with_local_imports
 
 BASH = ("bash", "-e", "-o", "pipefail", "-c")
@@ -156,6 +157,7 @@ class SavedWork:
     """A resumable command makes progress as long as it changes its folder."""
 
     _PERIOD = 30.0
+    _FILES_PER_SECOND = 20
 
     def __init__(self, folder: Path, job: Job, resumable: bool, *, once: bool = False) -> None:
         """`once` is for a folder that is too large to walk again and again."""
@@ -165,8 +167,8 @@ class SavedWork:
 
     def look_now_and_then(self) -> None:
         if time.monotonic() >= self.due:
-            self.due = time.monotonic() + self._PERIOD
             self.look()
+            self.due = time.monotonic() + max(self._PERIOD, len(self.before) / self._FILES_PER_SECOND)
 
     def look(self) -> None:
         if (contents := self._contents()) - self.before:

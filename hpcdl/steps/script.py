@@ -64,8 +64,8 @@ class ScriptKind(Kind[ScriptStep]):
         write_record(
             out / "layout.json", {"groups": job.place(1), **({"switches": job.switches} if job.switches else {})}
         )
-        task_file, progress = attempt.scratch / f"task-{number}.json", attempt.scratch / f"training-{number}.json"
-        ScriptTask(out, job.folders.version.work, progress, attempt.warning).write(task_file)
+        task_file, progress = attempt.scratch / f"task-{number}.json", job.control / "progress" / number
+        ScriptTask(out, job.folders.version.work, progress, job.control / "stop").write(task_file)
         words = self.step.train.script
         script = compile_script(words)
         # Python stays a word of its own, which the job replaces with that of the step's software.

@@ -60,9 +60,9 @@ class OnRanks(Kind[S]):
             if number > 1:
                 set_aside(out, folders.attempt.scratch / f"out-{number - 1}")
             cluster = arrange(out)
-            progress = folders.attempt.scratch / f"training-{number}.json"
+            progress = job.control / "progress" / number
             task_file = folders.attempt.scratch / f"task-{number}.json"
-            task = Task(kind, spec, out, folders.version.work, earlier, progress, folders.attempt.warning)
+            task = Task(kind, spec, out, folders.version.work, earlier, progress, job.control / "stop")
             task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
             replace(task, cluster=cluster.folder if cluster else None, can_relaunch=True).write(task_file)
             command = Command(
@@ -71,6 +71,8 @@ class OnRanks(Kind[S]):
                 {**self.environment(self.lookup(out)), **wanted},
                 rank_environment(*job.crowding()),
                 stop_code=EXIT_STOPPED,
+                alone_without_mpi=True,
+                takes_standby=True,
             )
             watch = Watch(job, progress)
             try:

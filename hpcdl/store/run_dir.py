@@ -99,11 +99,6 @@ class AttemptDir:
         return self.item_logs / f"{item}.log"
 
     @property
-    def warning(self) -> Path:
-        """Appears when the job is about to end."""
-        return self.scratch / "warning"
-
-    @property
     def scratch(self) -> Path:
         """What the supervisor shares with its launches and workers."""
         return self.path / "launches"

@@ -3,10 +3,9 @@
 import signal
 import threading
 import time
-from pathlib import Path
 from typing import Any, Literal
 
-from hpcdl.store.atomic import write_record
+from hpcdl.control.key import Key
 
 
 class Stopped(Exception):
@@ -14,10 +13,10 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    """Set by SIGUSR1 or SIGTERM, or by a file that only the leader looks for."""
+    """Set by SIGUSR1 or SIGTERM, or by the supervisor, which tells only the leader."""
 
-    def __init__(self, file: Path | None) -> None:
-        self._file, self._asked, self._next_look = file, False, 0.0
+    def __init__(self, key: Key | None) -> None:
+        self._key, self._asked = key, False
         self.listen()
 
     def listen(self) -> None:
@@ -29,19 +28,15 @@ class StopRequest:
         self._asked = True
 
     def asked(self, *, leader: bool) -> bool:
-        if leader and self._file and time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + 0.2
-            if self._file.exists():
-                self._asked = True
-        return self._asked
+        return self._asked or bool(leader and self._key and self._key.get())
 
     def after_epoch(self, history: list[dict[str, Any]]) -> None:
         """Called on the chief, just before the ranks ask. A search decides here whether its trial goes on."""
 
 
 class Progress:
-    def __init__(self, file: Path | None, total: int) -> None:
-        self._file, self._next_write = file, 0.0
+    def __init__(self, key: Key | None, total: int) -> None:
+        self._key, self._next_write = key, 0.0
         self._record: dict[str, Any] = {"text": "starting", "done": 0, "total": total, "saved": 0, "phase": "starting"}
         self._lock = threading.Lock()
 
@@ -66,5 +61,5 @@ class Progress:
 
     def _write(self) -> None:
         self._next_write = time.monotonic() + 1
-        if self._file:
-            write_record(self._file, self._record, durable=False)
+        if self._key:
+            self._key.put(dict(self._record))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hpcdl.train.group import Group
     from hpcdl.train.learner import Learner, Setup
     from hpcdl.train.param_server.pushes import Span
+    from hpcdl.train.task import Task
 
 STAND_IN_VARIABLE = "HPCDL_TEST_FRAMEWORK"
 """Names a module that stands in for every framework, so that tests of the trainer need none."""
@@ -68,8 +69,11 @@ class Framework(Protocol):
     def make_predictor(self, folder: Path, card: Mapping[str, Any], samples: "Share") -> Predictor:
         """For the train step's output in `folder`, whose model.json is `card`."""
 
-    def preload(self, device: str) -> Callable[[], None]:
-        """Imports the framework for `train.device`. Returns a function that undoes what a training has set in it."""
+    def preload(self, device: str, task: "Task | None" = None) -> Callable[[], None]:
+        """Imports the framework for `train.device`, and as `task` needs it. It starts no MPI and takes no device.
+
+        Returns a function that undoes what a training has set in the framework.
+        """
 
     def check_device(self, group: "Group") -> tuple[str, list[str]]:
         """Multiplies on this rank's device and sums over the group. Returns the device's name, and warnings."""

@@ -1,5 +1,6 @@
 """Does a task on this rank."""
 
+import importlib
 import logging
 import os
 import warnings
@@ -14,6 +15,17 @@ from hpcdl.train.outputs import read_card
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
 from hpcdl.train.predict import Prediction
 from hpcdl.train.task import EXIT_RELAUNCH, EXIT_STOPPED, NeedsNewProcesses, Task
+
+
+def preload(task: Task) -> None:
+    """Imports what the task needs, but starts no MPI and takes no device."""
+    if task.kind == "train":
+        spec = TrainSpec.model_validate(task.spec)
+        load_framework(framework_of(spec)).preload(spec.device, task)
+    else:
+        card = read_card(task.spec["model"])
+        load_framework(card["framework"]).preload(card["spec"].get("device", "auto"), task)
+    importlib.import_module("hpcdl.train.param_server.member" if task.cluster else "hpcdl.control.client")
 
 
 def perform(task: Task, stop: StopRequest) -> int:
@@ -32,7 +44,7 @@ def perform(task: Task, stop: StopRequest) -> int:
         if not spec:
             Prediction(framework, task, group, stop).run()
         elif cluster:
-            from hpcdl.train.param_server.member import take_part  # a single group does without ZeroMQ
+            from hpcdl.train.param_server.member import take_part
 
             take_part(framework, Setup(spec, task, group, cluster.groups), stop, cluster, number)
         else:

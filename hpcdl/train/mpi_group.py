@@ -1,11 +1,12 @@
 """A group of ranks on MPI, with the sums of large arrays that the learners use."""
 
+import importlib
 import os
 from itertools import pairwise
 from typing import Any
 
+import mpi4py
 import numpy as np
-from mpi4py import MPI
 
 from hpcdl.errors import HpcdlError
 from hpcdl.train import narrow
@@ -20,7 +21,7 @@ _FEW_ITEMS = 2**12
 
 
 class MpiGroup(Group):
-    def __init__(self, communicator: MPI.Intracomm, first_rank: int = 0, job_size: int | None = None) -> None:
+    def __init__(self, communicator: "mpi4py.MPI.Intracomm", first_rank: int = 0, job_size: int | None = None) -> None:
         self._comm = communicator
         super().__init__(communicator.rank, communicator.size, first_rank, job_size)
         self.has_two_levels = 1 < len(set(self.node_of_rank)) < self.size
@@ -31,18 +32,24 @@ class MpiGroup(Group):
 
     @classmethod
     def world(cls, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
-        expected, found = int(os.environ.get("WORLD_SIZE", MPI.COMM_WORLD.size)), MPI.COMM_WORLD.size
+        """MPI starts only here, and not at all for a single rank."""
+        if os.environ.get("WORLD_SIZE") == "1":
+            from hpcdl.train.single_rank import SingleRank
+
+            return SingleRank(first_rank, job_size)
+        importlib.import_module("mpi4py.MPI")
+        expected, found = int(os.environ.get("WORLD_SIZE", mpi4py.MPI.COMM_WORLD.size)), mpi4py.MPI.COMM_WORLD.size
         if expected != found:
-            library = " ".join(MPI.Get_library_version().splitlines()[0].split())
+            library = " ".join(mpi4py.MPI.Get_library_version().splitlines()[0].split())
             raise HpcdlError(
                 f"{expected} ranks were launched, but MPI sees {found}: the launcher does not match the MPI library "
                 f"that mpi4py loaded ({library}). Check `launcher`, `launcher_args` and `mpi` in the site file"
             )
-        return cls(MPI.COMM_WORLD, first_rank, job_size)
+        return cls(mpi4py.MPI.COMM_WORLD, first_rank, job_size)
 
     @property
     def allows_threads(self) -> bool:
-        return MPI.Query_thread() >= MPI.THREAD_MULTIPLE
+        return mpi4py.MPI.Query_thread() >= mpi4py.MPI.THREAD_MULTIPLE
 
     def for_another_thread(self, option: str) -> "MpiGroup":
         if not self.allows_threads:
@@ -50,12 +57,12 @@ class MpiGroup(Group):
         return MpiGroup(self._comm.Dup())
 
     @property
-    def communicator(self) -> MPI.Intracomm:
+    def communicator(self) -> "mpi4py.MPI.Intracomm":
         return self._comm
 
     def split(self, part: int, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
         """The ranks that name the same part. Their time in `timed` blocks counts as this group's."""
-        group = MpiGroup(MPI.Intracomm(self._comm.Split(part, self.rank)), first_rank, job_size)
+        group = MpiGroup(mpi4py.MPI.Intracomm(self._comm.Split(part, self.rank)), first_rank, job_size)
         group._timekeeper = self._timekeeper
         return group
 
@@ -73,12 +80,12 @@ class MpiGroup(Group):
 
     def all_reduce_min(self, values: Any) -> np.ndarray:
         least = np.array(values, np.float64)
-        self._comm.Allreduce(MPI.IN_PLACE, least, MPI.MIN)
+        self._comm.Allreduce(mpi4py.MPI.IN_PLACE, least, mpi4py.MPI.MIN)
         return least
 
     def sum_in_place(self, flat: np.ndarray) -> None:
         for start in range(0, flat.size, _MOST_ITEMS):
-            self._comm.Allreduce(MPI.IN_PLACE, flat[start : start + _MOST_ITEMS])
+            self._comm.Allreduce(mpi4py.MPI.IN_PLACE, flat[start : start + _MOST_ITEMS])
 
     def sum_by_node(self, flat: np.ndarray, *, compressed: bool = False) -> None:
         """In place: within each node, then across the nodes, so that the array leaves a node only once."""
@@ -94,7 +101,7 @@ class MpiGroup(Group):
                 across(self._across, own)
                 self._node.Allgatherv(own, [piece, counts])
             elif self._node.rank == 0:
-                self._node.Reduce(MPI.IN_PLACE, piece)
+                self._node.Reduce(mpi4py.MPI.IN_PLACE, piece)
                 across(self._across, piece)
                 self._node.Bcast(piece)
             else:
@@ -110,7 +117,7 @@ class MpiGroup(Group):
         """The rows of all ranks, in the order of the ranks."""
         counts = self.all_gather(len(rows))
         joined = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
-        row = MPI.BYTE.Create_contiguous(int(np.prod(rows.shape[1:])) * rows.itemsize).Commit()
+        row = mpi4py.MPI.BYTE.Create_contiguous(int(np.prod(rows.shape[1:])) * rows.itemsize).Commit()
         self._comm.Allgatherv([np.ascontiguousarray(rows), len(rows), row], [joined, counts, row])
         row.Free()
         return joined
@@ -170,7 +177,7 @@ def _counts(length: int, parts: int) -> list[int]:
 
 
 def _sum(communicator: Any, flat: np.ndarray) -> None:
-    communicator.Allreduce(MPI.IN_PLACE, flat)
+    communicator.Allreduce(mpi4py.MPI.IN_PLACE, flat)
 
 
 def _sum_in_16_bits(communicator: Any, flat: np.ndarray) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from hpcdl.control.key import Key
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import read_record, write_record
 
@@ -36,9 +37,9 @@ class Task:
     """Outlives the launch: every launch of this training with this number of epochs keeps its checkpoints here."""
     earlier: tuple[Path, ...] = ()
     """The `work` of the same training with other numbers of epochs. Only read."""
-    progress: Path | None = None
-    stop: Path | None = None
-    """When this file appears, the ranks save a checkpoint and exit with EXIT_STOPPED."""
+    progress: Key | None = None
+    stop: Key | None = None
+    """When this is set, the ranks save a checkpoint and exit with EXIT_STOPPED."""
     gpu_aware_mpi: bool = False
     cluster: Path | None = None
     """The folder of the `ClusterSpec`, if this launch is one group of it."""
@@ -67,12 +68,13 @@ class Task:
         if record is None:
             raise HpcdlError(f"{path}: no such task")
         record |= {name: Path(record[name]) for name in _PATHS if record.get(name) is not None}
+        record |= {name: Key(*record[name]) for name in ("progress", "stop") if record.get(name)}
         record["earlier"] = tuple(map(Path, record["earlier"]))
         return cls(**record)
 
 
 _WANTED = "relaunch.json"
-_PATHS = ("out", "work", "progress", "stop", "cluster")
+_PATHS = ("out", "work", "cluster")
 
 
 def rank_environment(ranks_on_machine: int, cores: int) -> dict[str, str]:

@@ -54,7 +54,7 @@ def test_a_job_starts_ranks_where_it_wants_and_queues_its_successor(request, nam
     assert seen["side_by_side"] == [0, 0]
     if name == "slurm":
         assert seen["groups"] == [["n1", "n3"], ["n2", "n4"]]
-    # srun gives the highest code, that of the rank which it ended. The rank wrapper records the first one.
+    # srun gives the highest code, that of the rank which it ended. The agents report the first one.
     assert seen["failure"] in ((137, 143) if name == "slurm" else (3,))
 
     assert seen["next_state"] == "queued"

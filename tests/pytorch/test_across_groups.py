@@ -52,7 +52,7 @@ def trained(dataset, series, tmp_path_factory):
     specs |= across_groups("torch", series)
     works = {"resumed": folder / "stopped" / "work"}
     launches = {name: cluster_launch(folder / name, spec, [2, 1, 1], works.get(name)) for name, spec in specs.items()}
-    (launches["stopped"].folder / "stop").touch()
+    launches["stopped"].stop()
     return launches | {"log": run_clusters(list(launches.values()), folder / "log")}
 
 

@@ -39,7 +39,7 @@ def trained(dataset, tmp_path_factory):
         own = {name: Launch.of(folder / f"{name}-{ranks}", spec) for name, spec in specs.items()}
         for name in ("noisy", "noisy_lag", "float16", "schedule_step"):
             own[f"{name}_stopped"] = stopped = Launch.of(folder / f"{name}-stopped-{ranks}", specs[name])
-            (stopped.folder / "stop").touch()
+            stopped.stop()
             own[f"{name}_resumed"] = Launch.of(folder / f"{name}-resumed-{ranks}", specs[name], earlier=[stopped.work])
         if ranks > 1:
             earlier = [made[ranks - 1, "schedule_step_stopped"].work]

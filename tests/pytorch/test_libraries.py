@@ -98,7 +98,7 @@ def done(dataset, maps, tmp_path_factory):
     }
     for name, spec in libraries.items():
         train(name, spec)
-        ((stopped := train(f"{name}_stopped", spec)).folder / "stop").touch()
+        (stopped := train(f"{name}_stopped", spec)).stop()
         train(f"{name}_resumed", spec, earlier=[stopped.work])
     train("lightning_longer", libraries["lightning"] | {"epochs": 4}, earlier=[made["lightning"].work])
     train("kelvin", spec_for(dataset, "mlp", targets="kelvin", args={"dropout": 0.5}))

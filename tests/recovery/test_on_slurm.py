@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.clusters import wait_until
-from tests.support import has_ended, outermost
+from tests.support import has_ended, is_agent, outermost
 from tests.training import losses, write_numpy_training
 
 DAWDLE = """
@@ -67,12 +67,13 @@ def test_a_training_goes_on_in_its_job_on_a_spare_and_then_on_the_survivors(proj
 
 
 def test_a_command_has_not_ended_well_if_its_last_rank_is_lost_with_its_node(project, slurm):
-    command = "if [ $RANK = 1 ] && mkdir waiting; then sleep 600; fi; touch $(self.out)/$RANK"
+    command = "if [ $RANK = 1 ] && mkdir waiting; then sleep 600; fi; touch $(self.out)/$RANK ended$RANK"
     step = {"run": command, "ranks": "all", "resources": {"nodes": 2, "spare_nodes": 1}}
     project.workflow(json.dumps({"steps": {"a": step}}))
     driver = project.start("run", "w.yaml", "--site", slurm.site)
     project.wait_for_file("waiting")
-    wait_until(lambda: list(project.dir.glob("steps/a/attempts/1-*/launches/*/finished")), "rank 0 to end")
+    project.wait_for_file("ended0")
+    wait_until(lambda: not project.processes(lambda one: one.environ().get("RANK") == "0"), "rank 0 to end")
     slurm.control("kill-node", project.attempts("a")[0]["nodes"][1])
     project.finish(driver)
     assert sorted(path.name for path in project.out("a").iterdir()) == ["0", "1"]
@@ -121,7 +122,8 @@ def test_a_lost_batch_host_is_followed_by_the_successor_with_nobody_watching(pro
     project.run("--site", slurm.site, "--detach")
     project.wait_for_file("waiting")
     project.write("again", "")
-    wait_until(lambda: project.processes(lambda one: "hpcdl.job.supervisor_watchdog" in one.cmdline()), "the watchdog")
+    wait_until(lambda: project.processes(is_agent), "the second node's agent")
+    time.sleep(2)  # it learns with the next ping that it is the one to watch
     host = slurm_says("squeue", "-h", "-j", project.attempts("a")[0]["job"], "-o", "%B")
     slurm.control("kill-node", host)
     project.wait_for_state("done", seconds=150)

@@ -55,7 +55,7 @@ def trained(request, series, tmp_path_factory):
     add(1, "own loss", {"weights": "area", "epochs": 1, **OWN_LOSS[framework]})
     short = add(1, "short", NOISY | {"epochs": 1})
     stopped = add(1, "stopped", NOISY, [short.work])
-    (stopped.folder / "stop").touch()
+    stopped.stop()
     add(1, "resumed", NOISY, [stopped.work])
     add(1, "unbroken", NOISY)
     for ranks in (1, 3):

@@ -1,15 +1,12 @@
 """Searches through the command line, with real ranks."""
 
 import json
-import signal
-import time
 
 import pytest
 
 from hpcdl.train.framework import STAND_IN_VARIABLE
 from tests.clusters import wait_until
 from tests.search.searches import trials_in, trials_so_far, workers, write_search
-from tests.support import send
 from tests.training import losses, weights
 
 pytestmark = pytest.mark.slow
@@ -65,10 +62,7 @@ def test_killed_twice_and_then_extended_no_trial_is_lost_or_repeated(project, fa
     driver = project.start("run", "w.yaml", "--set", "trials=12")
     wait_until(lambda: faults.fired("train.step"), "the ninth trial")
     frozen = project.wait_until_frozen()
-    (scratch,) = project.dir.glob("steps/tune/attempts/4-*/launches")
-    (scratch / "warning").touch()  # as when the time limit is near
-    time.sleep(0.3)  # ranks look for the warning only so often
-    send(frozen, signal.SIGCONT)
+    project.warn("tune", frozen)
     assert "search.trials changed from 8 to 12" in project.finish(driver)
     assert project.outcomes("tune") == ["killed", "killed", "ok", "walltime", "ok"]
     assert "resuming after" in project.cli("logs", project.dir, "tune", "--item", "8")

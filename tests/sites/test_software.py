@@ -109,7 +109,7 @@ def test_a_command_in_a_container_is_warned_and_has_time_to_save(project, contai
     """)
     process = project.start("run", "w.yaml")
     project.wait_for_file("started")
-    (next(project.dir.glob("steps/a/attempts/1-*")) / "launches/warning").touch()
+    project.warn("a")
     project.finish(process)
     assert project.outcomes("a") == ["walltime", "ok"]
     assert (project.out("a") / "saved").read_text() == "Linux\n"

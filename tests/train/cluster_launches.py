@@ -8,13 +8,13 @@ import time
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
 from hpcdl.train.task import Task
-from tests.train.launches import HERE, MPIEXEC, Launch, environment
+from tests.train.launches import HERE, MPIEXEC, Launch, environment, supervisor
 
 
 def cluster_launch(folder, spec, sizes, work=None):
     launch = Launch.of(folder, spec, work=work)
     servers = spec.get("servers", 1) * TrainSpec.model_validate(spec).stages
-    cluster = ClusterSpec(folder / "cluster", sizes, servers, spec.get("relays", 0))
+    cluster = ClusterSpec(folder / "cluster", sizes, servers, spec.get("relays", 0), shared=supervisor() / folder)
     cluster.create()
     dataclasses.replace(Task.read(folder / "task.json"), cluster=cluster.folder).write(folder / "task.json")
     return launch

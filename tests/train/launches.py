@@ -1,10 +1,14 @@
 """Starts real ranks, as the supervisor does, and reads what they leave."""
 
+import atexit
+import functools
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +17,19 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpcdl.control.server import ControlServer
 from hpcdl.train.task import Task, rank_environment
 
 HERE = Path(__file__).parent
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+
+
+@functools.cache
+def supervisor():
+    """The root of the values that this process's launches share."""
+    folder = tempfile.mkdtemp(prefix="hpcdl-control-")
+    atexit.register(shutil.rmtree, folder)
+    return ControlServer(Path(folder, "control.json")).root
 
 
 def environment(ranks):
@@ -38,7 +51,7 @@ class Launch:
     @classmethod
     def of(cls, folder, spec, kind="train", work=None, earlier=()):
         (folder / "out").mkdir(parents=True)
-        files = {"progress": folder / "progress.json", "stop": folder / "stop"}
+        files = {name: supervisor() / folder / name for name in ("progress", "stop")}
         Task(kind, spec, folder / "out", work or folder / "work", tuple(earlier), **files).write(folder / "task.json")
         return cls(folder)
 
@@ -49,6 +62,13 @@ class Launch:
     @property
     def work(self):
         return Task.read(self.folder / "task.json").work
+
+    @property
+    def progress(self):
+        return Task.read(self.folder / "task.json").progress.get()
+
+    def stop(self):
+        Task.read(self.folder / "task.json").stop.put(True)
 
     def run(self, ranks, **variables):
         return mpi(ranks, "-m", "hpcdl.train", self.folder / "task.json", **variables)

@@ -82,7 +82,7 @@ def test_a_growing_batch_shows_in_the_records(runs):
     lines = runs.linear_growing.history()
     assert [(line["batch_size"], line["steps"]) for line in lines] == [(8, 6), (10, 5), (41, 1)]
     assert lines[-1]["learning_rate"] == pytest.approx(4 * 0.01 * 0.5 ** (11 / 8))
-    progress = runs.linear_growing.record("progress.json")
+    progress = runs.linear_growing.progress
     assert progress["done"] == progress["total"] == 12
 
 

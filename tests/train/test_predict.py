@@ -39,7 +39,7 @@ def runs(dataset, make_dataset, tmp_path_factory):
     predict("no_inputs", trained, make_dataset(["y"]))
     predict("no_model", dataset)
     predict("without_code", made["plain"].out, split="val")
-    (predict("stopped", trained).folder / "stop").touch()
+    predict("stopped", trained).stop()
     run_together(2, made.values())
     return SimpleNamespace(**made)
 

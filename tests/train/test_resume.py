@@ -31,7 +31,7 @@ def runs(dataset, tmp_path_factory):
 
     plain = spec_for(dataset, "plain", epochs=2, args={"metrics": ["mae"]})
     add("plain", plain)
-    (add("stopped", plain).folder / "stop").touch()
+    add("stopped", plain).stop()
     add("finished_again", plain, work=made["plain"].work)
     add("shorter", plain | {"epochs": 1}, earlier=[made["plain"].work])
 
@@ -67,7 +67,7 @@ def test_outputs(runs):
     assert {"loss", "val_loss", "val_mae", "seconds", "samples_per_second", "mean_loss"} <= set(lines[0])
     assert unbroken.record("out/results.json") == {"format": 1, **lines[-1], "device": "cpu"}
     assert positions(unbroken.out) == positions(unbroken.work) == [(4, 4), (5, 0)]
-    progress = unbroken.record("progress.json")
+    progress = unbroken.progress
     assert (progress["done"], progress["total"], progress["saved"]) == (30, 30, 8)
     assert progress["text"].startswith("epoch 5/5 loss ")
 

@@ -142,7 +142,7 @@ def test_a_round_ends_without_a_lost_group_and_its_old_launch_is_refused_everywh
     survivor = helpers.line("relay 0")
     survivor.send(push(8 * ONES, together=2, share=0.5))
     assert helpers.state() == (0, [0] * 4)
-    helpers.cluster.write_incarnations([0, 1, 0])
+    helpers.cluster.announce_losses({1: 1})
     assert survivor.receive().arrays[0].tolist() == [4] * 4
     # The coordinator answers only when it has told the servers.
     for name, request in ((COORDINATOR, Message("next", NEXT)), ("relay 0", push(groups=[1])), ("server 0", push())):

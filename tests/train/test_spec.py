@@ -5,6 +5,7 @@ import sys
 import pytest
 from pydantic import ValidationError
 
+from hpcdl.control.key import Key
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.task import Task, rank_environment
 
@@ -57,7 +58,9 @@ def test_the_keys_for_large_batches_survive_a_dump(sizes):
 
 
 def test_task_round_trip(tmp_path):
-    task = Task("train", BASE, tmp_path / "out", tmp_path / "work", (tmp_path / "old",), stop=tmp_path / "stop")
+    task = Task(
+        "train", BASE, tmp_path / "out", tmp_path / "work", (tmp_path / "old",), stop=Key("control.json") / "stop"
+    )
     task.write(tmp_path / "task.json")
     assert Task.read(tmp_path / "task.json") == task
 

@@ -93,7 +93,7 @@ def test_lockstep_resumes_bit_for_bit_within_an_epoch(trained, folder):
     for line, expected in zip(trained["resumed"].history(), trained["unbroken"].history(), strict=True):
         assert line.pop("group_samples") == expected.pop("group_samples")
         assert line == pytest.approx(expected, rel=1e-6)
-    assert trained["unbroken"].record("progress.json")["saved"] >= 5
+    assert trained["unbroken"].progress["saved"] >= 5
 
 
 @pytest.mark.parametrize("name", ["easgd", "easgd_relays"])

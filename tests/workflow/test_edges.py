@@ -21,7 +21,7 @@ if os.path.exists("told"):
 pathlib.Path("told").touch()
 value.write_text("half")
 signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-# As a scheduler does: to the rank's wrapper or the supervisor, and to the command.
+# As a scheduler does: to the rank's stub or the supervisor, and to the command.
 parent = psutil.Process().parent()
 while "python" not in parent.name():
     parent = parent.parent()

@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import time
 
 import pytest
 
@@ -40,9 +39,8 @@ def test_kills_ctrl_c_and_more_epochs_end_with_the_weights_of_an_unbroken_run(pr
     wait_until(lambda: faults.fired("train.step"), "step 43")
     frozen = project.wait_until_frozen()
     driver.send_signal(signal.SIGINT)
-    wait_until(lambda: list(project.dir.glob("steps/fit/attempts/2-*/launches/warning")), "the warning")
-    time.sleep(0.3)  # ranks look for the warning only so often
-    send(frozen, signal.SIGCONT)
+    wait_until(lambda: "its nodes have been told" in project.all_logs(), "the warning")
+    send(frozen, signal.SIGUSR1, signal.SIGCONT)  # the signal acts before the next step, however quick that is
     project.finish(driver, code=130)
     project.assert_nothing_left()
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals
+from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals, kill_marked
 from hpcdl.store.atomic import read_record, write_record
 
 MARK = "HPCDL_LOCAL_JOB"
@@ -59,17 +59,5 @@ def main(record: str) -> None:
 
 
 def clear_away(job: Mapping[str, Any]) -> None:
-    import psutil
-
-    give_up = time.monotonic() + 10
-    while time.monotonic() < give_up:
-        killed = False
-        for process in psutil.process_iter():
-            with suppress(OSError, psutil.Error):
-                if process.environ().get(MARK) == job["name"] and process.pid != os.getpid():
-                    process.kill()
-                    killed = True
-        if not killed:
-            break
-        time.sleep(0.02)
+    kill_marked(MARK, job["name"])
     shutil.rmtree(job["node_folder"], ignore_errors=True)

@@ -13,6 +13,8 @@ from typing import Any
 from hpcdl.errors import HpcdlError
 
 FAILED, DOES_NOT_FIT = 1, 73
+SHARED_OUT = ", each with its own part,"
+"""In the summary of a staging that has given no node the whole dataset."""
 _PATIENCE = 600.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
 

@@ -15,7 +15,7 @@ import xxhash
 from hpcdl.data.manifest import format_size
 from hpcdl.data.staging.copy import Copy
 from hpcdl.data.staging.listing import ListedFile, Listing, list_source, share_out
-from hpcdl.data.staging.nodes import DoesNotFit, Nodes
+from hpcdl.data.staging.nodes import SHARED_OUT, DoesNotFit, Nodes
 from hpcdl.errors import HpcdlError
 
 _LARGEST_READ, _SMALLEST_READ, _ROUND_BYTES = 8 << 20, 64 << 10, 256 << 20
@@ -51,7 +51,7 @@ def stage(nodes: Nodes, source: Path, destination: Path, capacity: int | None, w
         copy.finish()
 
     reads, copied = zip(*nodes.gather((read, len(needed))), strict=True)
-    where = "1 node" if nodes.size == 1 else f"{nodes.size} nodes{', each with its own part,' if part else ''}"
+    where = "1 node" if nodes.size == 1 else f"{nodes.size} nodes{SHARED_OUT if part else ''}"
     return (
         f"staged {format_size(size)} to {where} in {time.monotonic() - started:.1f} s: "
         f"read {sum(reads) + listing.manifest_size:,} of {size:,} bytes from the source, wrote {sum(copied):,} files"

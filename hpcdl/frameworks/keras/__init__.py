@@ -1,5 +1,6 @@
 """Keras 3 on TensorFlow, as a `Framework`. TensorFlow loads only when it is needed, as the supervisor imports this."""
 
+import importlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from hpcdl.train.framework import Predictor, ShardOptimizer
     from hpcdl.train.group import Group
     from hpcdl.train.learner import Learner, Setup
+    from hpcdl.train.task import Task
 
 
 def world(first_rank: int = 0, job_size: int | None = None) -> "Group":
@@ -43,9 +45,10 @@ def make_predictor(folder: Path, card: Mapping[str, Any], samples: "Share") -> "
     return KerasPredictor(folder, card, samples)
 
 
-def preload(device: str) -> Callable[[], None]:
+def preload(device: str, task: "Task | None" = None) -> Callable[[], None]:
     _hide_gpus(device)
-    kernels.before_import(kernels.asked_for())
+    kernels.before_import(kernels.expected(task) if task else kernels.asked_for())
+    importlib.import_module(f"{__name__}.learner")
     from hpcdl.frameworks.keras.backend import settings_restorer
 
     return settings_restorer()

@@ -29,6 +29,14 @@ def asked_for() -> bool | None:
     return {"1": True, "0": False}.get(os.environ.get(_ASKED_FOR, ""))
 
 
+def expected(task: Task) -> bool | None:
+    """The setting that the next launch of a running task will want."""
+    from hpcdl.train.outputs import read_card
+
+    known = read_record(task.work / _RECORD) if task.kind == "train" else read_card(task.spec["model"])
+    return known.get("onednn") if known else asked_for()
+
+
 def take_up(setup: "Setup") -> "Setup":
     """Gives this process the kernels that the training has chosen. The result has the recorded choices, if any."""
     task, group = setup.task, setup.group

@@ -1,7 +1,7 @@
 """Loaded by any Python that runs as a rank, of whatever version.
 
 A rank that raises, or exits with an error, would wait for ever in MPI_Finalize while the others wait for it. This makes
-it leave at once instead, so that the launch ends. It also prints its stacks when its wrapper asks for them.
+it leave at once instead, so that the launch ends. It also prints its stacks when its node's agent asks for them.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from hpcdl.steps.ranks import Watch
 from hpcdl.steps.search.trial_store import Trial
 from hpcdl.store.atomic import write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
-from hpcdl.train.search.channel import Assignment, Channel, Mailbox
+from hpcdl.train.search.channel import Assignment, Mailbox
 from hpcdl.train.task import Task
 
 _QUITTING_TIME = 10.0
@@ -26,9 +26,10 @@ class SlotContext:
 
     job: Job
     launches: Launches
-    channel: Channel
+    folder: Path
+    """For the files of each run."""
     command: Command
-    """A worker's, without the last two arguments."""
+    """A worker's, without the arguments that name its mailbox."""
     numbers: Iterator[int]
     """For workers and runs. None is used twice in a job."""
 
@@ -159,9 +160,9 @@ class TrialSlot:
         return [nodes[start:stop] for start, stop in itertools.pairwise(ends)]
 
     def _start_worker(self, sizes: list[int]) -> Mailbox:
-        context, first, warning = self._context, self._ranks.start, self._context.job.folders.attempt.warning
-        mailbox, self._sizes = context.channel.open(next(context.numbers)), sizes
-        argv = [*context.command.argv, str(mailbox.folder), str(warning)]
+        context, first = self._context, self._ranks.start
+        mailbox, self._sizes = Mailbox(context.job.control / "worker" / next(context.numbers)), sizes
+        argv = [*context.command.argv, *mailbox.key]
         for number, size in enumerate(sizes):
             env = {**context.command.env, **self.environment, GROUP_VARIABLE: str(number)}
             command = replace(context.command, argv=argv, env=env, first_rank=first)

@@ -23,7 +23,6 @@ from hpcdl.steps.search.trial_store import TRIALS_FILE, Trial
 from hpcdl.steps.train import OnRanks, TrainKind
 from hpcdl.store.atomic import point_link, write_record
 from hpcdl.store.hashes import FileHashes
-from hpcdl.train.search.channel import Channel
 from hpcdl.train.task import EXIT_STOPPED, rank_environment
 
 
@@ -68,16 +67,16 @@ class SearchKind(OnRanks[SearchStep]):
         if study.waiting and (data := self.data()):
             job.stage(data, whole=True)
         attempt.item_logs.mkdir(exist_ok=True)
-        channel, numbers = Channel(attempt.scratch / "search"), itertools.count(1)
+        folder, numbers = attempt.scratch / "search", itertools.count(1)
         first = self.with_frozen_code().search.train
         argv = [sys.executable, "-P", "-m", "hpcdl.train.search", framework_of(first), first.device]
         while study.waiting:
             job.check()
             job.place(None)  # so that a slot's nodes are close to each other
             env, defaults = self.environment(self.lookup(study.trial_store.out)), rank_environment(*job.crowding())
-            command = Command(argv, str(attempt.output), env, defaults, stop_code=EXIT_STOPPED)
+            command = Command(argv, str(attempt.output), env, defaults, stop_code=EXIT_STOPPED, alone_without_mpi=True)
             with job.launches() as launches:
-                TrialExecutor(study, SlotContext(job, launches, channel, command, numbers), self._train_of).work()
+                TrialExecutor(study, SlotContext(job, launches, folder, command, numbers), self._train_of).work()
         return study.trial_store.out, self._conclude(study)
 
     def _check_fit(self, train: TrainSpec) -> None:

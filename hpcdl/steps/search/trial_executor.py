@@ -10,7 +10,8 @@ from dataclasses import replace
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.commands import Exit
-from hpcdl.steps.job import MOST_TRIES, OutOfTime, StepFailed
+from hpcdl.steps.job import OutOfTime, StepFailed
+from hpcdl.steps.retry import MOST_TRIES
 from hpcdl.steps.search.slot import SlotContext, TrialRun, TrialSlot
 from hpcdl.steps.search.study import Study
 from hpcdl.steps.search.trial_store import State, Trial
@@ -20,8 +21,7 @@ from hpcdl.train.task import Task
 log = logging.getLogger(__name__)
 
 _TICK = 0.01
-_LOOKS_PER_SECOND = 200
-"""At progress files, over all slots."""
+_LOOK_EVERY = 0.5
 _STATES: dict[str, State] = {"oom": "oom", "nan": "nan"}
 
 
@@ -32,8 +32,8 @@ class TrialExecutor:
         self._study, self._context, self._job, self._train_of = study, context, context.job, train_of
         size = study.spec.ranks
         self._slots = [TrialSlot(n, range(n * size, (n + 1) * size), context) for n in range(context.job.ranks // size)]
-        self._accidents: collections.Counter[int] = collections.Counter()
-        """Of each trial, since its last checkpoint."""
+        self._saved: collections.Counter[int] = collections.Counter()
+        """The checkpoints of each trial's failed runs."""
         self._was_stopped = False
         self._next_look = 0.0
 
@@ -49,10 +49,9 @@ class TrialExecutor:
             if all(slot.is_vacated() and not slot.run for slot in self._slots):
                 break
             time.sleep(_TICK * max(1, len(self._slots) / 100))
-            by_worker = {slot.mailbox.worker: slot for slot in self._slots if slot.mailbox and slot.watch}
-            for note in self._context.channel.notes():
-                if note.worker in by_worker:
-                    self._hear(by_worker[note.worker], note)
+            for slot in self._slots:
+                while slot.mailbox and slot.watch and (note := slot.mailbox.next_note()):
+                    self._hear(slot, note)
             for slot in self._slots:
                 if failure := slot.failure():
                     self._handle_failure(slot, *failure)
@@ -84,10 +83,19 @@ class TrialExecutor:
     def _prepare(self, trial: Trial, slot: TrialSlot) -> TrialRun:
         job, spec, train = self._job, self._study.spec, self._train_of(trial)
         trial.slot, trial.nodes = slot.number, slot.nodes
-        attempt, folder = job.folders.attempt, self._context.channel.folder / f"run-{next(self._context.numbers)}"
+        number = next(self._context.numbers)
+        attempt, folder = job.folders.attempt, self._context.folder / f"run-{number}"
         (folder / "out").mkdir(parents=True)
         work, earlier = self._study.trial_store.work(trial)
-        task = Task("train", train.dump(), folder / "out", work, earlier, folder / "progress.json", attempt.warning)
+        task = Task(
+            "train",
+            train.dump(),
+            folder / "out",
+            work,
+            earlier,
+            job.control / "progress" / number,
+            job.control / "stop",
+        )
         task = replace(
             task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval, can_relaunch=True
         )
@@ -127,11 +135,10 @@ class TrialExecutor:
         trial, failure = run.trial, StepFailed.of(exit, subject)
         if failure.final:
             raise failure
-        if watch.latest["saved"]:
-            self._accidents[trial.trial] = 0
+        self._saved[trial.trial] += watch.latest["saved"]
         wanted = run.task.wanted_environment(exit.code)
-        self._accidents[trial.trial] += not (exit.lost or wanted)
-        has_tries_left = self._accidents[trial.trial] < (MOST_TRIES if exit.is_from_outside else 2)
+        tries = 0 if wanted else job.retries.spend(trial.name, exit, (self._saved[trial.trial],))
+        has_tries_left = tries < (MOST_TRIES if exit.is_from_outside else 2)
         self._was_stopped |= exit.stopped
         if not self._is_closing:
             job.check_blame(exit)
@@ -167,7 +174,7 @@ class TrialExecutor:
     def _look(self) -> None:
         if time.monotonic() < self._next_look:
             return
-        self._next_look = time.monotonic() + max(0.5, len(self._slots) / _LOOKS_PER_SECOND)
+        self._next_look = time.monotonic() + _LOOK_EVERY
         for slot in self._slots:
             slot.look()
         if any(slot.watch and slot.watch.latest["phase"] == "working" for slot in self._slots):

@@ -1,12 +1,13 @@
 """Who takes part in a training across groups, and how they find each other. The supervisor imports this."""
 
+import itertools
 import os
 import secrets
-import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from hpcdl.control.key import Key
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import read_record, write_record
 
@@ -46,6 +47,10 @@ class ClusterSpec:
     interface: str | None = None
     hang_timeout: float | None = None
     start_timeout: float = PATIENCE
+    shared: Key = field(default_factory=lambda: Key(""))
+    """Below it lie the addresses, the losses and the coordinator's status."""
+    _losses: list[dict[int, int]] = field(default_factory=list, init=False, compare=False)
+    """Those that this process has announced or heard of."""
 
     @property
     def groups(self) -> int:
@@ -62,66 +67,60 @@ class ClusterSpec:
         return 2 * max(PATIENCE, self.start_timeout, self.hang_timeout or 0)
 
     def ranks_of(self, group: int) -> range:
-        first = sum(self.group_sizes[:group])
-        return range(first, first + self.group_sizes[group])
+        return range(self._first_ranks[group], self._first_ranks[group + 1])
+
+    @cached_property
+    def _first_ranks(self) -> list[int]:
+        return list(itertools.accumulate(self.group_sizes, initial=0))
 
     def relay_of(self, group: int) -> int:
         return group * self.relays // self.groups
 
     def groups_of(self, relay: int) -> list[int]:
         """Groups are numbered along the switches, so these are close to each other."""
-        return [group for group in range(self.groups) if self.relay_of(group) == relay]
+        return list(range(-(-relay * self.groups // self.relays), -(-(relay + 1) * self.groups // self.relays)))
 
     def create(self) -> None:
         self.folder.mkdir(mode=0o700)
         with open(os.open(self.folder / "secret", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(secrets.token_hex(32))
-        write_record(self.folder / "cluster.json", {key: value for key, value in vars(self).items() if key != "folder"})
+        record = {key: value for key, value in vars(self).items() if key != "folder" and not key.startswith("_")}
+        write_record(self.folder / "cluster.json", record)
 
     @classmethod
     def read(cls, folder: Path) -> "ClusterSpec":
         record = read_record(folder / "cluster.json")
         if record is None:
             raise HpcdlError(f"{folder}: this node cannot see the training's cluster.json")
+        record["shared"] = Key(*record["shared"])
         return cls(folder, **record)
 
     def secret(self) -> bytes:
         return (self.folder / "secret").read_bytes()
 
     def announce(self, name: str, address: str) -> None:
-        write_record(self._file(name), {"address": address}, durable=False)
+        (self.shared / name).put(address)
 
     def address(self, name: str) -> str:
-        started = time.monotonic()
-        while not (record := self._fresh(name)):
-            if (waited := time.monotonic() - started) > PATIENCE:
-                raise HpcdlError(f"{name} did not start within {PATIENCE:.0f} s")
-            time.sleep(min(0.02 + waited / 20, 2))
-        return str(record["address"])
+        if not (address := (self.shared / name).get(PATIENCE)):
+            raise HpcdlError(f"{name} did not start within {PATIENCE:.0f} s")
+        return str(address)
 
-    def write_incarnations(self, incarnations: list[int]) -> None:
-        """By the supervisor: how often each group has been lost."""
-        write_record(self._file("incarnations"), {"incarnations": incarnations}, durable=False)
+    def announce_losses(self, incarnations: dict[int, int]) -> None:
+        """By the supervisor: groups that it has given up, each with the incarnation of its next launch."""
+        (self.shared / "lost" / len(self._losses)).put(list(incarnations.items()))
+        self._losses.append(incarnations)
 
     def lost_groups(self) -> dict[int, int]:
-        """Groups that the supervisor has given up, each with the incarnation of its next launch. It may repeat them."""
-        record = self._fresh("incarnations") or {"incarnations": []}
-        return {group: incarnation for group, incarnation in enumerate(record["incarnations"]) if incarnation}
+        """The losses that have been announced since the last call."""
+        lost: dict[int, int] = {}
+        while (pairs := (self.shared / "lost" / len(self._losses)).get()) is not None:
+            self._losses.append(dict(pairs))
+            lost |= self._losses[-1]
+        return lost
 
     def write_status(self, status: MembershipStatus) -> None:
-        write_record(self._file("status"), vars(status), durable=False)
+        (self.shared / "status").put(vars(status))
 
     def status(self) -> MembershipStatus | None:
-        return MembershipStatus(**record) if (record := self._fresh("status")) else None
-
-    def _fresh(self, name: str) -> dict[str, Any] | None:
-        """None also for a file that was replaced under the reader, or whose writer's node died. All look again."""
-        file = self._file(name)
-        try:
-            # Listing makes a network file system drop what it has cached.
-            return read_record(file) if file.name in os.listdir(self.folder) else None
-        except (OSError, HpcdlError):
-            return None
-
-    def _file(self, name: str) -> Path:
-        return self.folder / f"{name.replace(' ', '-')}.json"
+        return MembershipStatus(**record) if (record := (self.shared / "status").get()) else None

@@ -1,19 +1,14 @@
-"""The files through which a search's supervisor and its workers talk. The supervisor imports this.
+"""How a search's supervisor and its workers talk. The supervisor imports this."""
 
-All workers write to one folder, so the supervisor hears any number of them with one listing.
-"""
-
-import os
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
+from hpcdl.control.key import Key
 from hpcdl.errors import HpcdlError
-from hpcdl.store.atomic import read_record, write_record
 
 _PATIENCE = 3600.0
+_SLICE = 0.2
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,6 @@ class Assignment:
 
 @dataclass(frozen=True)
 class TrialEvent:
-    worker: int
     event: Literal["rung", "complete", "stopped", "nan", "no metric"]
     curve: list[float | None] = field(default_factory=list)
     """The metric, up to the rung."""
@@ -37,58 +31,45 @@ class TrialEvent:
     """The worker should be replaced."""
 
 
-class Channel:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._inbox = folder, folder / "inbox"
-
-    def open(self, worker: int) -> "Mailbox":
-        self._inbox.mkdir(parents=True, exist_ok=True)
-        (self.folder / str(worker)).mkdir()
-        return Mailbox(self.folder / str(worker))
-
-    def notes(self) -> list[TrialEvent]:
-        """The new ones, oldest first."""
-        notes = []
-        for name in sorted(os.listdir(self._inbox)) if self._inbox.exists() else ():
-            if not name.startswith(".") and (record := read_record(self._inbox / name)):
-                (self._inbox / name).unlink()
-                notes.append(TrialEvent(**record))
-        return notes
-
-
 class Mailbox:
-    """One worker's orders and verdicts. Each end has its own, and counts for itself."""
+    """One worker's orders, notes and verdicts. Each end has its own, and counts for itself."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.worker = folder, int(folder.name)
+    def __init__(self, key: Key) -> None:
+        self.key = key
         self.orders = 0
+        self._notes: list[dict[str, Any]] = []
+        """Those about the present order that this end has sent or read."""
 
     def give(self, order: Assignment | None) -> None:
         """None dismisses the worker."""
-        self.orders += 1
-        write_record(self.folder / f"order-{self.orders}.json", asdict(order) if order else {}, durable=False)
+        self.orders, self._notes = self.orders + 1, []
+        (self.key / self.orders).put(asdict(order) if order else {})
 
     def next_order(self, give_up: Callable[[], bool]) -> Assignment | None:
-        self.orders += 1
-        record = self._wait_for(f"order-{self.orders}.json", give_up)
+        self.orders, self._notes = self.orders + 1, []
+        record = _wait_for(self.key / self.orders, give_up)
         return Assignment(**record) if record else None
 
     def decide(self, rung: int, goes_on: bool) -> None:
-        write_record(self.folder / f"verdict-{self.orders}-{rung}.json", {"goes_on": goes_on}, durable=False)
+        (self.key / self.orders / rung).put({"goes_on": goes_on})
 
     def verdict(self, rung: int, give_up: Callable[[], bool]) -> bool:
-        return bool(self._wait_for(f"verdict-{self.orders}-{rung}.json", give_up).get("goes_on"))
+        return bool(_wait_for(self.key / self.orders / rung, give_up).get("goes_on"))
 
     def send(self, note: TrialEvent) -> None:
-        write_record(self.folder.parent / "inbox" / f"{time.time_ns()}-{self.worker}.json", asdict(note), durable=False)
+        self._notes.append(asdict(note))
+        (self.key / self.orders / "notes").put(self._notes)
 
-    def _wait_for(self, name: str, give_up: Callable[[], bool]) -> dict[str, Any]:
-        started = time.monotonic()
-        # Listing makes a network file system drop what it has cached.
-        while name not in os.listdir(self.folder) or (record := read_record(self.folder / name)) is None:
-            if give_up():
-                return {}
-            if (waited := time.monotonic() - started) > _PATIENCE:
-                raise HpcdlError(f"the job's supervisor did not write {self.folder / name} within {_PATIENCE:.0f} s")
-            time.sleep(min(0.005 + waited / 20, 1))
-        return record
+    def next_note(self) -> TrialEvent | None:
+        notes = (self.key / self.orders / "notes").get() or []
+        if len(notes) <= len(self._notes):
+            return None
+        self._notes.append(notes[len(self._notes)])
+        return TrialEvent(**self._notes[-1])
+
+
+def _wait_for(key: Key, give_up: Callable[[], bool]) -> dict[str, Any]:
+    for _ in range(int(_PATIENCE / _SLICE)):
+        if (record := key.get(_SLICE)) is not None or give_up():
+            return record or {}
+    raise HpcdlError(f"the job's supervisor did not answer this trial within {_PATIENCE:.0f} s")

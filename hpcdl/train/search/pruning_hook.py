@@ -1,8 +1,8 @@
 """Holds a trial at each rung until the supervisor has compared it with the others."""
 
-from pathlib import Path
 from typing import Any
 
+from hpcdl.control.key import Key
 from hpcdl.errors import suggest
 from hpcdl.faults import fault_point
 from hpcdl.train.control import StopRequest
@@ -12,8 +12,8 @@ from hpcdl.train.search.channel import Assignment, Mailbox, TrialEvent
 class PruningHook(StopRequest):
     """To the loop, a trial that is stopped early looks like one whose time is up. So every strategy can do it."""
 
-    def __init__(self, file: Path, mailbox: Mailbox) -> None:
-        super().__init__(file)
+    def __init__(self, key: Key, mailbox: Mailbox) -> None:
+        super().__init__(key)
         self._mailbox = mailbox
         self.begin(Assignment(0, "", "", "", []))
 
@@ -37,5 +37,5 @@ class PruningHook(StopRequest):
         # A rung lies behind if the job ended before its verdict came.
         while self._rungs and self._rungs[0] <= len(history) and not self._is_out:
             rung = self._rungs.pop(0)
-            self._mailbox.send(TrialEvent(self._mailbox.worker, "rung", [line.get(metric) for line in history[:rung]]))
+            self._mailbox.send(TrialEvent("rung", [line.get(metric) for line in history[:rung]]))
             self._is_out = not self._mailbox.verdict(rung, self.is_warned)

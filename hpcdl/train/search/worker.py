@@ -39,7 +39,7 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
                 spec = TrainSpec.model_validate(task.spec)
                 worker_reset.preload(framework_of(spec), spec.device)
                 pruning_hook.begin(order)
-                note = _train(task, mailbox, pruning_hook, group)
+                note = _train(task, pruning_hook, group)
             except BaseException as error:
                 failure.leave(error)
         if note is None:
@@ -48,10 +48,10 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
         replace_worker = any(group.all_gather(worker_reset.needs_replacing))
         if is_chief:
             mailbox.send(replace(note, replace_worker=replace_worker))
-    return EXIT_STOPPED if group.broadcast(pruning_hook.is_warned()) else 0
+    return EXIT_STOPPED if group.broadcast(group.leads and pruning_hook.is_warned()) else 0
 
 
-def _train(task: Task, mailbox: Mailbox, pruning_hook: PruningHook, group: Group) -> TrialEvent | None:
+def _train(task: Task, pruning_hook: PruningHook, group: Group) -> TrialEvent | None:
     """None if the trial needs new processes."""
     try:
         code = perform(task, pruning_hook)
@@ -60,12 +60,12 @@ def _train(task: Task, mailbox: Mailbox, pruning_hook: PruningHook, group: Group
         if task.cluster or (isinstance(error, failure.WeightsNotFinite) and group.size > 1):
             raise
         print(failure.explain(error), file=sys.stderr)  # noqa: T201
-        return TrialEvent(mailbox.worker, "nan", message=str(error))
+        return TrialEvent("nan", message=str(error))
     if code == EXIT_RELAUNCH:
         return None
     if pruning_hook.complaint:
-        return TrialEvent(mailbox.worker, "no metric", message=pruning_hook.complaint)
-    return TrialEvent(mailbox.worker, "stopped" if code == EXIT_STOPPED else "complete")
+        return TrialEvent("no metric", message=pruning_hook.complaint)
+    return TrialEvent("stopped" if code == EXIT_STOPPED else "complete")
 
 
 @contextmanager

@@ -27,23 +27,15 @@ _UNSHOWN = ("fit", "epoch", "seconds", "samples_per_second")
 
 
 class _Progress(Progress):
-    def __init__(self, file: Path | None, files: Files) -> None:
-        super().__init__(file, 0)
-        self._files = files
-
     def count_to(self, total: int) -> None:
         self._record["total"] = total
-
-    def _write(self) -> None:
-        with self._files.unshared():
-            super()._write()
 
 
 class Journal:
     def __init__(self, task: ScriptTask, stop: StopRequest, ranks: Ranks, files: Files) -> None:
         self._task, self._stop, self._ranks, self._files = task, stop, ranks, files
         stop.listen()
-        self._progress = _Progress(task.progress if ranks.leads else None, files)
+        self._progress = _Progress(task.progress if ranks.leads else None, 0)
         self._text, self._done, self._beats = OWN_CODE, 0, 0
         self._lines: list[dict[str, Any]] = []
         self._lines_saved = self._lines_written = 0

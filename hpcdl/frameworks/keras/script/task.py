@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdl.control.key import Key
 from hpcdl.store.atomic import read_record, write_record
 
 RUNNER = (sys.executable, "-P", "-m", "hpcdl.frameworks.keras.script")
@@ -24,11 +25,11 @@ class ScriptTask:
     out: Path
     work: Path
     """Like `out`, it outlives the launch."""
-    progress: Path
-    stop: Path
+    progress: Key
+    stop: Key
 
     def write(self, path: Path) -> None:
-        write_record(path, {name: str(value) for name, value in vars(self).items()})
+        write_record(path, vars(self) | {"out": str(self.out), "work": str(self.work)})
 
     @classmethod
     def given(cls) -> "ScriptTask | None":
@@ -36,4 +37,4 @@ class ScriptTask:
         if TASK_VARIABLE not in os.environ:
             return None
         record = read_record(Path(os.environ.pop(TASK_VARIABLE))) or {}
-        return cls(**{name: Path(value) for name, value in record.items()})
+        return cls(Path(record["out"]), Path(record["work"]), Key(*record["progress"]), Key(*record["stop"]))

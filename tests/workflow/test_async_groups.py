@@ -4,19 +4,21 @@ from types import SimpleNamespace
 
 import pytest
 
+from hpcdl.steps.async_groups import AsyncGroups
 from hpcdl.steps.commands import Command, Exit
 from hpcdl.steps.ranks import Relaunch
-from hpcdl.steps.worker_group import WorkerGroups
 from hpcdl.store.atomic import read_record, write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, INCARNATION_VARIABLE, ClusterSpec, MembershipStatus
 from hpcdl.train.param_server.membership import Membership
+from tests.train.launches import supervisor
 
 
 class Pretence:
     """A job and its launches. Group 0 loses n1 at once, and all end well a few looks later."""
 
-    def __init__(self, folder, sizes, node_of_rank, changes, *, warned=False):
-        self.cluster, self.layout = ClusterSpec(folder / "cluster", sizes), folder / "layout.json"
+    def __init__(self, folder, sizes, node_of_rank, changes, *, warned=False, shared_out=False):
+        self.cluster = ClusterSpec(folder / "cluster", sizes, shared=supervisor() / folder)
+        self.layout, self.data_is_shared_out = folder / "layout.json", shared_out
         self.node_of_rank, self._changes, self.warned = node_of_rank, changes, warned
         self.started, self.recovered, self._looks = [], [], 0
         self.cluster.create()
@@ -24,8 +26,8 @@ class Pretence:
         write_record(self.layout, {"groups": groups})
 
     def run(self, servers_node):
-        worker_groups = WorkerGroups(self, self.cluster, self, Command([], ""), self.layout)
-        return worker_groups.run({"server": self._running(None)}, {servers_node}, self._look)
+        async_groups = AsyncGroups(self, self.cluster, self, Command([], ""), self.layout)
+        return async_groups.run({"server": self._running(None)}, {servers_node}, self._look)
 
     def _look(self):
         self._looks += 1
@@ -41,11 +43,16 @@ class Pretence:
     def move(self, spares):
         self.node_of_rank = [spares.get(node, node) for node in self.node_of_rank]
 
+    def incarnations(self):
+        """As a coordinator would hear of them."""
+        lost = ClusterSpec.read(self.cluster.folder).lost_groups()
+        return [lost.get(group, 0) for group in range(self.cluster.groups)]
+
     def check_blame(self, exit):
         pass
 
     def recover(self, exit, subject):
-        self.recovered.append((subject, self.cluster.incarnations()))
+        self.recovered.append((subject, self.incarnations()))
         return self._changes
 
 
@@ -53,7 +60,7 @@ def test_all_groups_of_a_lost_node_move_to_its_spare(tmp_path):
     job = Pretence(tmp_path, [1, 1, 2], ["n1", "n1", "n2", "n2"], {"n1": "n3"})
     assert job.run("n2")[0].ok
     assert job.started[3:] == [(0, 1, "n3"), (1, 1, "n3")]
-    assert job.recovered == [("the training (group 0)", [1, 0, 0])] and job.cluster.incarnations() == [1, 1, 0]
+    assert job.recovered == [("the training (group 0)", [1, 0, 0])] and job.incarnations() == [1, 1, 0]
     assert read_record(job.layout)["groups"] == [["n3"], ["n3"], ["n2"]]
 
 
@@ -81,7 +88,7 @@ def test_all_begin_again_when_no_group_is_left_that_knows_the_state(tmp_path):
 def test_near_the_time_limit_the_others_are_left_to_save(tmp_path):
     job = Pretence(tmp_path, [1, 1], ["n1", "n2"], {}, warned=True)
     assert job.run("n2")[0].ok
-    assert job.recovered == job.started[2:] == [] and job.cluster.incarnations() == [1, 0]
+    assert job.recovered == job.started[2:] == [] and job.incarnations() == [1, 0]
 
 
 def test_a_group_that_is_lost_three_times_before_its_first_round_is_given_up(tmp_path, caplog):
@@ -96,7 +103,6 @@ def test_a_group_that_is_lost_three_times_before_its_first_round_is_given_up(tmp
     assert "group 0, on n1, was lost 3 times in a row" in caplog.text
 
 
-def test_a_torn_status_is_passed_over(tmp_path):
-    job = Pretence(tmp_path, [1, 1], ["n1", "n2"], {})
-    (job.cluster.folder / "status.json").touch()
-    assert job.run("n2")[0].ok
+def test_no_group_is_left_out_if_no_other_has_its_data(tmp_path):
+    with pytest.raises(Relaunch):
+        Pretence(tmp_path, [1, 1], ["n1", "n2"], {"n1": None}, shared_out=True).run("n2")

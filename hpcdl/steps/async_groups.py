@@ -9,27 +9,31 @@ from pathlib import Path
 
 from hpcdl.spec.base import format_duration
 from hpcdl.steps.commands import Command, Exit
-from hpcdl.steps.job import Job, Launches, Running, chained
-from hpcdl.steps.ranks import Relaunch, Silence
+from hpcdl.steps.job import Job, Launches, Running, StepFailed, chained
+from hpcdl.steps.ranks import Relaunch
+from hpcdl.steps.retry import MOST_TRIES
 from hpcdl.store.atomic import read_record, write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, INCARNATION_VARIABLE, ClusterSpec, MembershipStatus
 from hpcdl.train.task import EXIT_RELAUNCH
+from hpcdl.train.watchdog import Silence
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.1
-_MOST_IDLE_INCARNATIONS = 3
+_GROUPS_PER_TICK = 2000
 _QUITTING_TIME = 60.0
 _BLAMING_TIME = 30.0
 """For the coordinator to name the group that holds up a training, before all of it counts as hung."""
 
 
-class WorkerGroups:
+class AsyncGroups:
     def __init__(self, job: Job, cluster: ClusterSpec, launches: Launches, command: Command, layout: Path) -> None:
         self._job, self._cluster, self._launches, self._command, self._layout = job, cluster, launches, command, layout
         self._incarnations = [0] * cluster.groups
         self._groups: dict[int, Running] = {}
         self._status = MembershipStatus(list(range(cluster.groups)))
+        self._needs_all_groups = job.data_is_shared_out
+        """No group could train on the data of another."""
         self._unrecovered: tuple[Exit, str] | None = None
 
     def run(
@@ -65,7 +69,7 @@ class WorkerGroups:
                 for running in (*self._groups.values(), *helpers.values()):
                     running.abandon(stalled)
                 return Exit(-signal.SIGTERM, hung=stalled), "the training"
-            time.sleep(_TICK)
+            time.sleep(_TICK * max(1, len(self._groups) / _GROUPS_PER_TICK))
 
     def _read_status(self) -> MembershipStatus:
         self._status = self._cluster.status() or self._status
@@ -81,7 +85,7 @@ class WorkerGroups:
         for group in groups:
             self._incarnations[group] += 1
             self._groups.pop(group).abandon()
-        self._cluster.write_incarnations(self._incarnations)
+        self._cluster.announce_losses({group: self._incarnations[group] for group in groups})
 
     def _replace(self, failures: dict[int, Exit], helper_nodes: set[str]) -> None:
         lost = list(failures)
@@ -96,11 +100,12 @@ class WorkerGroups:
                 changes = chained(changes, self._job.recover(exit, subject))
         if self._unrecovered:
             return
-        nodes = {group: self._nodes_of(group) for group in (*lost, *self._groups)}
-        hit = [group for group in self._groups if nodes[group] & changes.keys()]
+        nodes = {group: self._nodes_of(group) for group in (*lost, *(self._groups if changes else ()))}
+        hit = [group for group in nodes if group in self._groups and nodes[group] & changes.keys()]
         dropped = {node for node, spare in changes.items() if not spare}
-        # Half a group could be put to better use than to wait for the end.
-        if helper_nodes & changes.keys() or any(own & dropped and own - dropped for own in nodes.values()):
+        # The other nodes of a group that cannot start again would be idle, so the groups are then formed anew.
+        is_parted = any(own & dropped and own - dropped for own in nodes.values())
+        if helper_nodes & changes.keys() or is_parted or (dropped and self._needs_all_groups):
             raise Relaunch
         if changes:
             self._mark_lost(hit)
@@ -130,14 +135,14 @@ class WorkerGroups:
 
     def _give_up_the_idle(self, status: MembershipStatus) -> None:
         """The others' progress would excuse any number of restarts."""
-        for group in [
-            group for group in self._groups if status.idle_incarnations.get(str(group), 0) >= _MOST_IDLE_INCARNATIONS
-        ]:
+        for group in [int(name) for name, count in status.idle_incarnations.items() if count >= MOST_TRIES]:
+            if group not in self._groups:
+                continue
             nodes = ", ".join(sorted(self._nodes_of(group))[:10])
-            log.warning(
-                "group %d, on %s, was lost %d times in a row before it had trained; going on without it",
-                *(group, nodes, _MOST_IDLE_INCARNATIONS),
-            )
+            problem = f"group {group}, on {nodes}, was lost {MOST_TRIES} times in a row before it had trained"
+            if self._needs_all_groups:
+                raise StepFailed(f"{problem}, and no other group has its part of the data", "node_failure")
+            log.warning("%s; going on without it", problem)
             self._mark_lost([group])
 
     def _finish(self, helpers: Mapping[str, Running]) -> tuple[Exit, str]:
