@@ -87,7 +87,9 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
     if not offered:
         return ""
     if ragged:
-        return "\n".join(["fields:", *lines, *[f"group_by: {_quoted(group)}  # its rows make one sample"] * bool(group)])
+        return "\n".join(
+            ["fields:", *lines, *[f"group_by: {_quoted(group)}  # its rows make one sample"] * bool(group)]
+        )
     others = {name: variables[name] for name in data if name not in chosen}
     return "\n".join(["fields:", *lines, *_proposals(reader, offered, others, taken)])
 

@@ -49,7 +49,7 @@ def runs(tmp_path_factory):
         spec = {"model": str(fit.out), "data": data, "format": kind, "rollout": 3, "weights": {"area": True}} | keys
         launch = Launch.of(folder / f"launch{next(numbers)}", spec, "predict", folder / f"{work}-{kind}")
         if stop:
-            (launch.folder / "stop").touch()
+            launch.stop()
         return launch
 
     whole = {kind: predict("whole", kind) for kind in FORMATS}
@@ -70,7 +70,7 @@ def test_stopped_at_every_chance_it_gives_the_unbroken_files(runs, kind):
     outcomes = [each.outcome for each in runs.stopped[kind]]
     first = outcomes.index(0)
     assert first >= 5 and outcomes == [EXIT_STOPPED] * first + [0] * (MOST_STOPS - first)
-    assert all(each.record("progress.json")["saved"] for each in runs.stopped[kind][:first])
+    assert all(each.progress["saved"] for each in runs.stopped[kind][:first])
     assert files_of(runs.stopped[kind][first]) == files_of(runs.stopped[kind][-1]) == files_of(runs.whole[kind])
     assert not list(runs.whole[kind].work.rglob("parts"))
 
