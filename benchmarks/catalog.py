@@ -19,6 +19,7 @@ BENCHMARKS = {
     "convert_chunks": Benchmark("benchmarks.convert chunks", 15),
     "convert_csv": Benchmark("benchmarks.convert csv", 15),
     "loader": Benchmark("benchmarks.loader", 15),
+    "graphs": Benchmark("benchmarks.graphs", 10),
     "windows": Benchmark("benchmarks.windows", 10),
     "step_time": Benchmark("benchmarks.step_time", 45),
     "torch_step": Benchmark("benchmarks.torch_step", 20),

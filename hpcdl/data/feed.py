@@ -26,6 +26,7 @@ _LATER = "+"
 _BYTES_PER_READ = 4 << 20
 _SAMPLES_PER_READ = 1 << 14
 _READS_AHEAD = 2
+_SAMPLES_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,18 @@ class Feed:
         """Gives the same shares as `epoch`, by their steps and in any order."""
         read = self._reader(batch_size, seed, epoch, shuffle)
         return lambda step: read([step])[0]
+
+    def unlike_samples(self) -> Share | None:
+        """A short, a middling and a long sample of this node, as a batch. None unless a field is ragged."""
+        held = self._held[self._node]
+        if not (held and (fields := [name for name in self._fields if name in self._ds.ragged])):
+            return None
+        indices = self._indices(np.unique(np.linspace(0, held - 1, _SAMPLES_COMPARED).astype(np.int64)))
+        lengths = np.array([self._ds.lengths(name, indices) for name in fields])
+        filled = lengths.all(axis=0) | ~lengths.all(axis=0).any()
+        ranked = indices[filled][np.argsort(lengths.sum(axis=0)[filled], kind="stable")]
+        chosen = ranked[np.unique([0, len(ranked) // 2, len(ranked) - 1])]
+        return Share(self._load(chosen, (0, 0)), chosen, len(chosen))
 
     def _reader(self, batch_size: int, seed: int, epoch: int, shuffle: bool) -> Callable[[Sequence[int]], list[Share]]:
         order = Permutation(self._held[self._node], seed, epoch, self._node) if shuffle else None

@@ -51,6 +51,8 @@ def misplaced_keys(train: TrainSpec, framework: FrameworkName) -> Iterator[tuple
                 key,
                 f"{key} is for PyTorch, and this is taken for Keras: use compile, or add framework: torch",
             )
+        if train.collate == "concat":
+            yield "collate", "concat is for PyTorch, since Keras would compile anew for each batch; use pad"
         if train.inputs is None:
             yield "inputs", "this key is required"
         return

@@ -107,6 +107,9 @@ class TrainSpec(Model):
     )
     targets: Fields | None = Field(default=None, description="The fields that the loss compares its outputs with.")
     weights: Fields | None = Field(default=None, description="The fields that hold sample weights.")
+    collate: Literal["pad", "concat"] = Field(
+        default="pad", description="How ragged fields make a batch: padded with FIELD_mask, or joined with FIELD_batch."
+    )
     loss: Losses | None = Field(
         default=None, description="PyTorch: a name or file.py:function, or one for each target."
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.collate import SUFFIXES, with_added_shapes
 from hpcdl.data.dataset import Dataset, open_dataset
 from hpcdl.data.feed import Chains, Feed, Share, by_step, in_one
 from hpcdl.data.rollout import Rollout
@@ -44,6 +45,24 @@ def used_fields(spec: TrainSpec, dataset: Dataset) -> list[str]:
 
 def _for_loss(spec: TrainSpec, dataset: Dataset) -> list[str]:
     return [*field_names(spec.targets), *field_names(spec.weights), *target_masks(spec, dataset).values()]
+
+
+def _check_ragged(spec: TrainSpec, dataset: Dataset) -> None:
+    """Refuses the keys that do not go with the ragged fields that the training uses."""
+    used, shapes = used_fields(spec, dataset), with_added_shapes(dataset.shapes, spec.collate)
+    if not (ragged := [name for name in dataset.sources_of(used) if name in dataset.ragged]):
+        return
+    for key, is_set in (("rollout", spec.rolls_out), ("partitions", spec.stages > 1)):
+        if is_set:
+            raise HpcdlError(f"{key}: it does not go with ragged fields such as '{ragged[0]}'; convert them with 'pad'")
+    for name in (name for name in used if name not in shapes):
+        raise HpcdlError(
+            f"collate: with {spec.collate}, a batch has no '{name}'. Each ragged field comes with "
+            + " or with ".join(f"FIELD{suffix} under {how}" for how, suffix in SUFFIXES.items())
+        )
+    for name in field_names(spec.targets) if spec.loss else ():
+        if dataset.ragged.get(name) or name not in dataset.shapes:
+            raise HpcdlError(f"targets: '{name}' describes the rows of a batch, so no loss can be worked out on it")
 
 
 def _rollout(spec: TrainSpec, dataset: Dataset) -> Rollout | None:
@@ -81,6 +100,7 @@ class TrainingData:
             return Feed(dataset, fields, group.rank, group.node_of_rank, augment if reads else None, chains)
 
         dataset = open_split(spec.data, "train")
+        _check_ragged(spec, dataset)
         rollout, longest = _rollout(spec, dataset), max(*spec.rollouts.values(), 1 + spec.rolls_out)
         by_length = {steps: feed(dataset, rollout, steps, spec.augment) for steps in {*spec.rollouts.values(), longest}}
         validation = None
@@ -110,10 +130,11 @@ def first_steps(share: Share, steps: int) -> Share:
 
 
 def first_samples(feed: Feed, group: Group) -> Share:
-    """Up to three real samples, the same on every rank."""
+    """Up to three real samples, the same on every rank. Where samples differ in length, so do these."""
     share = next(feed.epoch(3 * group.size, shuffle=False))
     root = int(np.argmax(group.all_gather(len(share.indices))))
-    return group.broadcast(pick(share, range(min(3, len(share.indices)))), root)
+    unlike = feed.unlike_samples() if group.rank == root else None
+    return group.broadcast(unlike or pick(share, range(min(3, len(share.indices)))), root)
 
 
 def samples_for_server(spec: TrainSpec) -> tuple[Dataset, Share]:
@@ -132,7 +153,9 @@ def model_maker(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Calla
     build = load_function(spec.model)
     # A class whose __new__ takes anything would hide the parameters of its __init__.
     signature = inspect.signature(partial(build.__init__, None) if inspect.isclass(build) else build)
-    arguments: dict[str, Any] = {"shapes": dict(shapes)} if "shapes" in signature.parameters else {}
+    arguments: dict[str, Any] = {}
+    if "shapes" in signature.parameters:
+        arguments["shapes"] = with_added_shapes(shapes, spec.collate)
     arguments |= spec.args
     try:
         signature.bind(**arguments)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.collate import collate
 from hpcdl.data.feed import Share, by_step
 from hpcdl.data.rollout import Backend, Rollout
 from hpcdl.errors import HpcdlError, suggest
@@ -109,7 +110,7 @@ class Wiring:
         )
 
     def batch(self, share: Share) -> Batch:
-        first, *later = by_step(share.arrays)
+        first, *later = by_step(padded(share).arrays)
         data = self._data(first, [{name: fill(name, step) for name in step} for step in later])
         return Batch(data, len(share.indices), share.total)
 
@@ -127,9 +128,23 @@ class Wiring:
 
     def _data(self, fields: Mapping[str, Any], later: Sequence[dict[str, Any]]) -> Data:
         x, y, weights, masks = (fill(names, fields) for names in (self.inputs, self.targets, self.weights, self.masks))
+        if masks is not None:
+            masks = keras.tree.map_structure(_for_each_value, masks, y)
         if not (later and self.rollout):
             return Data(x, y, weights, masks)
         return Data(x, y, weights, masks, ({mask: fill(mask, fields) for mask in self.rollout.masks.values()}, *later))
+
+
+def padded(share: Share) -> Share:
+    """With its ragged fields padded to one of a few lengths, since each new shape is compiled."""
+    return replace(share, arrays=collate(share.arrays, "pad", few_lengths=True))
+
+
+def _for_each_value(mask: Any, target: Any) -> Any:
+    """The mask of padding has one entry for each row."""
+    if mask is None or len(mask.shape) == len(target.shape):
+        return mask
+    return np.broadcast_to(np.expand_dims(mask, tuple(range(mask.ndim, target.ndim))), target.shape)
 
 
 def fill(names: Any, arrays: Mapping[str, Any]) -> Any:
@@ -167,7 +182,7 @@ def misfits(model: Any, wiring: Wiring, shapes: Mapping[str, tuple[int, ...]]) -
         name, given = targets.get(path), wiring.output_shapes.get(path)
         if not name or given is None or None in given:
             continue
-        wanted = tuple(shapes[name])
+        wanted = tuple(given[0] if size is None and given else size for size in shapes[name])
         if wanted not in (given, (*given, 1)) and given != (*wanted, 1):  # Keras itself adds or drops a last axis of 1
             found.append(
                 f"the model gives the shape {given} for a sample, but its target '{name}' has {wanted}. The loss "
@@ -177,6 +192,7 @@ def misfits(model: Any, wiring: Wiring, shapes: Mapping[str, tuple[int, ...]]) -
 
 
 def first_call(model: Any, inputs: Any, samples: Share) -> Any:
+    samples = padded(samples)
     x = fill(inputs, samples.arrays)
     before = [(variable, backend.snapshot(variable)) for variable in model.variables]
     with taking(inputs, samples):

@@ -5,14 +5,16 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from hpcdl.data.collate import with_added_shapes
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, flop, kernel_timing, losses, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Mode
 from hpcdl.frameworks.keras.internals import access, guard
-from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, wire
+from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, padded, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State
+from hpcdl.spec.train import field_names
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.inputs import TrainingData, first_samples, first_steps, pick
 from hpcdl.train.learner import Setup
@@ -40,7 +42,7 @@ class Prepared:
 
 def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     spec, data = setup.spec, TrainingData.open(setup.spec, group)
-    dataset, longest = data.dataset, first_samples(data.trial, group)
+    dataset, longest = data.dataset, padded(first_samples(data.trial, group))
     samples = first_steps(longest, 1)
     xla = (setup.choices or {}).get("xla") if spec.xla == "auto" else spec.xla  # None has it chosen by timing
 
@@ -48,7 +50,8 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     started = time.monotonic()
     model = build_model(spec, dataset.shapes)
     check_trainable(model, spec.model, group.job_size * spec.accumulate)
-    wiring = wire(model, spec, samples).with_data(data.masks, data.rollout)
+    of_padding = {name: f"{name}_mask" for name in field_names(spec.targets) if name in dataset.ragged}
+    wiring = wire(model, spec, samples).with_data(of_padding | data.masks, data.rollout)
     precision.check_policy(model, spec)
     if not model.trainable_weights:
         raise HpcdlError(f"{spec.model}: the model has no trainable weights")
@@ -81,6 +84,8 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
 
     probes.check_masks(eager, wiring, samples, state)
     warnings = list(data.warnings)
+    if group.chief and dataset.ragged:
+        warnings += probes.check_padding(eager, wiring, samples, with_added_shapes(dataset.shapes, "pad"), state)
     if group.chief and group.job_size * spec.accumulate > 1:
         warnings += probes.check_splitting(eager, trial, state, between_ranks=group.job_size > 1)
     if xla is None and replica.mode == "graph":

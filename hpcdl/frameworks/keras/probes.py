@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,7 +57,7 @@ def check_splitting(
         return metric_logs(model)
 
     def differing(first: dict, second: dict) -> list[str]:
-        tolerance = 1e-3 if "16" not in keras.config.dtype_policy().name + model.dtype_policy.name else 3e-2
+        tolerance = _tolerance(model)
         return [name for name in first if not np.allclose(first[name], second[name], tolerance, 1e-6, equal_nan=True)]
 
     with undone(state.everything()):
@@ -99,10 +99,7 @@ def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: State) ->
             return target if mask is None else np.where(mask, target, filler).astype(target.dtype)
 
         data = batch.data._replace(y=keras.tree.map_structure(hidden, batch.data.y, batch.data.masks))
-        with undone(state.everything()):
-            eager.model.reset_metrics()
-            eager.evaluate(replace(batch, data=data))
-            return metric_logs(eager.model)
+        return _logs_of(eager, replace(batch, data=data), state)
 
     zeros, again, ones = logs(0), logs(0), logs(1)
     for name in zeros:
@@ -110,8 +107,40 @@ def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: State) ->
         if not is_random and not np.allclose(zeros[name], ones[name], 1e-5, 0, equal_nan=True):
             raise HpcdlError(
                 f"targets: they have missing values, which '{name}' would take for zeros. Give losses and metrics to "
-                "compile, and have a metric's update_state apply sample_weight, which is 0 for those values"
+                "compile, and have a metric's update_state apply sample_weight, which is 0 for those and for padding"
             )
+
+
+def check_padding(
+    eager: Replica, wiring: Wiring, samples: Share, shapes: Mapping[str, tuple[Any, ...]], state: State
+) -> list[str]:
+    """A warning if more padding changes the loss. In `shapes`, those of ragged fields start with None."""
+    longer = {
+        name: np.concatenate([array, np.zeros_like(array)], axis=1) if None in shapes.get(name, ()) else array
+        for name, array in samples.arrays.items()
+    }
+    loss, again, other = (
+        _logs_of(eager, wiring.batch(replace(samples, arrays=arrays)), state)["loss"]
+        for arrays in (samples.arrays, samples.arrays, longer)
+    )
+    tolerance = _tolerance(eager.model)
+    if not np.allclose(loss, again, 1e-6, 0) or np.allclose(loss, other, tolerance, 1e-6):
+        return []
+    return [
+        "the loss changes with the amount of padding, so results depend on which samples share a batch, and on the "
+        "number of ranks. Give the model FIELD_mask among its inputs, and apply that wherever it combines rows"
+    ]
+
+
+def _logs_of(eager: Replica, batch: Batch, state: State) -> dict:
+    with undone(state.everything()):
+        eager.model.reset_metrics()
+        eager.evaluate(batch)
+        return metric_logs(eager.model)
+
+
+def _tolerance(model: Any) -> float:
+    return 1e-3 if "16" not in keras.config.dtype_policy().name + model.dtype_policy.name else 3e-2
 
 
 class Timed(NamedTuple):

@@ -1,9 +1,10 @@
 """A torch.nn.Module as a `Learner`."""
 
 import math
+import operator
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ import xxhash
 
 from hpcdl.data.feed import Share, by_step, in_one
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import backend, probe, sums
+from hpcdl.frameworks.torch import backend, probe, splitting, sums
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.callbacks import EpochSchedules
 from hpcdl.frameworks.torch.device import own_device
+from hpcdl.frameworks.torch.device_batch import DeviceBatch, Microbatch
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
 from hpcdl.frameworks.torch.model import load_weights, save_module, set_training
-from hpcdl.frameworks.torch.objective import Counted, GivenLoss, Microbatch, Objective
+from hpcdl.frameworks.torch.objective import GivenLoss, Objective
 from hpcdl.frameworks.torch.optimizer import Optimization
 from hpcdl.frameworks.torch.own_steps import OwnSteps
 from hpcdl.frameworks.torch.prepare import prepare_module
@@ -37,15 +39,6 @@ from hpcdl.train.rates import UpdateCount
 
 _RANKS = "ranks"
 """In a checkpoint: each rank's metric sums, and the leader's random state and loss scale."""
-
-
-@dataclass(frozen=True)
-class DeviceBatch:
-    tensors: Callable[[], dict[str, Tensor]]
-    rows: int
-    total: int
-    valid: dict[Counted, int]
-    """This rank's part of `Microbatch.valid`."""
 
 
 class TorchLearner(Learner):
@@ -104,8 +97,10 @@ class TorchLearner(Learner):
         return self._scale
 
     def load(self, share: Share) -> DeviceBatch:
-        tensors = self._device.put(in_one([*map(self._objective.wiring.tensors, by_step(share.arrays))]))
-        return DeviceBatch(tensors, len(share.indices), share.total, self._objective.count_valid(share.arrays))
+        def put(arrays: Mapping[str, Any]) -> Callable[[], dict[str, Tensor]]:
+            return self._device.put(in_one([*map(self._objective.wiring.tensors, by_step(arrays))]))
+
+        return DeviceBatch(share, put, put(share.arrays), self._objective.count_valid(share.arrays))
 
     def begin(self, position: Position, *, training: bool) -> None:
         if position.step:
@@ -215,19 +210,15 @@ class TorchLearner(Learner):
         """This rank's share in at most `accumulate` pieces, none of them empty."""
         self._seed(position)
         counts = self._group.sum(list(batch.valid.values())).tolist() if batch.valid else []
-        valid, tensors = dict(zip(batch.valid, counts, strict=True)), batch.tensors()
-        count, pieces = min(self._spec.accumulate, batch.rows), []
+        valid, count = dict(zip(batch.valid, counts, strict=True)), min(self._spec.accumulate, batch.rows)
         if self._synced_norms and self._objective.training:
             # Each of their forward passes is a collective, so all ranks must make as many.
             count = min(self._spec.accumulate, *self._group.all_gather(batch.rows))
             if not count:
                 raise HpcdlError(f"SyncBatchNorm needs a sample on every rank, but a batch has only {batch.total}")
-        for start, stop in pairwise(batch.rows * number // max(count, 1) for number in range(count + 1)):
-            own = tensors if count == 1 else {name: tensor[start:stop] for name, tensor in tensors.items()}
-            if stop - start == 1 and self._norms and self._objective.training:
-                own = {name: torch.cat([tensor, tensor]) for name, tensor in own.items()}
-            pieces.append(Microbatch(own, stop - start, batch.total, position.step, valid))
-        return pieces
+        cuts = pairwise(batch.rows * number // max(count, 1) for number in range(count + 1))
+        pairs = bool(self._norms) and self._objective.training
+        return [batch.piece(start, stop, position.step, valid, pairs=pairs) for start, stop in cuts]
 
     def _seed(self, position: Position) -> None:
         """The first rank draws as one process would. The others start anew in each step, so they save nothing."""
@@ -252,12 +243,8 @@ class TorchLearner(Learner):
 
     def _probe(self, samples: Share) -> probe.Findings:
         def piece() -> Microbatch:
-            batch = self.load(
-                Share({n: array.copy() for n, array in samples.arrays.items()}, samples.indices, samples.total)
-            )
-            rows = [0, 0] if batch.rows == 1 else slice(None)
-            tensors = {name: tensor[rows] for name, tensor in batch.tensors().items()}
-            return Microbatch(tensors, batch.rows, batch.total, 0, batch.valid)
+            batch = self.load(deepcopy(samples))
+            return batch.piece(0, batch.rows, 0, batch.valid, pairs=True)
 
         findings = probe.probe(
             self._objective,
@@ -266,6 +253,16 @@ class TorchLearner(Learner):
             lambda training: self._begin(0, training),
             bool(self.data.validation),
         )
+        if any(name in self.data.dataset.ragged for name in samples.arrays):
+            with (
+                probe.attributes_kept(self.module),
+                probe.state_kept(self.module, self._optimization.optimizer, self._device),
+            ):
+                self._begin(0, True)
+                self._set_training(False)
+                splitting.settle_weighting(
+                    self._objective, lambda: self.load(deepcopy(samples)), operator.call, self._group
+                )
         self._objective.forget_probe()
         if findings.assigned and self._group.job_size > 1:
             self.warnings.append(

@@ -46,9 +46,12 @@ def has_labels(output: Tensor, target: Tensor) -> bool:
 class Criterion:
     """A loss or a metric of one target."""
 
-    def __init__(self, key: str, name: str, field: str, device: Device, *, exclusive_classes: bool = True) -> None:
+    def __init__(
+        self, key: str, name: str, field: str, device: Device, *, exclusive_classes: bool = True, ragged: bool = False
+    ) -> None:
         """`key` is the step's. Without `exclusive_classes`, accuracy takes each output for a yes or no of its own."""
         self._key, self._reference, self._field, self._exclusive = key, name, field, exclusive_classes
+        self._entries = "rows" if ragged else "samples"
         self._function: Any = load_function(name) if ":" in name else None
         if inspect.isclass(self._function):
             self._function = self._function()
@@ -151,6 +154,6 @@ class Criterion:
     def _misfit(self, output: Any, target: Tensor) -> HpcdlError:
         needs = "a score for each class on the second axis" if self.name == "cross_entropy" else "the same shape"
         return HpcdlError(
-            f"targets: for {len(target)} samples, '{self._field}' has shape {tuple(target.shape)}, but the model "
-            f"returned {described(output)}. {self.name} needs {needs}"
+            f"targets: for {len(target)} {self._entries}, '{self._field}' has shape {tuple(target.shape)}, but the "
+            f"model returned {described(output)}. {self.name} needs {needs}"
         )

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
+from hpcdl.frameworks.torch.device_batch import ROWS, Counted, Microbatch
 from hpcdl.frameworks.torch.lightning import AROUND_UPDATES, Trainer, call_step, is_lightning, own_method, transferred
-from hpcdl.frameworks.torch.objective import Microbatch, Objective
+from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.frameworks.torch.wiring import Tensors, described
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec, field_names
 from hpcdl.train.group import Group
@@ -44,6 +46,8 @@ class OwnSteps(Objective):
         self._prefix: str | None = ""
         """Of the names that are logged now. None drops them."""
         self._rows, self._has_logged_loss = 1, False
+        self._copies = 0
+        """Of each sample in the tensors of a step on ragged fields. 0 at other times."""
         self._logged: dict[str, str] = {}
         """The torchmetrics objects that were logged in this pass: where each is in the module, by its name in logs."""
         self._metric_paths = {id(part): path for path, part in module.named_modules() if _is_metric(part)}
@@ -66,6 +70,17 @@ class OwnSteps(Objective):
             self.warnings.append(
                 f"missing values are zeros in the batch, so the training_step of {kind} must apply {', '.join(masks)}"
             )
+
+    def weightings(self, arrays: Mapping[str, Any]) -> list[str | None]:
+        ragged = {name: array for name, array in arrays.items() if isinstance(array, Ragged)}
+        first = [name for name in field_names(self.spec.targets)[:1] if name in ragged]
+        by_lengths: dict[bytes, str | None] = {}
+        for name in (*first, None, *ragged):
+            by_lengths.setdefault(ragged[name].counts.tobytes() if name else b"", name)
+        return list(by_lengths.values())
+
+    def count_valid(self, arrays: Mapping[str, Any]) -> dict[Counted, int]:
+        return {(ROWS, name): len(arrays[name].values) for name in filter(None, [self.averages_over])}
 
     def compile(self) -> None:
         self._training_step = torch.compile(self._training_step)
@@ -90,14 +105,15 @@ class OwnSteps(Objective):
     def loss(self, piece: Microbatch) -> Tensor:
         batch = transferred(self.module, self.wiring.batch(piece.tensors))
         step = self._training_step if self.training else self._validation_step or self._training_step
-        self._rows, self._has_logged_loss = piece.rows, False
+        (self._rows, total), self._has_logged_loss = piece.counts(self.averages_over), False
+        self._copies = len(next(iter(piece.lengths.values()), ())) // piece.rows
         if not self.training:
             self.call_hook("on_validation_batch_start", batch, piece.index)
         # What a training_step logs has the names of training, so it is dropped when that step validates.
         prefix, self._prefix = self._prefix, self._prefix if self.training or self._validation_step else None
         with self.device.autocast(self.spec.precision):
             result = step(batch, piece.index)
-        self._prefix = prefix
+        self._prefix, self._copies = prefix, 0
         returned = dict(result) if isinstance(result, Mapping) else {"loss": result}
         loss: Any = returned.get("loss")
         has_loss = torch.is_tensor(loss) and loss.numel() == 1
@@ -115,7 +131,10 @@ class OwnSteps(Objective):
             self._last = result, batch, piece.index
         else:
             self.call_hook("on_validation_batch_end", result, batch, piece.index)
-        return widened(loss.reshape(())) * (piece.rows / piece.total) if self.training and loss is not None else None
+        if not self.training:
+            return None
+        loss = widened(loss.reshape(()))
+        return loss * (self._rows / total) if self._rows else loss.nan_to_num() * 0  # a mean of no rows is NaN
 
     def after_update(self) -> None:
         self._trainer.global_step += 1
@@ -141,8 +160,8 @@ class OwnSteps(Objective):
         for path in self._metric_paths.values():
             self.module.get_submodule(path).reset()
 
-    def _log(self, name: str, value: Any, *_: Any, reduce_fx: Any = "mean", **__: Any) -> None:
-        """`self.log`. A value is always averaged over the epoch's samples on all ranks."""
+    def _log(self, name: str, value: Any, *_: Any, reduce_fx: Any = "mean", batch_size: Any = None, **__: Any) -> None:
+        """`self.log`. A value is averaged over the epoch on all ranks, weighted like the loss or by `batch_size`."""
         how = getattr(reduce_fx, "__name__", reduce_fx)
         if self._prefix is None or (self.training and name == "loss"):
             return
@@ -150,15 +169,17 @@ class OwnSteps(Objective):
             self._logged[self._name(name)] = self._metric_paths[id(value)]
         elif how in ("mean", "avg", "sum") and _is_number(value):
             self._has_logged_loss |= self._name(name) == "val_loss"
-            self._add(name, value, is_sum=how == "sum")
+            rows = int(batch_size) // self._copies if self._copies and batch_size is not None else None
+            self._add(name, value, rows, is_sum=how == "sum")
         elif (warning := f"self.log('{name}') is left out, as it is not a mean or sum of numbers") not in self.warnings:
             self.warnings.append(warning)
 
-    def _add(self, name: str, value: Any, *, is_sum: bool = False) -> None:
+    def _add(self, name: str, value: Any, rows: int | None = None, *, is_sum: bool = False) -> None:
+        rows = self._rows if rows is None else rows
         if is_sum:
             self.sums.add(self._name(name), value, 0, reduce="sum")
-        else:
-            self.sums.add(self._name(name), value, self._rows, factor=self._rows)
+        elif rows:
+            self.sums.add(self._name(name), value, rows, factor=rows)
 
     def _name(self, name: str) -> str:
         name = name if self._prefix and _names_validation(name) else f"{self._prefix}{name}"

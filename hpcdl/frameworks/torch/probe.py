@@ -12,7 +12,8 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Module, Tensor
 from hpcdl.frameworks.torch.device import Device
-from hpcdl.frameworks.torch.objective import Microbatch, Objective
+from hpcdl.frameworks.torch.device_batch import Microbatch
+from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.frameworks.torch.wiring import needs_gradients
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from hpcdl.frameworks.torch import backend
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, torch
-from hpcdl.frameworks.torch.objective import Microbatch, Objective
+from hpcdl.frameworks.torch.device_batch import Microbatch
+from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.frameworks.torch.probe import Findings
 from hpcdl.train.group import Group
 from hpcdl.train.learner import LARGE, Arrays

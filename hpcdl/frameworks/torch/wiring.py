@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.collate import collate
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.frameworks.torch.backend import Module, Tensor, as_tensor, torch
 from hpcdl.spec.train import TrainSpec, field_names
@@ -28,10 +29,10 @@ class ModuleWiring:
         self.targets: dict[Any, str] = spec.targets if isinstance(spec.targets, dict) else dict(enumerate(names))
         """Each target's field, by the key or index of its output."""
 
-    def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """Floats get the model's type, and whole numbers wider than a byte the type of PyTorch's labels and indices."""
+    def tensors(self, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Collated. Floats get the model's type, and whole numbers wider than a byte that of labels and indices."""
         tensors = {}
-        for name, array in arrays.items():
+        for name, array in collate(arrays, self._spec.collate).items():
             if array.dtype.kind in "iu" and array.dtype != np.uint8:
                 array = array.astype(np.int64, copy=False)
             tensor, wide = as_tensor(array), torch.promote_types(self._dtype, torch.float32)
