@@ -70,7 +70,7 @@ def write_trained(context: Context) -> None:
         context.progress.show(f"best {describe(results, spec.epochs)}", context.steps_done, now=True)
         context.progress.expect("saving")
     dataset = learner.data.dataset
-    fields = field_names(spec.inputs) + field_names(spec.targets) or list(dataset.shapes)
+    fields = dataset.sources_of(field_names(spec.inputs) + field_names(spec.targets)) or list(dataset.shapes)
     card = {
         "spec": spec.dump(),
         "framework": framework_of(spec),
