@@ -60,7 +60,7 @@ NOISY = {
     for how in COLLATES
 }
 OTHERS = {
-    "two_means": OWN_STEP | {"args": {"targets": ["force", "energy"]}},
+    "two_means": OWN_STEP | {"args": {"targets": ["force", "energy"]}, "batch_size": 13},
     "unmasked": CASES["both_pad"][0] | {"model": f"{CODE}:Unmasked"},
     "normalizing": CASES["both_concat"][0] | {"model": f"{CODE}:Normalizing"},
     **NOISY,
