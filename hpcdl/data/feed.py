@@ -85,6 +85,7 @@ class Feed:
         chains: Chains | None = None,
     ) -> None:
         self._ds, self._fields = ds, ds.sources_of(fields)
+        self.ragged = [name for name in self._fields if name in ds.ragged]
         self._augment = load_function(augment) if isinstance(augment, str) else augment
         self._chains, self.samples = chains, len(chains.starts if chains else ds)
         """Of an epoch."""
@@ -134,10 +135,10 @@ class Feed:
     def unlike_samples(self) -> Share | None:
         """A short, a middling and a long sample of this node, as a batch. None unless a field is ragged."""
         held = self._held[self._node]
-        if not (held and (fields := [name for name in self._fields if name in self._ds.ragged])):
+        if not (held and self.ragged):
             return None
         indices = self._indices(np.unique(np.linspace(0, held - 1, _SAMPLES_COMPARED).astype(np.int64)))
-        lengths = np.array([self._ds.lengths(name, indices) for name in fields])
+        lengths = np.array([self._ds.lengths(name, indices) for name in self.ragged])
         filled = lengths.all(axis=0) | ~lengths.all(axis=0).any()
         ranked = indices[filled][np.argsort(lengths.sum(axis=0)[filled], kind="stable")]
         chosen = ranked[np.unique([0, len(ranked) // 2, len(ranked) - 1])]

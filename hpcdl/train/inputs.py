@@ -120,6 +120,11 @@ class TrainingData:
         return {epoch: feed.samples for epoch, feed in self.feeds.items()}
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether the training uses a ragged field."""
+        return bool(self.trial.ragged)
+
+    @property
     def warnings(self) -> list[str]:
         return self.rollout.warnings if self.rollout else []
 

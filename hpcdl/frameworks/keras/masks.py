@@ -1,4 +1,4 @@
-"""Keeps the missing values of targets out of a Keras model's losses and metrics.
+"""Keeps the missing values and the padding of targets out of a Keras model's losses and metrics.
 
 Keras's masks are by point, since its functions average over the last axis first. Those that are known to treat each
 value alone are therefore given one more axis to average over.
@@ -22,13 +22,18 @@ _BY_VALUE = {
 
 
 @contextmanager
-def applied(targets: Any, masks: Any) -> Iterator[None]:
+def applied(targets: Any, masks: Any, lengths: Any = None) -> Iterator[None]:
     """In the block, a loss or a compiled metric that is given one of these targets leaves out what its mask does."""
     if masks is None:
         yield
         return
     pairs = zip(keras.tree.flatten(targets), keras.tree.flatten(masks), strict=True)
     valid = {id(target): ops.not_equal(mask, 0) for target, mask in pairs if mask is not None}
+    padded = (
+        {}
+        if lengths is None
+        else dict(zip(map(id, keras.tree.flatten(targets)), keras.tree.flatten(lengths), strict=True))
+    )
 
     def loss(call: Callable[..., Tensor], self: Any, y_true: Any, y_pred: Any, sample_weight: Tensor = None) -> Tensor:
         if id(y_true) not in valid:
@@ -55,13 +60,13 @@ def applied(targets: Any, masks: Any) -> Iterator[None]:
             update(self, y_true, y_pred, sample_weight)
             return
         for metric in self.metrics:
-            _update(metric, y_true, y_pred, valid[id(y_true)], sample_weight)
+            _update(metric, y_true, y_pred, valid[id(y_true)], sample_weight, padded.get(id(y_true)))
 
     with wrapping((keras.losses.Loss, "__call__", loss)), compiled.updating_metrics(metrics):
         yield
 
 
-def _update(metric: Any, y_true: Tensor, y_pred: Tensor, known: Tensor, weights: Tensor) -> None:
+def _update(metric: Any, y_true: Tensor, y_pred: Tensor, known: Tensor, weights: Tensor, lengths: Tensor) -> None:
     function = compiled.metric_function(metric)
     y_true, y_pred, known = _arranged(function, y_true, y_pred, known)
     try:
@@ -69,6 +74,9 @@ def _update(metric: Any, y_true: Tensor, y_pred: Tensor, known: Tensor, weights:
             known = _by_point(known, function(y_true, y_pred).shape)
         mask = ops.cast(known, "float32")
         mask = mask if weights is None else mask * ops.cast(_spread(weights, mask.shape), "float32")
+        if lengths is not None and isinstance(metric, keras.metrics.Mean):
+            # It divides each sample's weights by their number, which differs between batches with their padding.
+            mask = mask * _spread(lengths, mask.shape)
         metric.update_state(y_true, y_pred, sample_weight=mask)
     except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
         raise HpcdlError(

@@ -1,7 +1,7 @@
 """Builds the user's model, and connects it with the fields of a dataset."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -102,12 +102,17 @@ class Wiring:
     """For one sample, by the path of each output."""
     masks: Any = None
     rollout: Rollout | None = None
+    ragged: Collection[str] = ()
+    """The targets that are padded."""
 
-    def with_data(self, masks: Mapping[str, str], rollout: Rollout | None = None) -> "Wiring":
-        """`masks` are those of the targets."""
-        return replace(
-            self, masks=keras.tree.map_structure(masks.get, self.targets) if masks else None, rollout=rollout
-        )
+    def with_data(
+        self, masks: Mapping[str, str], rollout: Rollout | None = None, ragged: Collection[str] = ()
+    ) -> "Wiring":
+        """`masks` are those of the targets with missing values, and `ragged` the dataset's fields that are."""
+        ragged = [name for name in keras.tree.flatten(self.targets) if name in ragged]
+        masks = {**{name: f"{name}_mask" for name in ragged}, **masks}
+        nested = keras.tree.map_structure(masks.get, self.targets) if masks else None
+        return replace(self, masks=nested, rollout=rollout, ragged=ragged)
 
     def batch(self, share: Share) -> Batch:
         first, *later = by_step(padded(share).arrays)
@@ -128,8 +133,10 @@ class Wiring:
 
     def _data(self, fields: Mapping[str, Any], later: Sequence[dict[str, Any]]) -> Data:
         x, y, weights, masks = (fill(names, fields) for names in (self.inputs, self.targets, self.weights, self.masks))
-        if masks is not None:
+        if self.ragged:
+            lengths = {name: np.full(len(fields[name]), fields[name].shape[1], np.float32) for name in self.ragged}
             masks = keras.tree.map_structure(_for_each_value, masks, y)
+            return Data(x, y, weights, masks, lengths=keras.tree.map_structure(lengths.get, self.targets))
         if not (later and self.rollout):
             return Data(x, y, weights, masks)
         return Data(x, y, weights, masks, ({mask: fill(mask, fields) for mask in self.rollout.masks.values()}, *later))

@@ -14,7 +14,6 @@ from hpcdl.frameworks.keras.internals import access, guard
 from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, padded, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import State
-from hpcdl.spec.train import field_names
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.inputs import TrainingData, first_samples, first_steps, pick
 from hpcdl.train.learner import Setup
@@ -50,8 +49,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     started = time.monotonic()
     model = build_model(spec, dataset.shapes)
     check_trainable(model, spec.model, group.job_size * spec.accumulate)
-    of_padding = {name: f"{name}_mask" for name in field_names(spec.targets) if name in dataset.ragged}
-    wiring = wire(model, spec, samples).with_data(of_padding | data.masks, data.rollout)
+    wiring = wire(model, spec, samples).with_data(data.masks, data.rollout, dataset.ragged)
     precision.check_policy(model, spec)
     if not model.trainable_weights:
         raise HpcdlError(f"{spec.model}: the model has no trainable weights")
@@ -84,7 +82,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
 
     probes.check_masks(eager, wiring, samples, state)
     warnings = list(data.warnings)
-    if group.chief and dataset.ragged:
+    if group.chief and data.is_ragged:
         warnings += probes.check_padding(eager, wiring, samples, with_added_shapes(dataset.shapes, "pad"), state)
     if group.chief and group.job_size * spec.accumulate > 1:
         warnings += probes.check_splitting(eager, trial, state, between_ranks=group.job_size > 1)
@@ -95,7 +93,8 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
         work = kernel_timing.Workload(spec, dict(dataset.shapes), samples, example_of(1), data.samples, steps)
         kernel_timing.choose(setup, work, timed, state, time.monotonic() - started)
         replica = timed.replica
-    return Prepared(data, wiring, replica, state, warnings, count.per_trained_sample(samples.total * trial.steps))
+    per_sample = None if data.is_ragged else count.per_trained_sample(samples.total * trial.steps)
+    return Prepared(data, wiring, replica, state, warnings, per_sample)
 
 
 def _mode(model: Any, xla: bool | None) -> Mode:

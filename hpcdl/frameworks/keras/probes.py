@@ -1,6 +1,7 @@
 """Trial runs on a few samples before training: does the model split between ranks, and does XLA pay?"""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -119,10 +120,14 @@ def check_padding(
         name: np.concatenate([array, np.zeros_like(array)], axis=1) if None in shapes.get(name, ()) else array
         for name, array in samples.arrays.items()
     }
-    loss, again, other = (
-        _logs_of(eager, wiring.batch(replace(samples, arrays=arrays)), state)["loss"]
-        for arrays in (samples.arrays, samples.arrays, longer)
-    )
+    with undone(eager.variables):
+        # While biases are still 0, padding stays 0 in every layer, and may do no harm yet.
+        for variable in (each for each in eager.variables if not np.any(each.numpy())):
+            variable.assign(np.cos(np.arange(math.prod(variable.shape))).reshape(variable.shape) / 4)
+        loss, again, other = (
+            _logs_of(eager, wiring.batch(replace(samples, arrays=arrays)), state)["loss"]
+            for arrays in (samples.arrays, samples.arrays, longer)
+        )
     tolerance = _tolerance(eager.model)
     if not np.allclose(loss, again, 1e-6, 0) or np.allclose(loss, other, tolerance, 1e-6):
         return []

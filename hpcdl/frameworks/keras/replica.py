@@ -25,6 +25,8 @@ class Data(NamedTuple):
     """Of the targets, if any has one."""
     steps: tuple[dict[str, Any], ...] = ()
     """For each step of a rollout, from this one on: the fields that `Advance` needs of it."""
+    lengths: Any = None
+    """For each ragged target, if there is one: the length that it is padded to, once for each sample."""
 
 
 Advance = Callable[[Data, Any], Data]
@@ -228,7 +230,7 @@ def compute_loss(model: Any, data: Data, outputs: Any, training: bool) -> Tensor
 
 
 def update_metrics(model: Any, data: Data, outputs: Any) -> None:
-    with masks.applied(data.y, data.masks):
+    with masks.applied(data.y, data.masks, data.lengths):
         model.compute_metrics(data.x, data.y, outputs, sample_weight=data.weights)
 
 

@@ -36,7 +36,7 @@ class Microbatch:
 
     def counts(self, field: str | None) -> tuple[int, float]:
         """What a mean over this field averages over, here and in the whole batch: its rows if ragged, else samples."""
-        if field not in self.lengths:
+        if field is None or field not in self.lengths:
             return self.rows, self.total
         return int(self.lengths[field][: self.rows].sum()), self.valid[ROWS, field]
 

@@ -80,7 +80,7 @@ class TorchLearner(Learner):
         self._set_training = set_training(module)
         self._findings = findings = self._probe(samples)
         self._trainable = [parameter.requires_grad for parameter in module.parameters()]
-        self.flop = findings.flop and findings.flop / len(by_step(samples.arrays))
+        self.flop = None if self.data.is_ragged else findings.flop and findings.flop / len(by_step(samples.arrays))
         self.loss_is_mean_over_samples = not self._objective.count_valid(samples.arrays)
         self.variables = TorchVariables(module, self._optimization, findings.written, group)
         for name in self.variables.model_shapes():  # one at a time, as each is copied
@@ -253,7 +253,7 @@ class TorchLearner(Learner):
             lambda training: self._begin(0, training),
             bool(self.data.validation),
         )
-        if any(name in self.data.dataset.ragged for name in samples.arrays):
+        if self.data.is_ragged:
             with (
                 probe.attributes_kept(self.module),
                 probe.state_kept(self.module, self._optimization.optimizer, self._device),

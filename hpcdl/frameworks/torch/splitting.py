@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from hpcdl.frameworks.torch import probe
-from hpcdl.frameworks.torch.backend import Tensor
+from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.device_batch import DeviceBatch
 from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.train.group import Group
@@ -20,7 +20,8 @@ def settle_weighting(
 ) -> None:
     """Gives the objective the weighting under which they do, or a warning if there is none.
 
-    The module must be set to give its training loss without dropout or the batch's statistics.
+    The module must be set to give its training loss without dropout or the batch's statistics, and the caller
+    must put its weights back afterwards.
     """
 
     def loss(start: int, stop: int) -> float:
@@ -29,7 +30,12 @@ def settle_weighting(
             piece = batch.piece(start, stop, 0, batch.valid, pairs=False)
             return float(forward(lambda: objective.loss(piece)).detach())
 
-    first, count = samples(), samples().rows
+    # Weights that start as zeros would hide what padding does, and could give all samples the same loss.
+    for values in (parameter.detach() for parameter in objective.module.parameters()):
+        if not values.any():
+            values.copy_(torch.arange(values.numel()).cos().reshape(values.shape) / 4)
+    first = samples()
+    count = first.rows
     whole, again = loss(0, count), loss(0, count)
     errors = {}
     for field in objective.weightings(first.share.arrays):

@@ -38,8 +38,8 @@ class ParameterServerStrategy(Strategy):
         coordinator.mark_chief_of(self._peers)
         if spec.max_lead == 0 and self._groups > 1 and not learner.loss_is_mean_over_samples:
             learner.warnings.append(
-                "the loss is a sum, or a mean over a mask or weights. Each group reduces its own batch, so the result "
-                f"is not that of one process with {self._groups} times the batch"
+                "the loss is a sum, or a mean over a mask or weights, or over ragged rows. Each group reduces its own "
+                f"batch, so the result is not that of one process with {self._groups} times the batch"
             )
         self._served = {weight.name for weight in learner.weights}
         self.layout = BufferLayout(learner.weights, self.weight_rule, self.statistics_rule)
