@@ -1,15 +1,12 @@
 """Turns the ragged fields of a batch into plain arrays, padded or end to end, and a model's outputs back."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from hpcdl.data.ragged import Ragged
-
-Collate = Literal["pad", "concat"]
-SUFFIXES: dict[Collate, str] = {"pad": "_mask", "concat": "_batch"}
-"""Of the array that each way adds to a ragged field."""
+from hpcdl.spec.collate import SUFFIXES, Collate
 
 _SHORTEST_ROUNDED = 8
 

@@ -4,24 +4,24 @@ import math
 import operator
 import os
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hpcdl.data import buffers
 from hpcdl.data.clock import clock_values
-from hpcdl.data.collate import SUFFIXES, Collate
 from hpcdl.data.collate import collate as collated
 from hpcdl.data.coordinates import RowTimes, read_arrays, sample_coordinates, sample_times
 from hpcdl.data.feed import Augment, Feed, sample_of
+from hpcdl.data.gather import Wanted, gather
 from hpcdl.data.manifest import STAGED, StoredField, read_manifest
-from hpcdl.data.normalize import Normalizer, is_padding
+from hpcdl.data.normalize import Normalizer
 from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.data.shards import OpenShard
 from hpcdl.errors import HpcdlError, suggest
+from hpcdl.spec.collate import SUFFIXES, Collate
 from hpcdl.store.atomic import read_record
 
 Batch = dict[str, Any]
@@ -128,7 +128,9 @@ class Dataset:
         names = [self._known(name) for name in (self._fields if fields is None else fields)]
         batch: Batch = {}
         for name in dict.fromkeys(self._masked.get(name, name) for name in names):
-            stored, padding = self._read(name, positions, groups)
+            field, wanted = self._fields[name], self._opened(positions, groups)
+            with_padding = field.get("masked", False) or (name in self._normalizers and not self.raw)
+            stored, padding = gather(name, field, wanted, len(positions), with_padding=with_padding)
             array, missing = values_of(stored), self._missing(name, stored, positions) if name in self.masks else None
             if missing is not None and self.masks[name] in names:
                 mask = (~missing if padding is None else ~(missing | padding)).astype(np.float32)
@@ -145,8 +147,8 @@ class Dataset:
         if self._known(field) not in self.ragged:
             raise HpcdlError(f"{self.path}: field '{field}' is not ragged")
         lengths = np.empty_like(positions := self._checked(indices))
-        for number, rows, slots in self._by_shard(positions):
-            offsets = self._open(number).row_offsets(self._masked.get(field, field))
+        for shard, rows, slots in self._opened(positions, self._by_shard(positions)):
+            offsets = shard.row_offsets(self._masked.get(field, field))
             lengths[slots] = offsets[rows + 1] - offsets[rows]
         return lengths
 
@@ -188,32 +190,12 @@ class Dataset:
             array.reshape(*absent.shape, -1)[absent] = np.nan if array.dtype.kind == "f" else 0
         return missing
 
-    def _read(
-        self, name: str, positions: np.ndarray, groups: list[tuple[int, np.ndarray, np.ndarray]]
-    ) -> tuple[np.ndarray | Ragged, np.ndarray | None]:
-        """A field's samples as they are stored and, if loading them needs it, where their padding is."""
-        field, dtype = self._fields[name], np.dtype(self._fields[name]["dtype"]).newbyteorder("<")
-        for number, _, slots in groups if self._part else ():
+    def _opened(self, positions: np.ndarray, groups: Iterable[tuple[int, np.ndarray, np.ndarray]]) -> Iterator[Wanted]:
+        """One by one, since a batch may come from more shards than can be open at once."""
+        for number, rows, slots in groups:
             if self._part and number < len(self._holders) and self._holders[number] != self._part["node"]:
                 raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
-        if name in self.ragged:
-            row_bytes, samples = math.prod(field["shape"][1:]) * dtype.itemsize, [memoryview(b"")] * len(positions)
-            for number, rows, slots in groups:
-                found = self._open(number).read_ragged(name, rows, row_bytes, dtype.itemsize)
-                for slot, sample in zip(slots.tolist(), found, strict=True):
-                    samples[slot] = sample
-            values = np.frombuffer(bytearray().join(samples), dtype).reshape(-1, *field["shape"][1:])
-            return Ragged(values, np.fromiter(map(len, samples), np.int64) // row_bytes, self.ragged[name]), None
-        array = buffers.empty((len(positions), *field["shape"]), dtype)
-        needs_padding = field.get("masked") or (name in self._normalizers and not self.raw)
-        padding = np.empty(array.shape, bool) if needs_padding and "pad_axis" in field else None
-        for number, rows, slots in groups:
-            shard = self._open(number)
-            shard.read(name, rows, array, slots)
-            if padding is not None:
-                lengths = shard.table(f"lengths/{name}")[rows]
-                padding[slots] = is_padding(lengths, (len(rows), *field["shape"]), 1 + field["pad_axis"])
-        return array, padding
+            yield self._open(number), rows, slots
 
     def denormalize(self, field: str, array: np.ndarray) -> np.ndarray:
         """Normalized values in the source's units: float64 if the field is stored in more than float32 holds."""

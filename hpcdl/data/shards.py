@@ -65,7 +65,7 @@ class OpenShard:
         """Of a ragged field: the first row of each sample, and then the number of rows."""
         return np.ndarray(self._shard["samples"] + 1, "<i8", self._map, self._shard["fields"][field]["row_offsets"])
 
-    def read_ragged(self, field: str, samples: np.ndarray, row_bytes: int, width: int) -> list[memoryview]:
+    def read_ragged(self, field: str, samples: np.ndarray, row_bytes: int, width: int) -> list[bytes | memoryview]:
         """The bytes of each of these samples. `width` is the size of one value."""
         place, offsets = self._shard["fields"][field], self.row_offsets(field)
         firsts, ends = offsets[samples], offsets[1:][samples]
@@ -75,11 +75,12 @@ class OpenShard:
             if len(rows):
                 self._read_chunks(field, place["chunk"], rows[order], unpacked, order, width)
             data, cuts = unpacked.reshape(-1).data, np.cumsum((ends - firsts) * row_bytes).tolist()
-            found = [data[start:stop] for start, stop in pairwise([0, *cuts])]
+            found: list[bytes | memoryview] = [data[start:stop] for start, stop in pairwise([0, *cuts])]
         else:
-            base, data = place.get("offset", 0), memoryview(self._map)
+            # Copies, since a view would keep the shard open, and a batch may come from thousands of them.
+            base, mapped = place.get("offset", 0), self._map
             found = [
-                data[base + first * row_bytes : base + end * row_bytes]
+                mapped[base + first * row_bytes : base + end * row_bytes]
                 if (end - first) * row_bytes < _MAPPED_BELOW
                 else self._read_bytes(base + first * row_bytes, (end - first) * row_bytes)
                 for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)

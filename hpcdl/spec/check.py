@@ -12,6 +12,7 @@ from typing import Any
 
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import is_installed
+from hpcdl.spec.collate import SUFFIXES
 from hpcdl.spec.document import Place
 from hpcdl.spec.feedback import Feedback
 from hpcdl.spec.foreach import Item, expand, table_warnings
@@ -198,9 +199,14 @@ def _check_training(workflow: Workflow, train: TrainSpec, checked: Checked) -> I
         stored = [name for name, spec in dataset.convert.fields.items() if spec.store]
         masked = [name for name in stored if dataset.convert.fields[name].missing == "mask"]
         stored += [f"{name}@mask" if f"{name}_mask" in stored else f"{name}_mask" for name in masked]
+        ragged = [name for name, spec in dataset.convert.fields.items() if spec.store and spec.ragged]
+        added = {name + suffix: how for name in ragged for how, suffix in SUFFIXES.items()}
+        stored += [name for name, how in added.items() if how == train.collate]
         for key in ("inputs", "targets", "weights"):
             for name in field_names(getattr(train, key)):
-                if name not in stored and not is_deferred(name):
+                if name not in stored and name in added:
+                    yield key, f"batches have '{name}' only with 'collate: {added[name]}'"
+                elif name not in stored and not is_deferred(name):
                     yield key, f"the dataset has no field '{name}'{suggest(name, stored)}"
         if train.rolls_out:
             yield from (("rollout", problem) for problem in _unfit_for_rollout(train, dataset))

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonVal
 
 from hpcdl.errors import suggest
 from hpcdl.spec.base import Count, FunctionRef, Integer, Model, Texts, as_list
+from hpcdl.spec.collate import SUFFIXES
 from hpcdl.spec.periods import Period
 
 Index = tuple[int | slice | EllipsisType, ...]
@@ -360,7 +361,7 @@ def check_fields(fields: dict[str, FieldSpec], container: str) -> list[str]:
 def _check_ragged(name: str, fields: dict[str, FieldSpec], container: str) -> None:
     if container == "tfrecord":
         raise ValueError(f"field '{name}' is ragged, which 'format: tfrecord' cannot store; use hdf5, or 'pad'")
-    for added in (f"{name}_mask", f"{name}_batch"):
+    for added in (name + suffix for suffix in SUFFIXES.values()):
         if added in fields and fields[added].store:
             raise ValueError(f"field '{added}' needs another name: batches give that one to an array about '{name}'")
     if (other := fields[name].indexes) is None:

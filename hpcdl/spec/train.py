@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, PlainSerializer, PlainValidator, Validati
 
 from hpcdl.spec.base import CallableRef, Count, FunctionRef, Model, Natural, parse_duration
 from hpcdl.spec.by_epoch import by_epoch, from_epochs
+from hpcdl.spec.collate import Collate
 from hpcdl.spec.large_batches import BatchSize, Larc, RateScaling
 from hpcdl.spec.pytorch import Losses, LossWeight, Metrics, OptimizerKey
 
@@ -107,7 +108,7 @@ class TrainSpec(Model):
     )
     targets: Fields | None = Field(default=None, description="The fields that the loss compares its outputs with.")
     weights: Fields | None = Field(default=None, description="The fields that hold sample weights.")
-    collate: Literal["pad", "concat"] = Field(
+    collate: Collate = Field(
         default="pad", description="How ragged fields make a batch: padded with FIELD_mask, or joined with FIELD_batch."
     )
     loss: Losses | None = Field(

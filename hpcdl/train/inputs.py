@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.collate import SUFFIXES, with_added_shapes
+from hpcdl.data.collate import with_added_shapes
 from hpcdl.data.dataset import Dataset, open_dataset
 from hpcdl.data.feed import Chains, Feed, Share, by_step, in_one
 from hpcdl.data.rollout import Rollout
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.by_epoch import in_epoch
+from hpcdl.spec.collate import SUFFIXES
 from hpcdl.spec.train import TrainSpec, field_names
 from hpcdl.train.group import Group
 from hpcdl.usercode import load_function

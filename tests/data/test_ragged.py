@@ -1,6 +1,8 @@
 """Samples of varying size: conversion, shards and batches."""
 
+import os
 import pickle
+import resource
 
 import h5py
 import numpy as np
@@ -279,3 +281,33 @@ def test_augment_may_change_lengths_but_not_leave_indexes_outside(lab):
     same(batch["edges"].T[6:], ds[1]["edges"] + 4)
     with pytest.raises(HpcdlError, match=r"augment spoilt 'edges' in sample 0: it has the index \d, but 'x' has 1 row"):
         next(ds.batches(2, augment=lambda sample, rng: sample | {"x": sample["x"][:1]}))
+
+
+def test_a_batch_may_come_from_more_shards_than_can_be_open(lab):
+    rows = [np.arange(1.0 + at % 3) for at in range(120)]
+    lab.convert(jagged(lab, x=rows), ROWS, shard_size=1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, limits[1]))
+    try:
+        same(lab.read()["x"], rows)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert lab.results["shards"] == 120
+
+
+def test_validate_knows_the_arrays_that_collate_adds(project):
+    project.write("model.py", "def build(): ...")
+    project.write("a.csv", "x\n1\n")
+    workflow = """
+    steps:
+      data:
+        convert: {files: a.csv, fields: {x: {source: x, per: file, ragged: true}}}
+      fit:
+        train: {data: $(steps.data.out), model: model.py:build, inputs: [x, x_batch], KEYS}
+    """
+    for keys, message in {
+        "epochs: 1": "batches have 'x_batch' only with 'collate: concat'",
+        "collate: concat": "concat is for PyTorch",
+    }.items():
+        project.workflow(workflow.replace("KEYS", keys))
+        assert message in project.cli("validate", "w.yaml", code=2)

@@ -11,12 +11,12 @@ from tests.train.launches import Launch, largest_difference, run_together
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ragged_keras")]
 
 SPEC = {"model": f"{Path(__file__).with_name('keras_models.py')}:deep_set", "inputs": ["x", "x_mask"], "xla": False}
-SPEC |= {"targets": ["force", "holes", "kind", "energy"], "batch_size": 6, "epochs": 2}
+SPEC |= {"targets": ["force", "holes", "kind", "energy"], "batch_size": 13, "epochs": 3}
 
 
 @pytest.fixture(scope="module")
 def trained(graphs, tmp_path_factory):
-    others = {"unmasked": {"args": {"masks": False}, "batch_size": 13, "epochs": 1}}
+    others = {"unmasked": {"args": {"masks": False}, "epochs": 1}}
     made = {
         name: Launch.of(tmp_path_factory.mktemp("keras"), SPEC | {"data": graphs} | others.get(name, {}))
         for name in ("one", "three", *others)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.collate import Collate, check_layout
+from hpcdl.data.collate import check_layout
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.wiring import described
+from hpcdl.spec.collate import Collate
 
 
 class TargetRows:

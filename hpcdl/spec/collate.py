@@ -1,0 +1,7 @@
+"""The ways in which ragged fields make a batch. The loader needs these names too, without the cost of pydantic."""
+
+from typing import Literal
+
+Collate = Literal["pad", "concat"]
+SUFFIXES: dict[Collate, str] = {"pad": "_mask", "concat": "_batch"}
+"""Of the array that each way adds to a ragged field."""
