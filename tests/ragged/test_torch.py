@@ -91,7 +91,7 @@ def trained(launch):
     made[1] |= {message: launch(CASES["both_concat"][0] | keys) for message, keys in MISTAKES.items()}
     for how, keys in NOISY.items():
         made[3][f"stopped_{how}"] = stopped = launch(keys)
-        (stopped.folder / "stop").touch()
+        stopped.stop()
         made[3][f"resumed_{how}"] = launch(keys, earlier=[stopped.work])
     return made | {"logs": {ranks: run_together(ranks, own.values()) for ranks, own in made.items()}}
 
