@@ -49,7 +49,7 @@ def on_a_rank(file):
 def launch(folder, kind, spec, ranks, *module):
     """The seconds of the whole launch."""
     (folder / "out").mkdir(parents=True)
-    Task(kind, spec, folder / "out", folder / "work", progress=folder / "progress.json").write(folder / "task.json")
+    Task(kind, spec, folder / "out", folder / "work").write(folder / "task.json")
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
     command = [mpiexec, "-n", str(ranks), sys.executable, "-m", *module, str(folder / "task.json")]
     environment = os.environ | ONE_THREAD | rank_environment(ranks, 2) | {"WORLD_SIZE": str(ranks)}

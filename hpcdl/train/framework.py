@@ -27,8 +27,11 @@ class Predictor(Protocol):
     """For each: its `field`, the path of its `output`, the rule for `classes` if it has any, their `class_axis`, and
     the field of its `weights` in training."""
 
-    def predict(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, np.ndarray]:
-        """The model's outputs for these fields, each by its path of keys and indices in what the model returns."""
+    def predict(self, arrays: Mapping[str, Any]) -> dict[tuple, np.ndarray]:
+        """The model's outputs for these fields, each by its path of keys and indices in what the model returns.
+
+        It collates ragged fields as the training did, and leaves the outputs collated.
+        """
 
 
 class ShardOptimizer(Protocol):

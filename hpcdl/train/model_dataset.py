@@ -3,16 +3,19 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import MANIFEST, Manifest, find_manifest, read_manifest, stored_files
 from hpcdl.store.atomic import replacing, write_record
 
 FOLDER = "dataset"
+_SAMPLES_COMPARED = 256
 
 
 def keep_description(dataset: Path, given_as: str, out: Path) -> dict[str, str]:
@@ -26,6 +29,22 @@ def keep_description(dataset: Path, given_as: str, out: Path) -> dict[str, str]:
             shutil.copyfile(dataset / file["path"], temporary)
     write_record(out / FOLDER / MANIFEST, dict(described))
     return {"path": os.path.relpath(os.path.realpath(given_as), out.resolve()), "digest": _digest(manifest)}
+
+
+def rows_of_targets(dataset: Dataset, inputs: Sequence[str], targets: Sequence[str]) -> dict[str, str]:
+    """For each ragged target, an input with as many rows in the samples compared. It tells a prediction's lengths."""
+    holdings = dataset._holdings()
+    runs = holdings[1][holdings[0]].tolist() if holdings else [(0, len(dataset))]
+    if not (ragged := [name for name in dataset.sources_of([*inputs, *targets]) if name in dataset.ragged]) or not runs:
+        return {}
+    start, count = runs[0]
+    indices = start + np.unique(np.linspace(0, count - 1, _SAMPLES_COMPARED).astype(np.int64))
+    lengths = {name: dataset.lengths(name, indices).tobytes() for name in ragged}
+    # Of several, the first counts, and edges only if nothing else fits.
+    given = sorted(
+        (name for name in dataset.sources_of(inputs) if name in lengths), key=lambda name: bool(dataset.ragged[name])
+    )
+    return {target: name for target in targets for name in reversed(given) if lengths[name] == lengths.get(target)}
 
 
 def find_description(model: Path, card: Mapping[str, Any]) -> Path | None:

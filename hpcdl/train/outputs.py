@@ -14,7 +14,7 @@ from hpcdl.spec.train import field_names
 from hpcdl.store.atomic import read_record, replacing, write_record
 from hpcdl.train import early_stopping
 from hpcdl.train.context import Context
-from hpcdl.train.model_dataset import keep_description
+from hpcdl.train.model_dataset import keep_description, rows_of_targets
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +80,8 @@ def write_trained(context: Context) -> None:
         "normalization": {name: dataset.normalization[name] for name in fields},
         "dataset": keep_description(dataset.path, spec.data, out),
     }
+    if rows := rows_of_targets(dataset, field_names(spec.inputs), field_names(spec.targets)):
+        card["rows"] = rows
     write_record(out / CARD_FILE, card | learner.export(out))
     with replacing(out / METRICS_FILE) as temporary:
         temporary.write_text("".join(json.dumps(line) + "\n" for line in history))

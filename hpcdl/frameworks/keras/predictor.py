@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcdl.data.collate import collate
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
@@ -24,8 +25,8 @@ class KerasPredictor:
         self.targets = _with_weights(card["targets"], model, trained, samples)
         self._call = backend.compiled(lambda x: model.predict_step((x,)), "eager" if model.run_eagerly else "graph")
 
-    def predict(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, np.ndarray]:
-        result = self._call(fill(self._inputs, arrays))
+    def predict(self, arrays: Mapping[str, Any]) -> dict[tuple, np.ndarray]:
+        result = self._call(fill(self._inputs, collate(arrays, "pad", few_lengths=True)))
         return {tuple(path): _as_array(tensor) for path, tensor in keras.tree.flatten_with_path(result)}
 
 

@@ -1,5 +1,6 @@
 """Runs a trained PyTorch module."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data.feed import Share
+from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch import backend
 from hpcdl.frameworks.torch.backend import Tensor, torch
@@ -26,7 +28,7 @@ class TorchPredictor:
         self._spec = spec = TrainSpec.model_validate(card["spec"] | {"model": model})
         self._device = own_device(spec.device)
         self.device, self.warnings = self._device.name, self._device.warnings
-        shapes = {name: tuple(shape) for name, shape in card["shapes"].items()}
+        self._shapes = shapes = {name: tuple(shape) for name, shape in card["shapes"].items()}
         trainer = Trainer(spec.epochs, 0)
         trainer.training, trainer.predicting = False, True
         self._module = module = prepare_module(spec, shapes, samples, self._device, trainer)
@@ -43,23 +45,28 @@ class TorchPredictor:
         if spec.compile:
             module.compile()
 
-    def predict(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, np.ndarray]:
+    def predict(self, arrays: Mapping[str, Any]) -> dict[tuple, np.ndarray]:
         with torch.set_grad_enabled(self._with_gradients):
             outputs = self._outputs(arrays)
         self._batches += 1
         return {path: backend.as_array(backend.widened(tensor)) for path, tensor in outputs.items()}
 
-    def _outputs(self, arrays: Mapping[str, np.ndarray]) -> dict[tuple, Tensor]:
+    def _outputs(self, arrays: Mapping[str, Any]) -> dict[tuple, Tensor]:
         """With targets, each one's output by its key: the first tensor, if the model returns several for it."""
         wiring, rows = self._wiring, len(next(iter(arrays.values())))
-        tensors = self._device.put(wiring.tensors({name: np.array(array) for name, array in arrays.items()}))()
+        tensors = self._device.put(wiring.tensors(copy.deepcopy(dict(arrays))))()
         with self._device.autocast(self._spec.precision):
             batch = transferred(self._module, wiring.batch(tensors))
             result = self._step(batch, self._batches) if self._step else wiring.call_on(batch)
         parts = wiring.paired(result) if wiring.targets else {None: result}
         outputs: dict[tuple, Tensor] = {}
+        joined = [each for each in arrays.values() if isinstance(each, Ragged) and self._spec.collate == "concat"]
+        totals = [(len(each.values),) for each in joined]
         for key, part in parts.items():
-            found = {path: tensor for path, tensor in leaves(part) if tensor.shape[:1] == (rows,)}
+            sizes = [(rows,), *totals]
+            if wiring.targets:
+                sizes = totals if totals and self._shapes[wiring.targets[key]][:1] == (None,) else [(rows,)]
+            found = {path: tensor for path, tensor in leaves(part) if tensor.shape[:1] in sizes}
             if not found:
                 raise HpcdlError(
                     f"{self._spec.model}: for {rows} samples it returned {described(part)}, not a row for each"
@@ -69,7 +76,10 @@ class TorchPredictor:
 
     def _target(self, key: Any, field: str, output: Tensor, card: Mapping[str, Any]) -> dict[str, Any]:
         """A loss of the user's own is taken for a classifier's if the target is a whole number for a row of scores."""
-        loss, truth = self._wiring.for_target(self._spec.loss, key, ":"), torch.empty(0, *card["shapes"][field])
+        loss, shape = self._wiring.for_target(self._spec.loss, key, ":"), self._shapes[field]
+        if shape[:1] == (None,):
+            shape, output = shape[1:], output.flatten(0, 1) if self._spec.collate == "pad" else output
+        truth = torch.empty(0, *shape)
         is_label = ":" in loss and np.dtype(card["dtypes"][field]).kind in "iu" and has_labels(output, truth)
         target = {"output": [key], "field": field, "weights": self._wiring.for_target(self._spec.weights, key)}
         if loss == "cross_entropy" or is_label:

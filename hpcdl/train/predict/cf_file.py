@@ -71,6 +71,8 @@ class CfFile:
         target = name if name in self._model.targets else name.removesuffix("_class")
         geometry, shape = self._geometry.get(target), column.shape
         axes = self._leading_axes(geometry.shift if geometry else self._shift)
+        if column.lengths is not None:
+            axes = self._ragged_axes(target, axes, column.lengths)
         rule = self._model.targets.get(target, {}).get("classes")
         parts = {name if name in self._own_names else self._free(name): ""}
         if geometry and without_ones(shape) == without_ones(geometry.shape):
@@ -81,9 +83,10 @@ class CfFile:
                 parts = dict.fromkeys(parts, geometry.units())
             own = self._field_axes(target, geometry, rule is None and bool(geometry.channels))
         elif geometry and rule == "argmax" and name == target and len(shape) == len(geometry.shape) + 1:
-            classes = _Axes({self._dimension("class", shape[at := self._model.targets[name].get("class_axis", -1)]): 0})
+            come_first = self._model.targets[name].get("class_axis") == 1  # of a batch
+            classes = _Axes({self._dimension("class", shape[0 if come_first else -1]): 0})
             own = self._field_axes(target, geometry, False)
-            own = classes + own if at == 1 else own + classes
+            own = classes + own if come_first else own + classes
             own.dims = dict(zip(own.dims, shape, strict=True))
         else:
             own = _Axes({self._free(f"{name}_axis{axis}"): length for axis, length in enumerate(shape)})
@@ -95,6 +98,14 @@ class CfFile:
             for each, units in parts.items()
         ]
         return ReservedArrays(list(parts), chunk_rows[0])
+
+    def _ragged_axes(self, target: str, samples: _Axes, lengths: np.ndarray) -> _Axes:
+        """Those of a contiguous ragged array, whose count variable tells how many rows each sample has."""
+        if (key := (target, "rows")) not in self._shared:
+            self._shared[key] = rows = self._free(f"{target}_row")
+            about = {"sample_dimension": rows, "long_name": f"number of the sample's rows along {rows}"}
+            self._put(self._free(f"{target}_count"), samples.dims, lengths[self._order], **about)
+        return _Axes({self._shared[key]: int(lengths.sum())}, samples.coordinates)
 
     def _write_origins(self) -> list[str]:
         datasets, names = (

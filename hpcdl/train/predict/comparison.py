@@ -19,12 +19,17 @@ _POINTS, _MOST_COMPONENTS, _MOST_CLASSES = 500, 8, 20
 
 
 def add_values(
-    totals: Totals, name: str, dataset: Dataset, indices: np.ndarray, values: tuple[np.ndarray, ...], lengths: Any
+    totals: Totals,
+    name: str,
+    dataset: Dataset,
+    indices: np.ndarray,
+    values: tuple[np.ndarray, ...],
+    counts: np.ndarray | None,
 ) -> None:
-    """`values` are the prediction, the truth and the weights. With `lengths`, they have the rows of ragged samples."""
+    """`values` are the prediction, the truth and the weights. With `counts`, they have the rows of ragged samples."""
     size = math.prod(values[1].shape[1:])
     predicted, truth, weights = (each.reshape(len(each), size) for each in values)
-    lengths = np.ones(len(indices), np.int64) if lengths is None else lengths
+    lengths = np.ones(len(indices), np.int64) if counts is None else counts
     apart = {f"{name}[{at}]": slice(at, at + 1) for at in range(size)} if 1 < size <= _MOST_COMPONENTS else {}
     samples, columns, shares = _drawn(len(dataset), 1 if apart else size)
     points = np.arange(*np.searchsorted(samples, [indices[0], indices[-1] + 1]))

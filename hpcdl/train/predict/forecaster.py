@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from hpcdl.data.manifest import read_manifest
 from hpcdl.data.rollout import Rollout
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.feedback import content_of
+from hpcdl.train.predict.ragged_outputs import in_rows
 from hpcdl.train.predict.trained_model import Columns, ModelOutput, TrainedModel
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
+"""Fields as `Dataset.take` gives them."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Forecaster:
         self._feeding = dict.fromkeys(self._masks, self.rollout) if self.rollout else self._find_feeding()
         """For each masked target, what tells where its input is missing."""
         masks = [mask for each in (self.rollout, *self._feeding.values()) if each for mask in each.masks.values()]
-        known = [name for name in model.fields if name in dataset.shapes]
+        known = dataset.sources_of([name for name in model.fields if name in dataset.shapes])
         self.fields = [*known, *self._masks.values(), *masks, *(self.rollout.from_data if self.rollout else [])]
         """Those that `leads` needs of a sample."""
         self._given = model.inputs if steps else known
@@ -69,8 +72,10 @@ class Forecaster:
     def without_truth(self, arrays: Arrays) -> Lead:
         """One step from samples that are not the dataset's own. `arrays` has the inputs and their masks."""
         count = len(next(iter(arrays.values())))
-        truth = {mask: np.zeros((count, *self._dataset.shapes[mask])) for mask in self._masks.values()}
-        outputs = self._model.predict({name: arrays[name] for name in self._model.inputs}, self._dataset.shapes)
+        shapes = self._dataset.shapes
+        truth = {mask: np.zeros((count, *filter(None, shapes[mask]))) for mask in self._masks.values()}
+        inputs = {name: arrays[name] for name in self._dataset.sources_of(self._model.inputs)}
+        outputs = self._model.predict(inputs, shapes)
         everyone, last = np.ones(count, bool), self._last_masks(arrays | truth)
         masked = [self._masked(each, truth, ~everyone, last, everyone) for each in outputs]
         return Lead(0, 0, masked, np.full(count, -1), {})
@@ -94,6 +99,8 @@ class Forecaster:
         return values | {name: np.where(found[mask], values[name], np.nan) for name, mask in self._masks.items()}
 
     def _plan_rollout(self) -> Rollout:
+        for name in (name for name in self._model.fields if name in self._dataset.ragged):
+            raise HpcdlError(f"rollout: it does not go with ragged fields such as '{name}'; convert them with 'pad'")
         for name, target in self._model.targets.items():
             if target["classes"] is not None or name != target["field"]:
                 what = "the scores of classes" if target["classes"] is not None else "two outputs"
@@ -112,7 +119,7 @@ class Forecaster:
 
     def _find_feeding(self) -> dict[str, Rollout]:
         found = {}
-        for name in self._masks:
+        for name in (name for name in self._masks if name not in self._dataset.ragged):
             with suppress(HpcdlError):  # no input has the target's source
                 found[name] = Rollout(self._dataset, self._model.inputs, [name])
         return found
@@ -158,6 +165,10 @@ class Forecaster:
         mask = self._masks.get(output.field or "")
         if not mask and ran.all():
             return output
+        if mask and output.counts is not None:
+            valid, sample = in_rows(truth[mask], output.counts) != 0, np.repeat(np.arange(len(ran)), output.counts)
+            is_known = np.isin(sample, sample[valid.any(axis=tuple(range(1, valid.ndim)))])
+            return replace(output, valid=valid | ~is_known.reshape(-1, *[1] * (valid.ndim - 1)))
         each = (-1, *[1] * (truth[mask].ndim - 1 if mask else output.values.ndim - 1))
         valid = np.broadcast_to(ran.reshape(each), (truth[mask] if mask else output.values).shape)
         if mask:

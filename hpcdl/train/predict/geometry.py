@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from hpcdl.spec.feedback import content_of
 class Geometry:
     def __init__(self, folder: Path, manifest: Manifest, field: str) -> None:
         self._folder, self._manifest, self._stored = folder, manifest, manifest["fields"][field]
+        self.ragged = bool(self._stored.get("ragged"))
+        """If so, all else describes one of its rows, which has no coordinates."""
+        if self.ragged:
+            row: Any = {key: value for key, value in self._stored.items() if "coordinates" not in key}
+            self._stored = row | {"shape": row["shape"][1:], "dims": (row.get("dims") or [])[1:]}
         stored = self._stored
         self.shape = tuple(stored["shape"])
         self.dims = tuple(stored.get("dims") or [""] * len(self.shape))

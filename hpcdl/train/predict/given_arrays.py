@@ -10,6 +10,7 @@ import numpy as np
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.manifest import Manifest
 from hpcdl.data.normalize import Normalizer
+from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.convert import FieldSpec
 
@@ -18,7 +19,8 @@ def are_samples(data: Mapping[str, Any], like: Dataset, manifest: Manifest, inpu
     """Whether the keys name fields and not sources. Where a field has its source's name, only a window tells."""
     recipe, fields = manifest["recipe"]["fields"], _changing(like, inputs)
     sources = {path for name in fields for path in _sources(recipe, name)}
-    if sources and sources <= data.keys():
+    has_lists = any(isinstance(data.get(name), list | tuple) for name in fields if name in like.ragged)
+    if sources and sources <= data.keys() and not has_lists:
         windows = [name for name in fields if name in data and recipe[name].get("window")]
         return bool(windows) and all(np.shape(data[name])[1:] == like.shapes[name] for name in windows)
     if not set(fields) - like.clocks <= data.keys():
@@ -62,14 +64,17 @@ def write_sources(data: Mapping[str, Any], manifest: Manifest, folder: Path) -> 
     return path
 
 
-def load_samples(data: Mapping[str, Any], like: Dataset, inputs: Sequence[str]) -> dict[str, np.ndarray]:
+def load_samples(data: Mapping[str, Any], like: Dataset, inputs: Sequence[str]) -> dict[str, Any]:
     """As the loader would give them, with the masks."""
-    arrays, owners = {}, {mask: name for name, mask in like.masks.items()}
-    for name in dict.fromkeys(owners.get(name, name) for name in inputs):
+    arrays: dict[str, Any] = {}
+    owners = {mask: name for name, mask in like.masks.items()}
+    for name in dict.fromkeys(owners.get(name, name) for name in like.sources_of(inputs)):
         if name not in data:
             raise HpcdlError(f"predict: the mapping lacks the input '{name}'; only with sources is it made for you")
-        values, encoding = _filled(data[name]), like.normalization[name] or {}
-        if values.shape[1:] != like.shapes[name] or not values.ndim or not len(values):
+        encoding = like.normalization[name] or {}
+        ragged = _ragged(name, data[name], like) if name in like.ragged else None
+        values = _filled(data[name]) if ragged is None else ragged.values
+        if ragged is None and (values.shape[1:] != like.shapes[name] or not values.ndim or not len(values)):
             wanted = ", ".join(["samples", *map(str, like.shapes[name])])
             raise HpcdlError(f"predict: '{name}' has the shape {values.shape}, but the model takes ({wanted})")
         if "classes" in encoding and values.dtype.kind in "UO":
@@ -77,14 +82,30 @@ def load_samples(data: Mapping[str, Any], like: Dataset, inputs: Sequence[str]) 
         missing = np.isnan(values)
         if "normalize" in encoding:
             values = Normalizer(encoding, like.shapes[name]).apply(values)
+        own = {name: np.where(missing, 0, values).astype(like.dtypes[name])}
         if name in like.masks:
-            values, arrays[like.masks[name]] = np.where(missing, 0, values), (~missing).astype(np.float32)
+            own[like.masks[name]] = (~missing).astype(np.float32)
         elif missing.any():
             raise HpcdlError(f"predict: '{name}' has missing values, and no mask; give its source, or fill them")
-        arrays[name] = values.astype(like.dtypes[name])
+        arrays |= {
+            key: each if ragged is None else Ragged(each, ragged.counts, like.ragged[key]) for key, each in own.items()
+        }
     if len(counts := {len(each) for each in arrays.values()}) > 1:
         raise HpcdlError(f"predict: the inputs have different numbers of samples: {sorted(counts)}")
+    for name, array in arrays.items():
+        if (indexed := like.ragged.get(name)) and (found := array.first_outside(arrays[indexed])):
+            raise HpcdlError(f"predict: sample {found[0]} of '{name}': {found[1]}")
     return arrays
+
+
+def _ragged(name: str, given: Any, like: Dataset) -> Ragged:
+    row = like.shapes[name][1:]
+    samples = list(map(_filled, given)) if isinstance(given, list | tuple | np.ndarray) else []
+    samples = [each if each.size else np.zeros((0, *row), each.dtype) for each in samples]
+    if not samples or any(not each.ndim or each.shape[1:] != row for each in samples):
+        wanted = ", ".join(["rows", *map(str, row)])
+        raise HpcdlError(f"predict: '{name}' is ragged, so give a list with an array of ({wanted}) for each sample")
+    return Ragged.of(samples)
 
 
 def _numbered(name: str, texts: np.ndarray, classes: list[str]) -> np.ndarray:

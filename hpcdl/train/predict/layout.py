@@ -1,11 +1,12 @@
 """Where a prediction's columns go in its file, and the layout of predictions.h5."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from hpcdl.errors import HpcdlError
 from hpcdl.train.predict.parts import OutputColumn
 from hpcdl.train.predict.samples import PredictedSamples
 from hpcdl.train.predict.stores import ArrayStore
@@ -25,6 +26,11 @@ class FileLayout:
     """By column."""
     order: np.ndarray | None = None
     """The rows of the prediction in the order of the file, if that is another."""
+
+
+def check_names(targets: Sequence[str], *, has_ragged: bool) -> None:
+    for name in {"origin", *["lengths"] * has_ragged}.intersection(targets):
+        raise HpcdlError(f"format: predictions.h5 needs the name '{name}' for a group; rename the target or use netcdf")
 
 
 def create_hdf5(

@@ -14,8 +14,9 @@ import numpy as np
 
 from hpcdl.data.convert import Conversion, convert
 from hpcdl.data.dataset import Dataset, open_dataset
-from hpcdl.data.feed import Share
+from hpcdl.data.feed import Feed, Share
 from hpcdl.data.manifest import StoredTime, read_manifest
+from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
 from hpcdl.spec.validation import problems_with
@@ -60,6 +61,7 @@ class LoadedModel:
         `data` is a file, a glob or a list of them; an xarray Dataset or a mapping of the sources' names to arrays; or
         a mapping of the model's inputs to samples. With `rollout`, the second axis has so many steps from each sample.
         `keys` are those of a convert step, such as `reader`. Dated data also gives `time`, when a prediction is valid.
+        The samples of a ragged field, whether given or predicted, are a list of arrays.
         """
         if rollout is not None and (type(rollout) is not int or rollout < 1):
             raise HpcdlError(f"rollout: expected a number of steps from 1, not {rollout!r}")
@@ -97,12 +99,11 @@ class LoadedModel:
         everything = Share(arrays, np.arange(count), count)
         model = self._built(pick(everything, range(min(count, 3))))
         forecaster = Forecaster(model, self._like, None)
-        shares = (
-            pick(everything, range(count)[at : at + self._batch_size]) for at in range(0, count, self._batch_size)
-        )
-        found = self._collect(count, 1, ((share.indices, forecaster.without_truth(share.arrays)) for share in shares))
+        batches = (range(count)[at : at + self._batch_size] for at in range(0, count, self._batch_size))
+        shares = (pick(everything, batch) for batch in batches)
+        found = _collect(count, None, ((share.indices, forecaster.without_truth(share.arrays)) for share in shares))
         _warn(model.warnings)
-        return {name: values[:, 0] for name, values in found.items()}
+        return found
 
     def _from_dataset(self, dataset: Dataset, label: str, steps: int | None) -> Columns:
         fields = checked_fields(self._card, dataset, label)
@@ -113,7 +114,8 @@ class LoadedModel:
         runs = read_manifest(dataset.path)["series"]["runs"]
         in_order = list(dict.fromkeys(file for run in runs for file, *_ in run))
         indices = indices[np.lexsort((places, np.argsort(in_order)[np.searchsorted(sorted(in_order), files)]))]
-        model = self._built(Share(dataset.take(indices[:3], fields), indices[:3], len(indices[:3])))
+        first = Share(dataset.take(indices[:3], dataset.sources_of(fields)), indices[:3], len(indices[:3]))
+        model = self._built(Feed(dataset, fields, 0, [0]).unlike_samples() or first)
         forecaster = Forecaster(model, dataset, steps)
 
         def leads() -> Iterator[tuple[np.ndarray, Lead]]:
@@ -121,24 +123,29 @@ class LoadedModel:
                 arrays = dataset.take(indices[rows], list(dict.fromkeys(forecaster.fields)))
                 yield from ((rows, lead) for lead in forecaster.leads(indices[rows], arrays))
 
-        found = self._collect(len(indices), steps or 1, leads())
+        found = _collect(len(indices), steps, leads())
         _warn([*model.warnings, *(forecaster.rollout.warnings if forecaster.rollout else [])])
         if dataset.time_units is not None and model.targets:
             target = geometry_of(next(iter(model.targets.values()))["field"], dataset.path, self._like.path)
             rows = forecaster.rollout.rows if forecaster.rollout else 0
             times = [dataset.times(indices, (target.shift if target else 0) + rows * n) for n in range(steps or 1)]
-            found.setdefault("time", _as_dates(np.stack(times, axis=1), read_manifest(dataset.path)["time"]))
-        return found if steps else {name: values[:, 0] for name, values in found.items()}
-
-    @staticmethod
-    def _collect(samples: int, steps: int, leads: Iterable[tuple[np.ndarray, Lead]]) -> Columns:
-        found: Columns = {}
-        for rows, lead in leads:
-            for name, values in lead.columns().items():
-                if name not in found:
-                    found[name] = np.empty((samples, steps, *values.shape[1:]), values.dtype)
-                found[name][rows, lead.number] = values
+            dates = _as_dates(np.stack(times, axis=1), read_manifest(dataset.path)["time"])
+            found.setdefault("time", dates if steps else dates[:, 0])
         return found
+
+
+def _collect(samples: int, steps: int | None, leads: Iterable[tuple[np.ndarray, Lead]]) -> Columns:
+    """From consecutive batches, each with its rows. A ragged output becomes a list with an array for each sample."""
+    found: Columns = {}
+    for rows, lead in leads:
+        for name, values in lead.columns().items():
+            if isinstance(values, Ragged):
+                found.setdefault(name, []).extend(values)
+                continue
+            if name not in found:
+                found[name] = np.empty((samples, *([steps] if steps else []), *values.shape[1:]), values.dtype)
+            found[name][(rows, lead.number) if steps else rows] = values
+    return found
 
 
 def _as_dates(times: np.ndarray, time: StoredTime) -> np.ndarray:

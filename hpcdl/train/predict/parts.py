@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from hpcdl.data.readers.base import Ragged
+from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import sync, temporary_beside
 from hpcdl.train.group import Group
@@ -62,7 +62,7 @@ class PartWriter:
     def write(self, rows: range, lead: int, columns: Columns) -> None:
         self.rows = range(self.rows.start, rows.stop)
         for name, column in columns.items():
-            values = column.values if isinstance(column, Ragged) else column
+            values = values_of(column)
             if name not in self._arrays:
                 self._arrays[name] = self._create(values, len(rows))
             array = self._arrays[name]

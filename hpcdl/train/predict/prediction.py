@@ -1,7 +1,6 @@
 """A `predict` step on its ranks. Each predicts and scores its own samples into parts, which then become one file."""
 
 import logging
-import math
 import shutil
 import time
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ from hpcdl.train.predict.cf_file import CfFile
 from hpcdl.train.predict.climatology import Climatology
 from hpcdl.train.predict.forecaster import Arrays, Forecaster
 from hpcdl.train.predict.geometry import geometry_of
-from hpcdl.train.predict.layout import FileLayout, create_hdf5
+from hpcdl.train.predict.layout import FileLayout, check_names, create_hdf5
 from hpcdl.train.predict.lead_scores import LeadScores
 from hpcdl.train.predict.parts import PartReader, PartWriter, PredictedPart, find_parts
 from hpcdl.train.predict.reporter import SAVE_INTERVAL, Reporter
@@ -62,6 +61,8 @@ class Prediction:
         feed = Feed(datasets[0], checked_fields(card, datasets[0], spec.data), group.rank, group.node_of_rank)
         self._model = model = TrainedModel(framework, Path(spec.model), card, first_samples(feed, group))
         log.info("predicting on %s", model.device)
+        if spec.format == "hdf5":
+            check_names(list(model.targets), has_ragged=bool(datasets[0].ragged))
         self._forecasters = [Forecaster(model, dataset, spec.rollout) for dataset in datasets]
         self._scoring = Scoring(spec, model, self._samples)
         self._leads = LeadScores(self._scoring, spec.rollout) if spec.rollout else None
@@ -147,8 +148,8 @@ class Prediction:
     def _read(self, split: int, run: range) -> Iterator[tuple[range, Arrays]]:
         """The batches of a run, read ahead in the background, and small ones many at a time."""
         dataset, size = self._samples.datasets[split], self._batch_size
-        fields = list(dict.fromkeys([*self._forecasters[split].fields, *self._scoring.fields]))
-        batch_bytes = size * sum(math.prod(dataset.shapes[name]) * dataset.dtypes[name].itemsize for name in fields)
+        fields = dataset.sources_of([*self._forecasters[split].fields, *self._scoring.fields])
+        batch_bytes = size * sum(map(dataset.sample_bytes, fields))
         reads = list(batches_of(run, size * max(1, min(_BYTES_PER_READ // max(1, batch_bytes), _BATCHES_PER_READ))))
 
         def read(number: int) -> list[tuple[range, Arrays]]:

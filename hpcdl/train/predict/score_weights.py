@@ -42,10 +42,13 @@ class ScoreWeights:
 
 def lay_weights(dataset: Dataset, field: str, target: Geometry) -> tuple[int, ...]:
     """Weights with fewer axes than the target are for its first or its last ones, as in the losses."""
-    own, shape = dataset.shapes[field], target.shape
+    is_ragged = field in dataset.ragged
+    if is_ragged and not target.ragged:
+        raise HpcdlError(f"the weights '{field}' are ragged, and it is not")
+    own, shape = dataset.shapes[field][is_ragged:], target.shape
     if without_ones(own) == without_ones(shape):
         return shape
-    ones, dims = (1,) * (len(shape) - len(own)), dataset.dims[field]
+    ones, dims = (1,) * (len(shape) - len(own)), dataset.dims[field][is_ragged:]
     forms = [own + ones, ones + own]
     if all(dims) and target.dims[len(ones) :] == dims:
         forms.reverse()

@@ -16,6 +16,7 @@ from hpcdl.train.predict import comparison, scores
 from hpcdl.train.predict.forecaster import Arrays, Lead
 from hpcdl.train.predict.geometry import Geometry
 from hpcdl.train.predict.maps import describe_maps
+from hpcdl.train.predict.ragged_outputs import in_rows
 from hpcdl.train.predict.samples import PredictedSamples
 from hpcdl.train.predict.score_weights import ScoreWeights, choose_weights
 from hpcdl.train.predict.totals import Totals
@@ -52,7 +53,7 @@ class Scoring:
         for output in (output for output in lead.outputs if output.field and output.name in self.targets):
             if not lead.number:
                 self._compare(totals, dataset, starts, lead.arrays, output)
-            if dataset is self._datasets[-1] and starts[0] == 0:
+            if dataset is self._datasets[-1] and starts[0] == 0 and output.counts is None:
                 self._add_maps(totals, dataset, lead, output)
 
     def _add_maps(self, totals: Totals, dataset: Dataset, lead: Lead, output: ModelOutput) -> None:
@@ -83,9 +84,11 @@ class Scoring:
     def _compare(
         self, totals: Totals, dataset: Dataset, indices: np.ndarray, arrays: Arrays, output: ModelOutput
     ) -> None:
-        name, rule = output.name, output.rule
+        name, rule, counts, rows = output.name, output.rule, output.counts, indices
+        if counts is not None:
+            arrays, rows = self._in_rows(name, dataset, indices, arrays, counts), np.repeat(indices, counts)
         values, truth = output.beside(given := self.truth(name, arrays))
-        weights = self.weights(name, dataset, indices, arrays)
+        weights = self.weights(name, dataset, rows, arrays)
         if weights is not None and rule == "argmax" and given.shape == output.values.shape:
             weights = weights.mean(axis=output.class_axis)  # of a one-hot target
         for key, factors in {"errors": weights, **({} if weights is None else {"errors_unweighted": None})}.items():
@@ -96,7 +99,20 @@ class Scoring:
             comparison.add_classes(totals, name, dataset, self.targets[name], size, labelled)
         elif not np.iscomplexobj(values):
             weights = np.broadcast_to(1.0, truth.shape) if weights is None else weights
-            comparison.add_values(totals, name, dataset, indices, (values, truth, weights), None)
+            comparison.add_values(totals, name, dataset, indices, (values, truth, weights), counts)
+
+    def _in_rows(self, name: str, dataset: Dataset, indices: np.ndarray, arrays: Arrays, counts: np.ndarray) -> Arrays:
+        """The truth and the weights of a ragged target, for samples whose predictions have these `counts`."""
+        field, weights = self.targets[name], self._weights[name].field if name in self._weights else None
+        for each in (each for each in (field, weights) if each and each in dataset.ragged):
+            differs = (arrays[each].counts != counts) & dataset.present([field, each], indices)
+            for at in np.flatnonzero(differs).tolist():
+                (file,), (place,) = dataset.origins(indices[[at]])
+                raise HpcdlError(
+                    f"data: sample {place} of {dataset.files[file]} has {arrays[each].counts[at]} rows of '{each}', "
+                    f"but the model predicts {counts[at]} rows of '{field}' from its inputs"
+                )
+        return {each: in_rows(arrays[each], counts) for each in (field, self._masks.get(field), weights) if each}
 
     def describe(self, totals: Totals) -> tuple[dict[str, Any], dict[str, Any]]:
         """The entries of results.json and of comparison.json."""

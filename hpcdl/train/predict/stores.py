@@ -82,10 +82,14 @@ class Hdf5Store:
 class NetcdfStore(Hdf5Store):
     """A NetCDF-4 file is an HDF5 file with a dataset for each variable."""
 
-    def _create(self) -> Any:
-        import netCDF4
+    def __init__(self, path: Path) -> None:
+        import netCDF4  # so that software without it fails before anything is predicted
 
-        return netCDF4.Dataset(self.path, "w", auto_complex=True)
+        super().__init__(path)
+        self._netcdf = netCDF4
+
+    def _create(self) -> Any:
+        return self._netcdf.Dataset(self.path, "w", auto_complex=True)
 
     def put(self, name: str, dims: Mapping[str, int], values: np.ndarray, attributes: dict[str, Any]) -> None:
         _fill(self._variable(name, dims, values.dtype, attributes), values)

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hpcdl.data.collate import SUFFIXES
 from hpcdl.data.dataset import Dataset
 from hpcdl.data.feed import Share
 from hpcdl.data.normalize import Normalizer
+from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec, field_names
 from hpcdl.train.framework import Framework
 from hpcdl.train.predict import scores
 from hpcdl.train.predict.geometry import without_ones
+from hpcdl.train.predict.ragged_outputs import RaggedOutputs, output_name
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, Any]
+"""Predictions by name: an array with a row for each sample, or a `Ragged`."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,14 @@ class ModelOutput:
     """For a target of numbers: the values as the model gave them, in the target's shape."""
     valid: np.ndarray | None = None
     """In the target's shape. Elsewhere, `columns` has NaN, or the class -1."""
+    counts: np.ndarray | None = None
+    """If it is ragged: the rows of each sample. The arrays then have these rows in the place of samples."""
 
     def columns(self) -> Columns:
+        counts = self.counts
+        return {name: each if counts is None else Ragged(each, counts) for name, each in self._arrays().items()}
+
+    def _arrays(self) -> dict[str, np.ndarray]:
         values, valid = self.values, self.valid
         if self.rule is None:
             return {self.name: values if valid is None else np.where(valid, values, np.nan)}
@@ -60,8 +70,11 @@ class ModelOutput:
 
 
 def input_fields(card: Mapping[str, Any]) -> list[str]:
-    """Empty for a model with its own steps that takes all fields."""
-    return field_names(card["spec"].get("inputs"))
+    """Those from which its inputs are collated. Empty for a model with its own steps that takes all fields."""
+    shapes = card["shapes"]
+    added = {name + suffix: name for name in shapes if shapes[name][:1] == [None] for suffix in SUFFIXES.values()}
+    names = (name if name in shapes else added.get(name, name) for name in field_names(card["spec"].get("inputs")))
+    return list(dict.fromkeys(names))
 
 
 def batch_size_of(card: Mapping[str, Any]) -> int:
@@ -77,6 +90,8 @@ def checked_fields(card: Mapping[str, Any], dataset: Dataset, label: str) -> lis
             raise HpcdlError(f"data: {label} lacks the field '{name}', which the model takes")
     fields = [name for name in card["normalization"] if name in dataset.shapes]
     for name in fields:
+        if (name in dataset.ragged) != (card["shapes"][name][:1] == [None]):
+            raise HpcdlError(f"data: '{name}' is ragged in only one of {label} and the model's training data")
         if dataset.normalization[name] != card["normalization"][name]:
             raise HpcdlError(
                 f"data: '{name}' in {label} has other statistics or classes than the model was trained "
@@ -97,31 +112,40 @@ class TrainedModel:
             field = target["field"]
             name = "_".join([field, *map(str, target["output"])]) if field in self.targets else field
             self.targets[name] = target
+        self._ragged = RaggedOutputs(card)
+        if not self.targets:
+            self._ragged.probe(self._predictor.predict, samples.arrays)
 
-    def predict(self, arrays: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> list[ModelOutput]:
+    def predict(self, arrays: Mapping[str, Any], shapes: Mapping[str, tuple[Any, ...]]) -> list[ModelOutput]:
         """`shapes` are those of the data's fields. A target that they lack has the shape that it had in training."""
         result = self._predictor.predict(arrays)
         if not self.targets:
-            return [ModelOutput("_".join(["output", *map(str, path)]), array) for path, array in result.items()]
+            found = self._ragged.without_targets(result, arrays).items()
+            return [ModelOutput(output_name(path), values_of(each), counts=_counts(each)) for path, each in found]
         outputs = []
         for name, target in self.targets.items():
-            field, rule, values = target["field"], target["classes"], result[tuple(target["output"])]
-            shape = shapes.get(field, tuple(self._card["shapes"][field]))
-            if rule != "argmax" and not self._fits(field, values.shape[1:], shape):
-                outputs.append(ModelOutput(name, values))
-            elif rule is not None:
-                outputs.append(ModelOutput(name, values, field, rule, target.get("class_axis", -1)))
-            else:
-                precision = np.result_type(values.dtype, self._card["dtypes"][field], np.float32)
-                normalized = values.reshape(-1, *shape)
-                values = self.in_source_units(field, normalized).astype(precision)
-                outputs.append(ModelOutput(name, values, field, normalized=normalized))
+            field = target["field"]
+            given = self._ragged.of_target(field, result[tuple(target["output"])], arrays)
+            shape = shapes.get(field, tuple(self._card["shapes"][field]))[isinstance(given, Ragged) :]
+            outputs.append(replace(self._output(name, values_of(given), shape), counts=_counts(given)))
         return outputs
+
+    def _output(self, name: str, values: np.ndarray, shape: tuple[int, ...]) -> ModelOutput:
+        field, rule = self.targets[name]["field"], self.targets[name]["classes"]
+        if rule != "argmax" and not self._fits(field, values.shape[1:], shape):
+            return ModelOutput(name, values)
+        if rule is not None:
+            return ModelOutput(name, values, field, rule, self.targets[name].get("class_axis", -1))
+        precision = np.result_type(values.dtype, self._card["dtypes"][field], np.float32)
+        normalized = values.reshape(len(values), *shape)
+        return ModelOutput(
+            name, self.in_source_units(field, normalized).astype(precision), field, normalized=normalized
+        )
 
     def in_source_units(self, field: str, values: np.ndarray) -> np.ndarray:
         """By the model's own statistics, as the dataset may lack the field."""
         encoding = self._card["normalization"][field] or {}
-        return Normalizer(encoding, values.shape[1:]).undo(values) if "normalize" in encoding else values
+        return Normalizer(encoding, self._card["shapes"][field]).undo(values) if "normalize" in encoding else values
 
     def normalized(self, field: str, values: np.ndarray) -> np.ndarray:
         encoding = self._card["normalization"][field] or {}
@@ -141,3 +165,7 @@ class TrainedModel:
         if warning not in self.warnings:
             self.warnings.append(warning)
         return is_flat
+
+
+def _counts(output: np.ndarray | Ragged) -> np.ndarray | None:
+    return output.counts if isinstance(output, Ragged) else None
