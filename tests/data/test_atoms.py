@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from hpcdl.cli.inspect import inspect
 from hpcdl.data.dataset import open_dataset
 from hpcdl.errors import HpcdlError
-from tests.data.reading import rows, whole
+from tests.data.reading import as_proposed, rows, whole
 
 XYZ = """\
 1
@@ -68,6 +68,11 @@ def test_what_some_frames_lack_is_missing(lab, change):
     assert (rows(path, "cell")[1][1], rows(path, "pbc")) == ([1, 5, 0], [[False] * 3, [True] * 3])
 
 
+def test_inspect_allows_for_what_frames_lack(lab):
+    (path := lab.folder / "a").write_text(XYZ * 2)
+    assert set(as_proposed(lab, path).ragged) == {"numbers", "positions", "forces"}
+
+
 def test_xyz_that_is_cut_anywhere_inside_a_frame_is_refused(lab):
     for cut in range(XYZ.index("\n2\n") + 2, len(XYZ) - 1):
         (lab.folder / "a").write_text(XYZ[:cut])
@@ -107,6 +112,7 @@ def test_a_lammps_dump_has_its_own_numbers_and_no_invented_ones(lab, capsys):
     assert_allclose(lab.values("a", "forces", pad=2, units="kJ/mol/angstrom")[0, 1, 0], 7 * 4.184, rtol=1e-3)
     inspect(path)
     assert not re.search("energy|numbers|momenta", capsys.readouterr().out)
+    assert as_proposed(lab, path).times([0, 1]).tolist() == [0, 10]
     content = dump([0, 10])
     for cut in range(len(content) // 2 + 6, len(content) - 1):
         path.write_text(content[:cut])

@@ -108,6 +108,7 @@ def further(corpus):
     return {file: content["variables"] for file, content in files.items() if not file.startswith("grib/")}
 
 
+@pytest.mark.slow
 def test_every_variable_of_the_further_formats_converts_to_its_expected_values(lab, corpus):
     assert len(further(corpus)) >= 5
     for file, variables in further(corpus).items():
@@ -123,6 +124,7 @@ def test_every_variable_of_the_further_formats_converts_to_its_expected_values(l
             assert found == pytest.approx([expected[key] for key in ("count", "min", "max", "mean")], 1e-12, 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "samples", "ragged"),
     [

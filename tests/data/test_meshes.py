@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from hpcdl.data.dataset import open_dataset
 from hpcdl.data.readers.mesh_edges import edges_of
 from hpcdl.errors import HpcdlError
-from tests.data.reading import rows, whole
+from tests.data.reading import as_proposed, rows, whole
 
 POINTS = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [2, 0, 0], [0, 2, 0]]) + 0.125
 TRIANGLES = [("triangle", np.array([[0, 1, 2], [0, 2, 3], [1, 4, 2], [3, 2, 5]], "i4"))]
@@ -87,6 +87,8 @@ def test_a_series_in_xdmf_has_its_times_and_watches_its_data(lab):
     assert_array_equal(ds[:]["u"], [POINTS * step for step in range(3)])
     assert_array_equal(ds[2]["x"], POINTS)
     assert (ds.times(range(3)).tolist(), lab.results["linked_files"]) == ([0, 0.5, 1], [str(lab.folder / "a.h5")])
+    ds = as_proposed(lab, lab.folder / "a.xdmf")
+    assert (len(ds), ds.ragged) == (3, {"points": None, "edges": "points", "triangle": "points", "u": None})
     (lab.folder / "a.h5").unlink()
     with pytest.raises(HpcdlError, match=r"a\.xdmf: its data is in a\.h5, which is absent"):
         lab.values("a.xdmf", "points")

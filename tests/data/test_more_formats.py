@@ -22,7 +22,7 @@ from hpcdl.data.dataset import open_dataset
 from hpcdl.data.readers import compressed, open_file
 from hpcdl.data.readers.base import Options
 from hpcdl.errors import HpcdlError
-from tests.data.reading import rows, whole
+from tests.data.reading import as_proposed, rows, whole
 
 CUBE = np.arange(4 * 3 * 5).reshape(4, 3, 5)
 NAN = np.nan
@@ -124,6 +124,7 @@ def test_parquet_columns_lists_and_structs(lab):
         assert rows(path, name) == expected, name
     assert_array_equal(lab.values("a", "pair[::2, 1]", units="cm"), [200, 600])
     assert_array_equal(lab.values("a", "/@run"), [0])
+    assert set(as_proposed(lab, path).ragged) == {"hits", "places", "pt", "n"}
     with pytest.raises(HpcdlError, match="a: 'uneven': among rows 0 to 2, its inner lists have 2 and 1 items"):
         lab.values("a", "uneven", pad=2)
 
@@ -152,6 +153,13 @@ def test_a_damaged_page_of_parquet_is_named(lab):
     path.write_bytes(path.read_bytes().replace(np.float64(1500).tobytes(), bytes(8)))
     with pytest.raises(HpcdlError, match="a: 'v': row group 1 is damaged"):
         lab.values("a", "v")
+
+
+def test_inspect_groups_a_long_table_by_its_events(lab):
+    lines = [f"{event},{event % 2},{'HO'[at % 2]},{at or ''}" for at in range(3) for event in range(4)]
+    (path := lab.folder / "a").write_text("\n".join(["event_id,label,element,charge", *lines]))
+    ds = as_proposed(lab, path)
+    assert (set(ds.ragged), ds[:]["label"].tolist()) == ({"element", "charge"}, [0, 1, 0, 1])
 
 
 def write_fits(path):
@@ -196,6 +204,7 @@ def test_fits_images_tables_and_keywords(lab, capsys):
     assert (ds[3]["t"], ds.units["x"], ds.coordinates("x")["WAVE"].tolist()) == (30, "K", [498, 502, 506])
     inspect(path)
     assert "498 to 506 nm" in capsys.readouterr().out
+    assert as_proposed(lab, path).shapes["PRIMARY"] == (3, 5)
 
 
 def test_fits_that_is_cut_or_changed_is_refused(lab):
@@ -241,6 +250,7 @@ def test_adios_steps_are_the_first_axis(lab, engine):
     assert rows(path, "name") == ["s0", "s1", "s2", "s3"]
     assert rows(path, "particles") == [[[step] * 2] * (step + 1) for step in range(4)]
     assert rows(path, "rare") == [[1], [3, 3, 3]]
+    assert set(as_proposed(lab, path).ragged) == {"particles"}
     with pytest.raises(HpcdlError, match="a: 'half': step 0 has only 2 of its 4 values"):
         lab.values("a", "half")
 
