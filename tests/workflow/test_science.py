@@ -79,6 +79,38 @@ def test_the_readmes_emulator_of_era5_is_within_1_8_kelvin_after_six_hours(proje
     assert leads["rmse"][5] <= 1.8 < leads["climatology"][5] < leads["persistence"][5]
 
 
+def potential(project, *settings):
+    """The test RMSEs of the network and of the baseline."""
+    project.cli("init", "interatomic_potential", ".")
+    arguments = [f"--set={each}" for each in settings]
+    run = project.start("run", "workflow.yaml", "--dir", project.dir, *arguments)
+    run.wait(500)
+    project.finish(run)
+    test, baseline = (json.loads((project.out(step) / "results.json").read_text()) for step in ("test", "baseline"))
+    return {name: test["errors"][name]["rmse"] for name in ("energy", "forces")}, baseline["rmse"]
+
+
+@pytest.mark.slow
+def test_a_tiny_potential_beats_the_energies_of_the_elements_and_zero_forces(project):
+    network, baseline = potential(project, "runs=16", "epochs=10", "width=16", "batch_size=8")
+    assert network["forces"] < 0.4 * baseline["forces"] and network["energy"] < 0.7 * baseline["energy"]
+
+
+@full_size
+def test_the_potential_of_ethanol_and_methanol_is_within_0_13_ev_per_angstrom(project, corpus):
+    files = [f"{key}={corpus}/atoms/{split}_eth_meth.xyz" for key, split in (("data", "train"), ("test_data", "test"))]
+    network, baseline = potential(project, *files)
+    assert network["forces"] <= 0.13 and network["energy"] <= 0.05 and baseline["forces"] == pytest.approx(1.18, 0.01)
+
+
+def test_the_neighbours_of_a_crystal_include_its_periodic_images():
+    functions, structure = code("interatomic_potential/neighbours.py"), (np.eye(3)[:2] / 2, 2 * np.eye(3))
+    for pbc, expected in (([0, 0, 0], [0.5] * 2), ([1, 0, 0], [0.5] * 2 + [2.5] * 2 + [4] * 4)):
+        pairs, offsets = (functions[name](*structure, np.array(pbc, bool), 2.1) for name in ("pairs", "offsets"))
+        apart = structure[0][pairs[:, 1]] + offsets - structure[0][pairs[:, 0]]
+        assert sorted((apart**2).sum(axis=1)) == expected
+
+
 @full_size
 @pytest.mark.timeout(1600)
 @pytest.mark.parametrize("site", ["local", pytest.param("slurm", marks=pytest.mark.slurm)])
