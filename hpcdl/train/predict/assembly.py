@@ -15,7 +15,7 @@ from hpcdl.train.control import Stopped
 from hpcdl.train.predict.layout import FileLayout, ReservedArrays
 from hpcdl.train.predict.parts import PartReader, offsets_of
 from hpcdl.train.predict.reporter import Reporter
-from hpcdl.train.predict.stores import ArrayStore
+from hpcdl.train.predict.stores import PredictionStore
 
 _LEAST_BLOCK, _LARGEST_BLOCK, _BLOCKS = 1 << 16, 1 << 25, 8
 """A column is cut into so many blocks, as far as their bytes stay within these bounds."""
@@ -45,7 +45,12 @@ class Assembly:
         return bool(self._state.get("finished"))
 
     def fill(
-        self, store: ArrayStore, create: Callable[[], FileLayout], parts: PartReader, samples: int, steps: int | None
+        self,
+        store: PredictionStore,
+        create: Callable[[], FileLayout],
+        parts: PartReader,
+        samples: int,
+        steps: int | None,
     ) -> None:
         """On all ranks. `create` makes the `store` in `folder`, with its arrays reserved."""
         group, reporter = self._group, self._reporter
@@ -104,7 +109,7 @@ class Assembly:
 
 
 class _Copier:
-    def __init__(self, parts: PartReader, layout: FileLayout, store: ArrayStore, has_leads: bool) -> None:
+    def __init__(self, parts: PartReader, layout: FileLayout, store: PredictionStore, has_leads: bool) -> None:
         self._parts, self._layout, self._store, self._has_leads = parts, layout, store, has_leads
         self._offsets = {
             name: offsets_of(column.lengths if layout.order is None else column.lengths[layout.order])

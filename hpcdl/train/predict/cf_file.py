@@ -13,7 +13,7 @@ from hpcdl.train.predict.geometry import Geometry, without_ones
 from hpcdl.train.predict.layout import FileLayout, ReservedArrays
 from hpcdl.train.predict.parts import OutputColumn
 from hpcdl.train.predict.samples import PredictedSamples
-from hpcdl.train.predict.stores import ArrayStore
+from hpcdl.train.predict.stores import PredictionStore
 from hpcdl.train.predict.trained_model import TrainedModel
 
 
@@ -31,7 +31,7 @@ class _Axes:
 class CfFile:
     def __init__(
         self,
-        store: ArrayStore,
+        store: PredictionStore,
         samples: PredictedSamples,
         forecaster: Forecaster,
         model: TrainedModel,

@@ -9,7 +9,7 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.train.predict.parts import OutputColumn
 from hpcdl.train.predict.samples import PredictedSamples
-from hpcdl.train.predict.stores import ArrayStore
+from hpcdl.train.predict.stores import PredictionStore
 
 
 class ReservedArrays(NamedTuple):
@@ -34,7 +34,7 @@ def check_names(targets: Sequence[str], *, has_ragged: bool) -> None:
 
 
 def create_hdf5(
-    store: ArrayStore, samples: PredictedSamples, columns: Mapping[str, OutputColumn], steps: int | None
+    store: PredictionStore, samples: PredictedSamples, columns: Mapping[str, OutputColumn], steps: int | None
 ) -> FileLayout:
     """A row for each sample, the splits one after another. Ragged samples lie end to end."""
     datasets = samples.datasets

@@ -34,7 +34,7 @@ from hpcdl.train.predict.parts import PartReader, PartWriter, PredictedPart, fin
 from hpcdl.train.predict.reporter import SAVE_INTERVAL, Reporter
 from hpcdl.train.predict.samples import PredictedSamples, batches_of
 from hpcdl.train.predict.scoring import Scoring
-from hpcdl.train.predict.stores import ArrayStore, store_in
+from hpcdl.train.predict.stores import PredictionStore, store_in
 from hpcdl.train.predict.summary import log_results
 from hpcdl.train.predict.totals import Totals
 from hpcdl.train.predict.trained_model import TrainedModel, batch_size_of, checked_fields, input_fields
@@ -181,7 +181,7 @@ class Prediction:
                     leads.add_climatology(totals, dataset, name, errors, forecaster.rollout, starts)
         return totals
 
-    def _create(self, store: ArrayStore, reader: PartReader) -> FileLayout:
+    def _create(self, store: PredictionStore, reader: PartReader) -> FileLayout:
         """On the leader, which needs every sample's origin, and whose node may hold only some of the shards."""
         spec, data = self._spec, Path(self._spec.data)
         samples, _ = _open_samples(spec, self._card, data)

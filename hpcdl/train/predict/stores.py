@@ -19,7 +19,7 @@ from hpcdl.store.atomic import sync
 _CHUNK_BYTES, _CHUNK_ROWS = 1 << 20, 4096
 
 
-class ArrayStore(Protocol):
+class PredictionStore(Protocol):
     path: Path
     across_nodes: bool
     """Whether ranks on several nodes may write. On NFS, they would overwrite each other within a page of one file."""
@@ -170,7 +170,7 @@ class ZarrStore:
         )
 
 
-def store_in(folder: Path, kind: str) -> ArrayStore:
+def store_in(folder: Path, kind: str) -> PredictionStore:
     """For a `format` of `predict`."""
     if kind == "zarr":
         return ZarrStore(folder / "predictions.zarr")
