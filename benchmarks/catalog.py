@@ -30,6 +30,8 @@ BENCHMARKS = {
     "straggler": Benchmark("benchmarks.strategies.straggler", 15),
     "switches": Benchmark("benchmarks.strategies.switches", 30),
     "exchange": Benchmark("benchmarks.strategies.exchange", 10),
+    "scale_jobs": Benchmark("benchmarks.scale.jobs", 45),
+    "scale_supervisor": Benchmark("benchmarks.scale.supervisor", 15),
     "scale_coordinator": Benchmark("benchmarks.scale.coordinator", 10),
     "chaos_local": Benchmark("benchmarks.recovery.chaos sync hybrid", 150),
     "chaos_slurm": Benchmark("benchmarks.recovery.chaos slurm shrinking hybrid_on_slurm", 120),

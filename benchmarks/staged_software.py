@@ -23,7 +23,7 @@ from packaging.requirements import Requirement
 from benchmarks.results import at_most, report_text
 
 HPCDL = str(Path(sys.executable).with_name("hpcdl"))
-FOR_ANY_TRAINING = ("numpy", "h5py", "xxhash", "pydantic")
+FOR_ANY_TRAINING = ("numpy", "h5py", "xxhash", "pydantic", "pyzmq")
 OF_THE_SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/run")
 MODEL = """
 import torch

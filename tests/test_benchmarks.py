@@ -106,6 +106,7 @@ def test_every_script_is_listed():
         "__main__",
         "convert_workers",
         "gpu_check",
+        "simulated_agents",
         "step_time_limit",
         "step_time_ranks",
         "torch_step_ranks",

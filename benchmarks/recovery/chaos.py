@@ -1,6 +1,6 @@
 """Injects a seeded schedule of faults into running trainings, and compares their results with unbroken ones.
 
-    python -m benchmarks chaos_local|chaos_slurm [--arena NAME] [--seed N] [--faults N] [--only KIND...]
+    python -m benchmarks chaos_local|chaos_slurm [--framework NAME] [--arena NAME] [--faults N] [--only KIND...]
 
 The arenas on Slurm need `../shared/slurm-cluster up`.
 """
@@ -8,6 +8,7 @@ The arenas on Slurm need `../shared/slurm-cluster up`.
 import argparse
 import collections
 import contextlib
+import itertools
 import os
 import random
 import shutil
@@ -20,14 +21,16 @@ import numpy as np
 
 from benchmarks.machine import need_slurm
 from benchmarks.recovery.mishaps import Mishaps, command
-from benchmarks.recovery.trainings import STEPS_PER_EPOCH, Training, wait_for
+from benchmarks.recovery.trainings import KEYS_OF, MODEL_OF, STEPS_PER_EPOCH, Training, wait_for
 from benchmarks.results import report_text
+from tests.training import ON_NUMPY
 
 OF_PROCESSES = ("kill_rank", "freeze_rank", "kill_supervisor", "freeze_supervisor", "kill_driver", "freeze_driver")
+OF_AGENTS = ("kill_agent", "freeze_agent")
 OF_FILES = ("kill_while_saving", "tear_checkpoint", "damage_staged_shard", "fill_disk")
 OF_SERVERS = ("kill_server", "freeze_server")
 OF_SLURM = ("kill_node", "kill_batch_host", "requeue", "cut_walltime", "fail_scheduler_commands")
-LOCAL = {"extends": "local"}
+LOCAL = {"extends": "local", "heartbeat_timeout": "20s"}
 SLURM = {
     "extends": "slurm",
     "storage": {"nvme": {"scope": "node", "path": "/mnt/nvme"}},
@@ -51,11 +54,18 @@ class Arena:
 
 
 ARENAS = {
-    "sync": Arena(60, LOCAL, {"nodes": 2}, (*OF_PROCESSES, *OF_FILES, "warn_of_walltime")),
+    "sync": Arena(58, LOCAL, {"nodes": 2}, (*OF_PROCESSES, *OF_AGENTS, *OF_FILES, "warn_of_walltime")),
     "hybrid": Arena(
-        22, LOCAL, {"nodes": 2}, (*OF_SERVERS, *OF_PROCESSES), {"strategy": "hybrid", "groups": 2}, tolerance=None
+        22,
+        LOCAL,
+        {"nodes": 2},
+        (*OF_SERVERS, *OF_PROCESSES, *OF_AGENTS),
+        {"strategy": "hybrid", "groups": 2},
+        tolerance=None,
     ),
-    "slurm": Arena(12, SLURM, {"nodes": 2, "spare_nodes": 1}, (*OF_SLURM, *OF_PROCESSES, "damage_staged_shard")),
+    "slurm": Arena(
+        14, SLURM, {"nodes": 2, "spare_nodes": 1}, (*OF_SLURM, *OF_PROCESSES, *OF_AGENTS, "damage_staged_shard")
+    ),
     "shrinking": Arena(3, SLURM, {"nodes": 4, "min_nodes": 2}, ("kill_node", "kill_rank"), tolerance=1e-5),
     "hybrid_on_slurm": Arena(3, SLURM, {"nodes": 3, "spare_nodes": 1}, ("kill_node", "kill_server"), HYBRID_OF_3, None),
 }
@@ -124,11 +134,14 @@ def verdict(gap, tolerance):
 
 
 @contextlib.contextmanager
-def new_training(arena, folder, faults):
+def new_training(arena, folder, faults, framework):
     """Long enough for so many faults."""
     steps = faults * (STEPS_PER_FAULT if arena.site is SLURM or arena.train else STEPS_PER_FAULT // 2)
     train = {"epochs": -(-steps // STEPS_PER_EPOCH), "augment": "model.py:dawdle", "checkpoint_every": "0.5s"}
-    training = Training(folder, arena.site, train | arena.train, arena.resources)
+    training = Training(
+        folder, arena.site, train | arena.train, arena.resources, MODEL_OF[framework], KEYS_OF[framework]
+    )
+    training.environ |= ON_NUMPY if framework == "numpy" else {}
     training.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # so that arenas can share a small machine
     try:
         yield training
@@ -161,11 +174,11 @@ def play(name, kinds, rng, training, unbroken):
     return gap
 
 
-def summarize(name, faults, gaps):
+def summarize(framework, name, faults, gaps):
     tolerance = ARENAS[name].tolerance
     aim = "finishes" if tolerance is None else f"≤ {tolerance:g}" if tolerance else "bit for bit"
     runs = "1 run" if len(gaps) == 1 else f"{len(gaps)} runs"
-    what = f"`{name}`: {faults} fault{'s' * (faults != 1)} in {runs}, against an unbroken one"
+    what = f"`{name}`, {framework}: {faults} fault{'s' * (faults != 1)} in {runs}, against an unbroken one"
     report_text(what, verdict(max(gaps), tolerance), aim)
 
 
@@ -173,6 +186,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("arenas", nargs="*", default=list(ARENAS), metavar="ARENA", help=", ".join(ARENAS))
     parser.add_argument("--arena", choices=ARENAS, help="this one alone")
+    parser.add_argument("--framework", choices=MODEL_OF, help="by default, keras and then torch")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, help="in all, shared out over the arenas")
     parser.add_argument("--per-run", type=int, default=12, help="the most faults that one run meets")
@@ -184,18 +198,20 @@ def main():
     total, counts = sum(ARENAS[name].faults for name in names), collections.Counter()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"seed {arguments.seed}; the runs stay in {folder} if one fails", flush=True)
-    for name in names:
+    for framework, name in itertools.product(
+        [arguments.framework] if arguments.framework else ["keras", "torch"], names
+    ):
         arena, rng = ARENAS[name], random.Random(f"{arguments.seed} {name}")
         count = max(1, round((arguments.faults or total) * arena.faults / total))
         kinds = schedule(arguments.only or arena.kinds, count, rng)
         per_run, gaps = min(count, arguments.per_run), []
-        with new_training(arena, folder / f"{name}-unbroken", per_run) as unbroken:
+        with new_training(arena, folder / f"{framework}-{name}-unbroken", per_run, framework) as unbroken:
             unbroken.start_driver()
             finish(unbroken, arena)
         for start in range(0, len(kinds), per_run):
-            with new_training(arena, folder / f"{name}-{start}", per_run) as training:
+            with new_training(arena, folder / f"{framework}-{name}-{start}", per_run, framework) as training:
                 gaps.append(play(name, kinds[start : start + per_run], rng, training, unbroken))
-        summarize(name, count, gaps)
+        summarize(framework, name, count, gaps)
         counts.update(kinds)
     print(f"{counts.total()} faults, all survived:", ", ".join(f"{kind} {n}" for kind, n in sorted(counts.items())))
     shutil.rmtree(folder)

@@ -1,7 +1,7 @@
 """The faults of the chaos benchmark. Each returns only when it has proof that it struck."""
 
 import contextlib
-import json
+import os
 import signal
 import subprocess
 import time
@@ -43,10 +43,6 @@ class Mishaps:
         with self._expecting(*causes):
             self.random.choice(processes).send_signal(number)
 
-    def _supervisors(self):
-        token = self.training.attempt_folder().name.partition("-")[2]
-        return self.training.processes("fit", token)
-
     def _servers(self):
         return [one for one in self.training.processes("-m", "hpcdl.train.param_server") if "server" in one.cmdline()]
 
@@ -62,12 +58,23 @@ class Mishaps:
     def freeze_server(self):
         self._signal(self._servers(), signal.SIGSTOP, "hang")
 
+    def _working_agents(self):
+        """Those whose node has a rank. Each host of the test cluster has a network of its own."""
+        busy = {os.readlink(f"/proc/{rank.pid}/ns/net") for rank in self.training.ranks()}
+        return [agent for agent in self.training.agents() if os.readlink(f"/proc/{agent.pid}/ns/net") in busy]
+
+    def kill_agent(self):
+        self._signal(self._working_agents(), signal.SIGKILL, "crash")
+
+    def freeze_agent(self):
+        self._signal(self._working_agents(), signal.SIGSTOP, "hang")
+
     def kill_supervisor(self):
-        is_local = json.loads((self.training.folder / "site.yaml").read_text()).get("extends") == "local"
-        self._signal(self._supervisors(), signal.SIGKILL, "killed" if is_local else "node_failure")
+        is_local = self.training.site["extends"] == "local"
+        self._signal([self.training.supervisor()], signal.SIGKILL, "killed" if is_local else "node_failure")
 
     def freeze_supervisor(self):
-        self._signal(self._supervisors(), signal.SIGSTOP, "hang")
+        self._signal([self.training.supervisor()], signal.SIGSTOP, "hang")
 
     def _driver(self):
         if self.frozen_driver:
@@ -140,7 +147,7 @@ class Mishaps:
             self.frozen_driver = None
 
     def warn_of_walltime(self):
-        self._signal(self._supervisors(), signal.SIGUSR1, "walltime")
+        self._signal([self.training.supervisor()], signal.SIGUSR1, "walltime")
 
     def _job(self):
         return self.training.attempts()[-1]["job"]

@@ -37,9 +37,9 @@ def family(pid: int, parents: dict[int, int] | None = None) -> list[int]:
     return members
 
 
-def signal_family(pid: int, number: int) -> None:
+def signal_family(pid: int, number: int, parents: dict[int, int] | None = None) -> None:
     """Only a kill reaches the processes that keep a container's image mounted, as any signal would end them."""
-    for member in family(pid):
+    for member in family(pid, parents):
         with suppress(ProcessLookupError):
             if number == signal.SIGKILL or not _name(member).startswith(_MOUNT_HELPERS):
                 os.kill(member, number)
@@ -112,7 +112,7 @@ class Vitals:
 
     def __init__(self, pid: int, patience: int = FROZEN_AFTER, *, with_children: bool = True) -> None:
         self._pid, self._patience, self._with_children = pid, patience, with_children
-        self._parents: dict[int, int] = {}
+        self.parents: dict[int, int] = {}
         self._next_look = time.monotonic() + 1
         self._stopped: dict[tuple[int, bytes], int] = {}
         self._kills = [_memory_kills()] * 2
@@ -125,7 +125,7 @@ class Vitals:
             self._kills, self._next_count = [self._kills[1], _memory_kills()], now + _MEMORY_PERIOD
         if now >= self._next_look:
             self._next_look = now + 1
-            members = family(self._pid, self._parents) if self._with_children else [self._pid]
+            members = family(self._pid, self.parents) if self._with_children else [self._pid]
             stats = ((pid, _stat(pid)) for pid in members)
             stopped = [(pid, b" ".join(stat[11:13])) for pid, stat in stats if stat and stat[0] == b"T"]
             self._stopped = {key: self._stopped.get(key, 0) + 1 for key in stopped}

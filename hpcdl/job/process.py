@@ -113,7 +113,7 @@ def _watch(
         now = time.monotonic()
         if command.signal and not signalled and stop_signal.warned:
             signalled = True
-            signal_family(process.pid, command.signal)
+            signal_family(process.pid, command.signal, vitals.parents)
         if end_by is None and stop_signal.ending.is_set():
             end_by = now + (SAVING_TIME if command.saves_when_warned else 0)
         if command.timeout and now - started > command.timeout:

@@ -24,7 +24,6 @@ ENDING_TIME = 60.0
 """For a group to end, once it is abandoned."""
 _TICK = 0.2
 _LAUNCHER_PATIENCE = 10.0
-_SILENT = "was on a node whose agent stopped answering"
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,9 @@ class WorkerGroup:
     def lose(self, node: str, silent: bool) -> None:
         """The node's agent is gone, and with it all that it ran."""
         with self._lock:
-            exit = Exit(-signal.SIGKILL, node=node, hung=_SILENT if silent else "", unexplained=True)
+            how = f"ran on {node}, whose agent stopped answering" if silent else ""
+            tail = "" if silent else f"the agent on {node} was lost"
+            exit = Exit(-signal.SIGKILL, node=node, tail=tail, hung=how, unexplained=True)
             for rank in self._running.intersection(self._ranks_on[node]):
                 self._suspects.add(node)
                 self._note(rank, exit)

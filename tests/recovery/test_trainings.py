@@ -13,7 +13,6 @@ from tests.training import write_numpy_training
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("numpy_learner")]
 
-CHAOS = Path(__file__).with_name("numpy_chaos.py")
 TROUBLE = """
 import itertools, os, pathlib, time
 calls = itertools.count()
@@ -48,7 +47,20 @@ def test_a_stall_is_got_over_and_a_nan_is_not(project):
 
 def test_a_short_seeded_chaos(project):
     kinds = ["freeze_rank", "tear_checkpoint", "damage_staged_shard", "kill_driver", "kill_supervisor", "fill_disk"]
-    argv = [sys.executable, CHAOS, "sync", "--seed", "1", "--faults", str(len(kinds)), "--only", *kinds]
+    argv = [
+        sys.executable,
+        "-m",
+        "benchmarks.recovery.chaos",
+        "sync",
+        "--framework",
+        "numpy",
+        "--seed",
+        "1",
+        "--faults",
+        str(len(kinds)),
+        "--only",
+        *kinds,
+    ]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=550)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "6 faults, all survived" in done.stdout and "equal bit for bit" in done.stdout
