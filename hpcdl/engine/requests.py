@@ -134,7 +134,7 @@ def _node_request(site: Site, resources: Resources, demand: Demand) -> NodeReque
 
 
 def _check_launches(site: Site, kind: Kind[Any], demand: Demand) -> None:
-    if site.max_launches and isinstance(kind.step, SearchStep):
+    if site.max_launches and isinstance(kind.step, SearchStep) and kind.step.search.ranks > 1:
         search = kind.step.search
         if (launches := min(search.count, demand.ranks // search.ranks)) > site.max_launches:
             raise Refused(

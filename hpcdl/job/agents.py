@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _LONGEST_SILENCE = 60.0
 _SILENCE_WHEN_AWAITED = 10.0
 _PINGS_PER_SECOND = 2000
-_QUITTING_TIME = 5.0
+_STARTING_TIME, _QUITTING_TIME = 30.0, 5.0
 
 LaunchAgents = Callable[[Sequence[str], Body, GiveUp], Exit]
 """Starts an agent with these settings on each of the nodes, and returns when all have ended."""
@@ -170,7 +170,7 @@ class Agents:
 
     def _await(self, missing: list[str], launched: Future[Exit]) -> Exit | None:
         """On a large job they come one by one, so the wait goes on for as long as some do."""
-        patience, silence = 1.2 * self._site.command_timeout, Silence()
+        patience, silence = self._site.command_timeout + _STARTING_TIME, Silence()
         while missing := self.absent(missing):
             if launched.done() and self._own not in missing:
                 return launched.result()

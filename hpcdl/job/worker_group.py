@@ -38,6 +38,13 @@ class WorkerSpec:
     """The processes wait for `release`, and a failure of theirs until then is not looked into."""
 
 
+def _explains(exit: Exit, first: Exit) -> bool:
+    """Whether the `first` failure only shows that another process had gone, and `exit` is that process's own."""
+    if first.code == EXIT_LOST_PEER:
+        return not exit.unexplained and exit.code not in (EXIT_LOST_PEER, -signal.SIGTERM)
+    return first.unexplained and not (exit.unexplained or exit.was_killed)
+
+
 class WorkerGroup:
     """Implements `steps.job.Running`.
 
@@ -230,15 +237,14 @@ class WorkerGroup:
                 self.future.set_result(self._ended_well)
 
     def _fail(self, exit: Exit) -> None:
-        """The first failure is the cause, unless it only shows that another process had gone, and that one reports."""
+        """The first failure is the cause, unless a later one explains it, or an agent turns out to be lost."""
         if not self._failure:
             self._failure = exit
             if self.spec.as_ranks and not self._abandoned:
                 self._end(True)
-        elif self._failure.code == EXIT_LOST_PEER:
-            if exit.node in self._suspects or not (exit.unexplained or exit.code in (EXIT_LOST_PEER, -signal.SIGTERM)):
-                self._failure = exit
-        elif self._failure.unexplained and not (exit.unexplained or exit.was_killed or self._suspects):
+        elif self._failure.node not in self._suspects and (
+            exit.node in self._suspects or _explains(exit, self._failure)
+        ):
             self._failure = exit
 
     def _conclude(self) -> Exit:

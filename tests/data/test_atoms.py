@@ -100,8 +100,9 @@ def test_damage_in_xyz_is_named(lab, old, new, message):
 def test_plain_xyz_is_a_table_if_the_step_says_so(lab):
     (lab.folder / "a").write_text("3\nwater\nO 0.0 0.0 0.5\nH 0.0 1.0 0.0\nH 1.0 0.0 0.0\n")
     assert rows(lab.folder / "a", "numbers") == [[8, 1, 1]]
-    lab.convert("a", {"z": {"source": "3"}}, table={"header": 0})
-    assert lab.read()["z"].tolist() == [0.5, 0, 0]
+    for keys in ({"table": {"header": 0}}, {}):  # a numbered column says so too
+        lab.convert("a", {"z": {"source": "3"}}, **keys)
+        assert lab.read()["z"].tolist() == [0.5, 0, 0]
 
 
 def test_a_lammps_dump_has_its_own_numbers_and_no_invented_ones(lab, capsys):

@@ -27,7 +27,7 @@ DAWDLE = """
 import os, time
 def dawdle(sample, rng):
     if os.path.exists("slow"):
-        time.sleep(0.2)
+        time.sleep(0.1)
     return sample
 """
 
@@ -75,7 +75,9 @@ def test_groups_of_one_rank_cost_no_launch(project, numpy_learner):
     write_numpy_training(project)
     project.edit("      xla: false", "      xla: false\n      strategy: downpour")
     project.edit("  fit:\n", "  fit:\n    stage: none\n")
-    launcher = project.write("mpiexec", f'#!/bin/sh\necho "$1" >> "{project.folder}/launches"\nexec {MPIEXEC} "$@"\n')
+    launcher = project.write(
+        "mpiexec", f'#!/bin/sh\necho "with $1" >> "{project.folder}/launches"\nexec {MPIEXEC} "$@"\n'
+    )
     launcher.chmod(0o755)
     site = project.site(launcher=str(launcher))
     project.run("fit", "--site", site)
@@ -83,7 +85,7 @@ def test_groups_of_one_rank_cost_no_launch(project, numpy_learner):
     assert project.lines("launches") == []
     project.edit("strategy: downpour", "strategy: sync")
     project.run("fit", "--site", site)
-    assert project.lines("launches").count("-n") == 1
+    assert project.lines("launches").count("with -n") == 1
 
 
 @pytest.mark.slow
@@ -91,9 +93,9 @@ def test_a_standby_takes_over_from_a_killed_rank_and_changes_no_result(project, 
     write_numpy_training(project)
     project.write("slow.py", DAWDLE)
     project.edit("      xla: false", "      xla: false\n      augment: slow.py:dawdle")
-    project.run("fit", "--dir", "unbroken", "--set", "epochs=8")
+    project.run("fit", "--dir", "unbroken", "--set", "epochs=12")
     project.write("slow", "")
-    driver = project.start("run", "w.yaml", "fit", "--set", "epochs=8")
+    driver = project.start("run", "w.yaml", "fit", "--set", "epochs=12")
 
     def ranks(is_standby):
         return project.processes(
@@ -157,7 +159,7 @@ def test_nodes_that_cannot_reach_the_supervisor_are_told_what_to_set(project, pb
     launcher = project.write("mpiexec", f"#!/bin/sh\nexec {cut_off}\n")
     launcher.chmod(0o755)
     project.workflow("steps: {a: {run: 'true', ranks: 2, resources: {nodes: 2}}}")
-    said = project.run("--site", with_keys(project, pbs.site, launcher=str(launcher), command_timeout="8s"), code=1)
+    said = project.run("--site", with_keys(project, pbs.site, launcher=str(launcher), command_timeout="5s"), code=1)
     assert "cannot reach the job's supervisor at tcp://127.0.0.1" in said and "address_interface" in said
 
 

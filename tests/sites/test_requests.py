@@ -72,7 +72,7 @@ def test_a_dry_run_counts_the_gpus_that_a_job_holds(dry_run):
         ("local", "{gpus: 99}", "run: 'true'", "gpus is 99 for each node, and this machine has"),
         ("slurm", "{memory: 32}", "run: 'true'", "write it like 800GB"),
         ({"parsl": {"provider": "GridEngineProvider"}}, "{gpus: 1}", "run: 'true'", "cannot ask Parsl's GridEngineProvider"),
-        ("frontier", "{nodes: 20}", "search: {trials: 500, space: {args.x: {uniform: [0, 1]}}, train: {data: d, model: 'm.py:f', inputs: x}}", "160 trials at a time"),
+        ("frontier", "{nodes: 40}", "search: {trials: 500, ranks: 2, space: {args.x: {uniform: [0, 1]}}, train: {data: d, model: 'm.py:f', inputs: x}}", "160 trials at a time"),
     ],
 )  # fmt: skip
 def test_what_cannot_be_granted_is_refused(project, dry_run, site, resources, step, message):

@@ -194,7 +194,7 @@ class OpenInput(ExitStack):
     def _reader(self, path: Path) -> Reader:
         if path not in self.readers:
             recipe = self._recipe
-            options = Options(recipe.table, recipe.reader, recipe.sparse, self._notes[path], recipe.scratch)
+            options = Options(recipe.as_table, recipe.reader, recipe.sparse, self._notes[path], recipe.scratch)
             self.readers[path] = self.enter_context(closing(open_file(path, options)))
         return self.readers[path]
 

@@ -49,6 +49,12 @@ class Recipe:
         return bool(self.where) or any(spec.missing == "drop" for spec in self.fields.values())
 
     @cached_property
+    def as_table(self) -> Table | None:
+        """Also where the sources are numbered columns, so that a trajectory in text is then read as a table."""
+        names = {source.path for spec in self.fields.values() for source in spec.sources}
+        return self.table or (Table() if any(name.isdecimal() or name == "columns" for name in names) else None)
+
+    @cached_property
     def identity(self) -> str:
         """By the content of the code, not its place."""
         fields = {

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import mpi4py
 import numpy as np
-from mpi4py import MPI
 
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
@@ -27,7 +27,7 @@ class Mesh:
         self.chain = group.split(replica)
         """The stages of this replica."""
         self._comm = self.chain.communicator
-        self._sending: list[MPI.Request] = []
+        self._sending: list[mpi4py.MPI.Request] = []
         self._kept: list[Any] = []
 
     def send(self, stage: int, note: Any, tensors: dict[str, Tensor] | None = None) -> None:
@@ -56,7 +56,7 @@ class Mesh:
     def flush(self) -> None:
         """A large message only moves while both ranks are inside MPI, so a rank never computes with one under way."""
         with self.group.timed():
-            MPI.Request.Waitall(self._sending)
+            mpi4py.MPI.Request.Waitall(self._sending)
         self._sending, self._kept = [], []
 
 
