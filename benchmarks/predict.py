@@ -4,6 +4,7 @@ python -m benchmarks predict [--samples N] [--turns N]
 """
 
 import argparse
+import json
 import os
 import shutil
 import statistics
@@ -35,15 +36,16 @@ def network():
 
 
 def on_a_rank(file):
-    """As `python -m hpcdl.train`, and notes the seconds from the loaded model to the finished output."""
+    """As `python -m hpcdl.train`, and notes the seconds from the loaded model to the finished output, also of CPU."""
     task, framework = Task.read(file), load_framework("torch")
     group = framework.world()
     prediction = Prediction(framework, task, group, StopRequest(None))
     group.barrier()
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     prediction.run()
+    times = [time.perf_counter() - started, max(group.all_gather(time.process_time() - used))]
     if group.leads:
-        file.with_name("seconds").write_text(str(time.perf_counter() - started))
+        file.with_name("seconds").write_text(json.dumps(times))
 
 
 def launch(folder, kind, spec, ranks, *module):
@@ -76,13 +78,18 @@ def main():
         train = {"data": few, "model": "benchmarks.predict:network", "inputs": "x", "targets": "y", "loss": "mse"}
         launch(folder / "fit", "train", train | {"batch_size": BATCH}, 1, "hpcdl.train")
         spec = {"model": str(folder / "fit" / "out"), "data": data, "format": "netcdf"}
-        whole, working = {1: [], 2: []}, {1: [], 2: []}
+        whole, working, busiest = ({1: [], 2: []} for _ in range(3))
         for turn in range(options.turns):
             for ranks in whole:
                 own = folder / f"turn-{turn}-{ranks}"
                 whole[ranks].append(launch(own, "predict", spec, ranks, "benchmarks.predict", "--task"))
-                working[ranks].append(float((own / "seconds").read_text()))
-    for what, times, aim in (("One rank over two", working, at_least(1.7)), ("… with their start", whole, None)):
+                for times, seconds in zip((working, busiest), json.loads((own / "seconds").read_text()), strict=True):
+                    times[ranks].append(seconds)
+    for what, times, aim in (
+        ("One rank over two", working, at_least(1.7)),
+        ("… in the CPU time of the busiest rank", busiest, None),
+        ("… with their start", whole, None),
+    ):
         report_ratio(what, (statistics.median(times[1]), statistics.median(times[2])), "s", aim)
 
 
