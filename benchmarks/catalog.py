@@ -24,6 +24,7 @@ BENCHMARKS = {
     "step_time": Benchmark("benchmarks.step_time", 45),
     "torch_step": Benchmark("benchmarks.torch_step", 20),
     "predict": Benchmark("benchmarks.predict", 10),
+    "shard_memory": Benchmark("benchmarks.shard_memory", 15),
     "script": Benchmark("benchmarks.script", 20),
     "convergence": Benchmark("benchmarks.strategies.convergence", 90),
     "momentum": Benchmark("benchmarks.strategies.momentum", 10),

@@ -2,8 +2,8 @@
 
     make gpu-check [PYTHON=…]
 
-It trains on synthetic data in each precision and with a parameter server, kills a rank and compares the resumed
-training with an unbroken one, predicts, and times a step. With --cpu it does the same without a GPU.
+It trains on synthetic data in each precision, with a parameter server and sharded, kills a rank and compares the
+resumed training with an unbroken one, predicts, and times a step. With --cpu it does the same without a GPU.
 """
 
 import argparse
@@ -32,7 +32,11 @@ TRAININGS = {
     "bfloat16": {"precision": "mixed_bfloat16"},
     "float16": {"precision": "mixed_float16", "accumulate": 2, "clip_norm": 1},
     "downpour": {"strategy": "downpour"},
+    "sharded": {"shard": ["Linear"]},
+    "sharded_killed": {"shard": ["Linear"]},
+    "sharded_float16": {"shard": ["Linear"], "precision": "mixed_float16", "accumulate": 2, "clip_norm": 1},
 }
+UNBROKEN = {"killed": "unbroken", "sharded_killed": "sharded"}
 
 
 def workflow(gpus):
@@ -68,15 +72,24 @@ def check_workflow(folder, gpus):
         file["x"], file["y"] = x, np.tanh(x[:, :1] + x[:, 1:2])
     (folder / "model.py").write_text(MODEL)
     (folder / "check.yaml").write_text(json.dumps(workflow(gpus)))
-    (folder / "train.step").write_text("kill step=65 rank=0")
     outs, passed = {}, []
     for name in TRAININGS:
-        outs[name], results = run(folder, name, HPCDL_FAULTS=str(folder) if name == "killed" else "")
+        (faults := folder / f"faults-{name}").mkdir()
+        if name in UNBROKEN:
+            (faults / "train.step").write_text("kill step=65 rank=0")
+        outs[name], results = run(folder, name, HPCDL_FAULTS=str(faults))
         has_learned = results["val_loss"] < 0.1 and (results["device"] == "cpu") == (not gpus)
         passed.append(check(f"{name} has val_loss {results['val_loss']:.4f} on {results['device']}", has_learned))
-    killed, unbroken = (torch.load(outs[name] / "model.pt", weights_only=True) for name in ("killed", "unbroken"))
-    is_same = (folder / "train.step.fired").exists() and all(killed[name].equal(unbroken[name]) for name in unbroken)
-    passed.append(check("after a kill, the weights are those of the unbroken training", is_same))
+    for name, other in UNBROKEN.items():
+        killed, unbroken = (torch.load(outs[each] / "model.pt", weights_only=True) for each in (name, other))
+        has_fired = (folder / f"faults-{name}" / "train.step.fired").exists()
+        is_same = has_fired and all(killed[key].equal(unbroken[key]) for key in unbroken)
+        passed.append(check(f"{name} has the weights of the unbroken training", is_same))
+    if gpus == 1:
+        print("not checked: shard, which does nothing on one GPU")
+    else:
+        parts = list((outs["sharded"] / "checkpoints").glob("*.00001.bin"))
+        passed.append(check("the second rank of sharded has written its part of the checkpoints", bool(parts)))
     trained = json.loads((outs["killed"] / "results.json").read_text())["val_loss"]
     predicted = run(folder, "score")[1]["errors"]["y"]["rmse"] ** 2
     passed.append(

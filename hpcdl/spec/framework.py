@@ -53,6 +53,8 @@ def misplaced_keys(train: TrainSpec, framework: FrameworkName) -> Iterator[tuple
             )
         if train.collate == "concat":
             yield "collate", "concat is for PyTorch, since Keras would compile anew for each batch; use pad"
+        if train.shard:
+            yield "shard", "shard is for PyTorch, and this is taken for Keras: use partitions, or add framework: torch"
         if train.inputs is None:
             yield "inputs", "this key is required"
         return

@@ -1,9 +1,19 @@
-"""The values of the keys of `train` that only PyTorch models have: losses, metrics and the optimizer."""
+"""The values of the keys of `train` that only PyTorch models have: losses, metrics, the optimizer and `shard`."""
 
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+)
 
 from hpcdl.errors import suggest
 from hpcdl.spec.base import Model, as_list, check_callable
@@ -28,6 +38,13 @@ def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
+def _check_units(value: Any) -> Any:
+    are_names = isinstance(value, list) and value and all(isinstance(n, str) and n.isidentifier() for n in value)
+    if not (are_names or isinstance(value, bool)):
+        raise ValueError(f"expected true, false or a list of class names such as [Block], not {value!r}")
+    return value
+
+
 class OptimizerSpec(Model):
     """Its other keys are the arguments of the optimizer's class."""
 
@@ -45,5 +62,11 @@ _MetricList = Annotated[list[_Metric], BeforeValidator(as_list, json_schema_inpu
 
 Losses = _Loss | list[_Loss] | dict[str, _Loss]
 Metrics = dict[str, _MetricList] | list[_Metric] | _Metric
+ShardKey = Annotated[
+    bool | list[str],
+    PlainValidator(_check_units),
+    PlainSerializer(lambda value: value),
+    WithJsonSchema({"anyOf": [{"type": "boolean"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]}),
+]
 LossWeight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 OptimizerKey = Annotated[OptimizerSpec, BeforeValidator(_named, json_schema_input_type=str | OptimizerSpec)]

@@ -9,7 +9,7 @@ from hpcdl.spec.base import CallableRef, Count, FunctionRef, Model, Natural, par
 from hpcdl.spec.by_epoch import by_epoch, from_epochs
 from hpcdl.spec.collate import Collate
 from hpcdl.spec.large_batches import BatchSize, Larc, RateScaling
-from hpcdl.spec.pytorch import Losses, LossWeight, Metrics, OptimizerKey
+from hpcdl.spec.pytorch import Losses, LossWeight, Metrics, OptimizerKey, ShardKey
 
 
 def _check_fields(value: Any) -> Any:
@@ -167,6 +167,9 @@ class TrainSpec(Model):
     gradient_lag: bool = Field(
         default=False, description="Apply each gradient a step late, and sum it over the ranks meanwhile."
     )
+    shard: ShardKey = Field(
+        default=False, description="PyTorch: split the model over the ranks (FSDP2). Class names pick the units."
+    )
     callbacks: FunctionRef | None = Field(default=None, description="file.py:function that returns Keras callbacks.")
     augment: FunctionRef | None = Field(default=None, description="file.py:function, (sample, rng) -> sample.")
     init: str | None = Field(
@@ -219,6 +222,15 @@ class TrainSpec(Model):
         if lags and info.data.get("partitions", 1) != 1:
             raise ValueError("gradient_lag cannot be combined with partitions")
         return lags
+
+    @field_validator("shard")
+    @classmethod
+    def _can_shard(cls, shard: bool | list[str], info: ValidationInfo) -> bool | list[str]:
+        if shard and (strategy := info.data.get("strategy", "sync")) != "sync":
+            raise ValueError(f"shard needs strategy sync: under {strategy} each group holds the whole model")
+        if shard and info.data.get("gradient_lag"):
+            raise ValueError("shard cannot be combined with gradient_lag, which keeps the whole gradient on each rank")
+        return shard
 
     @property
     def stages(self) -> int:

@@ -65,7 +65,7 @@ class ScriptKind(Kind[ScriptStep]):
             out / "layout.json", {"groups": job.place(1), **({"switches": job.switches} if job.switches else {})}
         )
         task_file, progress = attempt.scratch / f"task-{number}.json", job.control / "progress" / number
-        ScriptTask(out, job.folders.version.work, progress, job.control / "stop").write(task_file)
+        ScriptTask(out, job.folders.version.work, progress, job.control / "stop", job.failure_interval).write(task_file)
         words = self.step.train.script
         script = compile_script(words)
         # Python stays a word of its own, which the job replaces with that of the step's software.

@@ -97,7 +97,8 @@ class OnRanks(Kind[S]):
 
 class TrainKind(OnRanks[TrainStep]):
     outside_lineage = tuple(
-        f"train.{key}" for key in ("epochs", "checkpoint_every", "servers", "relays", "partitions", "microbatches")
+        f"train.{key}"
+        for key in ("epochs", "checkpoint_every", "servers", "relays", "partitions", "microbatches", "shard")
     )
 
     def demand(self, ranks: int) -> Demand:

@@ -1,18 +1,16 @@
 """Checkpoints on disk. Every later release must read this format.
 
-A checkpoint is two files, `EPOCH-STEP-TOKEN.bin` and `.json`. The first holds arrays end to end, little-endian and in
-C order. The second is written last. Its `content` lists them and holds the rest of the state, and its `checksum` is
-the XXH3-128 of that content in canonical JSON. The token is random, so no two launches ever write to one name.
+A checkpoint is a record, `EPOCH-STEP-TOKEN.json`, and files of arrays: `EPOCH-STEP-TOKEN.bin`, and for a sharded model
+each rank's part, `EPOCH-STEP-TOKEN.RANK.bin`. The record is written last. Its `content` lists the arrays and holds the
+files' checksums and the rest of the state, and its `checksum` is the XXH3-128 of that content in canonical JSON. The
+token is random, so no two launches ever write to one name.
 """
 
-import errno
-import hashlib
 import json
 import logging
-import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +21,14 @@ import xxhash
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
 from hpcdl.store.atomic import FORMAT, read_record, sync, write_record
-from hpcdl.train import narrow
+from hpcdl.train.checkpoint_arrays import Listing, OwnRows, damage_of, stored_arrays, write_arrays
+from hpcdl.train.group import Group
 
 log = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
+BEST = "best/"
+"""This comes before the names of the best epoch's weights."""
 _NAME = re.compile(r"\.?(\d+)-(\d+)-[0-9a-f]+\.")
 
 
@@ -46,34 +47,52 @@ class Checkpoint:
     arrays: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class WrittenParts:
+    """The ranks' files of a checkpoint whose record is still to be written."""
+
+    record: Path
+    arrays: Listing
+    checksums: list[str]
+
+
 def files(path: Path) -> list[Path]:
     """Those of the checkpoint whose record is `path`, in the order of writing."""
-    return [path.with_suffix(".bin"), path]
+    return [*sorted(path.parent.glob(f"{path.stem}.*.bin")), path.with_suffix(".bin"), path]
 
 
-def write(folder: Path, checkpoint: Checkpoint) -> Path:
-    epoch, step = checkpoint.position
-    details = {"epoch": epoch, "step": step}
-    path = folder / f"{epoch:06d}-{step:08d}-{os.urandom(6).hex()}.json"
-    data = files(path)[0]
-    digest, listed = xxhash.xxh3_128(), {}
-    folder.mkdir(parents=True, exist_ok=True)
+def write_parts(folder: Path, position: Position, arrays: Iterable[tuple[str, OwnRows]], group: Group) -> WrittenParts:
+    """On all ranks together, with the same names. If one of them fails, all raise its error and leave no file."""
+    path = group.broadcast(_new_record(folder, position) if group.leads else None)
+    own = _part(path, group.rank)
+    listed: Listing = {}
+    outcome: str | Exception
+    try:
+        listed, outcome = write_arrays(own, arrays, **position._asdict(), rank=group.rank)
+    except (OSError, HpcdlError) as error:
+        outcome = error
+    outcomes = group.all_gather(outcome)
+    for failure in (outcome for outcome in outcomes if isinstance(outcome, Exception)):
+        own.unlink(missing_ok=True)
+        group.barrier()  # the first rank that exits ends the others
+        raise failure
+    return WrittenParts(path, listed, outcomes)
+
+
+def write(folder: Path, checkpoint: Checkpoint, parts: WrittenParts | None = None) -> Path:
+    details = checkpoint.position._asdict()
+    path = parts.record if parts else _new_record(folder, checkpoint.position)
     try:
         fault_point("checkpoint.begin", **details)
-        with data.open("xb") as file:
-            for name, value in checkpoint.arrays.items():
-                array = np.asarray(value)
-                listed[name] = {"dtype": array.dtype.name, "shape": list(array.shape), "offset": file.tell()}
-                raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                digest.update(raw)
-                file.write(raw)
-                fault_point("checkpoint.arrays", **details)
-        sync(data)
+        listed, checksum = write_arrays(path.with_suffix(".bin"), checkpoint.arrays.items(), **details)
         fault_point("checkpoint.record", **details)
-        content = {**details, "state": checkpoint.state, "arrays": listed, "arrays_checksum": digest.hexdigest()}
+        content = {**details, "state": checkpoint.state, "arrays": listed, "arrays_checksum": checksum}
+        if parts:
+            content |= {"sharded": list(map(list, parts.arrays.items())), "part_checksums": parts.checksums}
         write_record(path, {"checksum": _checksum(content), "content": content})
     except BaseException:
-        data.unlink(missing_ok=True)
+        for file in files(path):
+            file.unlink(missing_ok=True)
         raise
     sync(folder)
     return path
@@ -85,20 +104,26 @@ def rotate(folder: Path, keep: list[Path]) -> None:
     assert newest is not None
     fault_point("checkpoint.rotate", epoch=newest.epoch, step=newest.step)
     kept = {file for path in keep for file in files(path)}
-    for file in sorted(folder.iterdir(), reverse=True):
+    # Records go first, so that a kill leaves none without its arrays.
+    for file in sorted(folder.iterdir(), key=lambda file: file.suffix != ".json"):
         position = _position(file)
         if position is not None and position <= newest and file not in kept:
             file.unlink(missing_ok=True)
 
 
-def latest(folders: Iterable[Path], epochs: int, *, lazily: bool = False) -> tuple[Path, Checkpoint] | None:
+def latest(
+    folders: Iterable[Path], epochs: int, *, lazily: bool = False, group: Group | None = None
+) -> tuple[Path, Checkpoint] | None:
     """The furthest whole checkpoint that a training of `epochs` passes through. Of equals, the first folder's."""
-    found = [(position, path) for folder in folders for path in folder.glob("*.json") if (position := _position(path))]
-    for position, path in sorted(found, key=lambda entry: entry[0], reverse=True):
+
+    def candidates() -> list[tuple[Position, Path]]:
+        return [(position, path) for each in folders for path in each.glob("*.json") if (position := _position(path))]
+
+    for position, path in sorted(_on_leader(group, candidates), key=lambda entry: entry[0], reverse=True):
         if position > (epochs, 0):
             continue
         try:
-            checkpoint = read(path, lazily=lazily)
+            checkpoint = read(path, lazily=lazily, group=group)
         except Damaged as error:
             log.warning("%s; looking for an earlier one", error)
             continue
@@ -112,47 +137,52 @@ class Damaged(HpcdlError):
         super().__init__(f"the checkpoint {path} is damaged: {cause}")
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """An array that is read when it is needed, and not kept."""
+def read(path: Path, *, lazily: bool = False, group: Group | None = None) -> Checkpoint:
+    """With `lazily`, the weights and the optimizer's variables are `StoredArray`s.
 
-    file: Path
-    offset: int
-    dtype: np.dtype
-    shape: tuple[int, ...]
+    With a `group`, all its ranks call this. Each checks some of the files, and all but the leader read nothing yet.
+    """
+    content = _on_leader(group, lambda: _content_or_damage(path))
+    if isinstance(content, str):
+        raise Damaged(path, content)
+    parts = [_part(path, rank) for rank in range(len(content.get("part_checksums", [])))]
+    checksums = [*content.get("part_checksums", []), content["arrays_checksum"]]
+    checks = list(zip([*parts, path.with_suffix(".bin")], checksums, strict=True))
+    own = checks[group.rank :: group.size] if group else checks
+    damage = next(filter(None, (damage_of(*check) for check in own)), None)
+    for cause in filter(None, group.all_gather(damage) if group else [damage]):
+        raise Damaged(path, cause)
+    arrays: dict[str, Any] = stored_arrays([path.with_suffix(".bin")], content["arrays"])
+    arrays |= stored_arrays(parts, dict(content.get("sharded", [])))
+    for name in arrays if not group or group.leads else ():
+        if not (lazily and name.startswith(("weights/", "optimizer/", BEST))):
+            arrays[name] = np.asarray(arrays[name])
+    return Checkpoint(Position(content["epoch"], content["step"]), content["state"], arrays)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        raw = np.fromfile(self.file, np.uint8, math.prod(self.shape) * self.dtype.itemsize, offset=self.offset)
-        return raw.view(self.dtype).reshape(self.shape)
+
+def _on_leader(group: Group | None, work: Callable[[], Any]) -> Any:
+    return group.broadcast(work() if group.leads else None) if group else work()
 
 
-def read(path: Path, *, lazily: bool = False) -> Checkpoint:
-    """With `lazily`, the weights and the optimizer's variables stay on disk until `np.asarray` asks for one."""
+def _content_or_damage(path: Path) -> dict[str, Any] | str:
     try:
         record = read_record(path) or {}
     except HpcdlError:
         if _is_newer(path):
             raise
-        raise Damaged(path, "its record cannot be read") from None
+        return "its record cannot be read"
     content = record.get("content")
-    if content is None or record.get("checksum") != _checksum(content):
-        raise Damaged(path, "its record does not match its checksum")
-    try:
-        with files(path)[0].open("rb") as file:
-            digest = hashlib.file_digest(file, xxhash.xxh3_128)
-    except FileNotFoundError:
-        raise Damaged(path, "its arrays are missing") from None
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        raise Damaged(path, "the disk cannot read its arrays") from None
-    if digest.hexdigest() != content["arrays_checksum"]:
-        raise Damaged(path, "its arrays do not match their checksum")
-    arrays: dict[str, Any] = {}
-    for name, entry in content["arrays"].items():
-        stored = _Stored(files(path)[0], entry["offset"], narrow.dtype_named(entry["dtype"]), tuple(entry["shape"]))
-        arrays[name] = stored if lazily and name.startswith(("weights/", "optimizer/")) else np.asarray(stored)
-    return Checkpoint(Position(content["epoch"], content["step"]), content["state"], arrays)
+    is_whole = isinstance(content, dict) and record.get("checksum") == _checksum(content)
+    return record["content"] if is_whole else "its record does not match its checksum"
+
+
+def _new_record(folder: Path, position: Position) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{position.epoch:06d}-{position.step:08d}-{os.urandom(6).hex()}.json"
+
+
+def _part(path: Path, rank: int) -> Path:
+    return path.with_suffix(f".{rank:05d}.bin")
 
 
 def _is_newer(path: Path) -> bool:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from hpcdl.train import checkpoint
-from hpcdl.train.checkpoint import Position
+from hpcdl.train.checkpoint import BEST, Position
+from hpcdl.train.checkpoint_arrays import OwnRows
 from hpcdl.train.clock import StepClock
 from hpcdl.train.control import Progress
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.framework import Framework
 from hpcdl.train.learner import Arrays, Setup
-from hpcdl.train.saver import BEST, Saver
+from hpcdl.train.saver import Saver
 
 CHIEFS_ARRAYS = ("callbacks/", BEST)
 """How the names start of a checkpoint's arrays that are not the learner's."""
@@ -39,16 +42,18 @@ class Context:
         """Finds the latest checkpoint and makes the learner. `from_chief` gives every rank the chief's value."""
         self.task, self.spec, self.group = task, spec, group = setup.task, setup.spec, setup.group
         self.folders = [work / checkpoint.FOLDER for work in (task.work, *task.earlier)]
-        self.found = checkpoint.latest(self.folders, spec.epochs, lazily=spec.stages > 1) if group.chief else None
-        """On the chief, until it is restored: the checkpoint to go on from."""
+        self.is_sharded = setup.is_sharded
+        lazily, readers = spec.stages > 1 or self.is_sharded, group if self.is_sharded else None
+        self.found = checkpoint.latest(self.folders, spec.epochs, lazily=lazily, group=readers) if self.saves else None
+        """Until it is restored: the checkpoint to go on from."""
         position, saved = from_chief([self.found[1].position, self.found[1].state] if self.found else [Position(), {}])
         self.resumes = bool(saved)
         self.saved_at = self.position = Position(*position)
         self.loop = LoopState(**saved.get("course", {}))
         self.learner = framework.make_learner(replace(setup, choices=setup.choices or saved))
         self.epochs, self.clock = Epochs(spec, self.learner.data.samples), StepClock(group)
-        self.best_weights: Arrays = {}
-        """On the chief, under `early_stopping`."""
+        self.best_weights: dict[str, Any] = {}
+        """Under `early_stopping`, on the ranks that save."""
         self.open_records()
 
     def open_records(self) -> None:
@@ -57,6 +62,11 @@ class Context:
         self.progress = Progress(task.progress if self.group.chief else None, self.epochs.steps_before(spec.epochs))
         finite = self.learner.variables.finite
         self.saver = Saver(self.folders[0], spec.checkpoint_every, task.failure_interval, self.progress, finite)
+
+    @property
+    def saves(self) -> bool:
+        """Whether this rank writes and reads checkpoints: the chief does, and every rank of a sharded model."""
+        return self.group.chief or self.is_sharded
 
     @property
     def batch_size(self) -> int:
@@ -82,7 +92,7 @@ class Context:
         return f"step {step} of epoch {epoch + 1}" if step else f"epoch {epoch}"
 
     def chiefs_state(self, *, with_start: bool = False) -> tuple[dict[str, Any], Arrays]:
-        """On the chief: what no other rank knows, as JSON and arrays."""
+        """On a rank that `saves`: what the others do not know, as JSON and arrays."""
         callbacks = self.learner.callbacks
         saved, arrays = callbacks.snapshot(with_start=with_start)
         state = {"callbacks": saved, "only_for_epochs": self.spec.epochs if callbacks.know_the_length else None}
@@ -91,4 +101,10 @@ class Context:
     def restore_chiefs_state(self, state: Mapping[str, Any], arrays: Mapping[str, Any], source: str) -> None:
         self.learner.callbacks.know_the_length |= state["only_for_epochs"] is not None
         self.learner.callbacks.restore(state["callbacks"], arrays, source)
-        self.best_weights = {name.removeprefix(BEST): a for name, a in arrays.items() if name.startswith(BEST)}
+        best = {name.removeprefix(BEST): array for name, array in arrays.items() if name.startswith(BEST)}
+        self.best_weights = {
+            name: OwnRows.of(array, self.group.rank, self.group.size).kept()
+            if self.learner.variables.is_sharded(name, array.shape)
+            else np.asarray(array)
+            for name, array in best.items()
+        }

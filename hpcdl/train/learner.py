@@ -48,6 +48,11 @@ class Setup:
     choices: Mapping[str, Any] | None = None
     """The `Learner.choices` of the training that this one goes on with."""
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each rank holds only some rows of the large variables."""
+        return bool(self.spec.shard) and self.group.size > 1
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -92,6 +97,10 @@ class Variables(ABC):
             group.broadcast_in_place(values.setdefault(name, np.empty(shape, dtype)))
         if not group.leads:
             self.write(values)
+
+    def is_sharded(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether each rank has only its rows of a variable of this shape. Its values are then `OwnRows`."""
+        return False
 
     def describe(self, name: str) -> str:
         """What the user calls it."""
@@ -236,15 +245,24 @@ class Learner(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """On the leader, the arrays of a checkpoint. A pipeline's can only be read in `variables.whole()`."""
+        """On the leader, the arrays of a checkpoint. A pipeline's can only be read in `variables.whole()`.
+
+        Every rank of a sharded model gives its `OwnRows`, which hold until the next step.
+        """
 
     @abstractmethod
     def load_state_dict(self, arrays: Mapping[str, Any], source: str) -> None:
-        """Takes the leader's `arrays`, which may come from any number of ranks. `source` is their file."""
+        """Takes the leader's `arrays`, which may come from any number of ranks. `source` is their file.
+
+        Every rank of a sharded model is given them, as `StoredArray`s.
+        """
 
     @abstractmethod
     def export(self, out: Path) -> dict[str, Any]:
-        """On the chief: writes the model's file. Returns its `inputs`, and what else its predictor needs."""
+        """On the chief: writes the model's file. Returns its `inputs`, and what else its predictor needs.
+
+        All ranks of a sharded model call it.
+        """
 
     def finalize(self) -> None:  # noqa: B027
         """After the last step and its checkpoint."""

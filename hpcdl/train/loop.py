@@ -11,6 +11,7 @@ from hpcdl.faults import fault_point
 from hpcdl.train import checkpoint, early_stopping, outputs, plain
 from hpcdl.train.batches import AllBatches, BatchSource
 from hpcdl.train.checkpoint import Checkpoint, Position
+from hpcdl.train.checkpoint_arrays import OwnRows
 from hpcdl.train.context import CHIEFS_ARRAYS, Context, LoopState
 from hpcdl.train.control import Stopped, StopRequest
 from hpcdl.train.failure import NotFinite
@@ -64,7 +65,7 @@ class Training:
             context.progress.expect("saving")
             context.saver.publish(context.task.out / checkpoint.FOLDER)
         with self._learner.variables.whole():
-            if self._group.chief:
+            if context.saves:
                 outputs.write_trained(context)
 
     def step(self, batch: LoadedBatch) -> None:
@@ -191,7 +192,7 @@ class Training:
         if best == len(history):
             self.strategy.settle()
             with variables.whole():
-                if chief:
+                if self.context.saves:
                     self.context.best_weights = variables.read(n for n in variables.shapes() if n.startswith(WEIGHTS))
         # A rollout that is still to grow gets its chance.
         if is_over := len(history) - max(best, max(self._spec.rollouts) - 1) >= spec.patience:
@@ -202,7 +203,7 @@ class Training:
         """For those that no checkpoint has seen. One at a time, as a pipeline's leader has no room for all."""
         variables = self._learner.variables
         with variables.whole():
-            for name in variables.shapes() if self._group.chief else ():
+            for name in variables.shapes() if self.context.saves else ():
                 if name.startswith(WEIGHTS):
                     self.context.saver.refuse_flawed(name, variables.read([name])[name], when)
 
@@ -237,11 +238,13 @@ class Training:
         context.saver.wait()  # or there would be two copies
         arrays = learner.state_dict()
         with learner.variables.whole():
+            state, chiefs_arrays = context.chiefs_state() if context.saves else ({}, {})
+            arrays = arrays | chiefs_arrays
+            rows = {name: arrays.pop(name) for name in list(arrays) if isinstance(arrays[name], OwnRows)}
+            parts = context.saver.save_parts(context.position, rows, self._group) if rows else None
             if self._group.chief:
-                state, chiefs_arrays = context.chiefs_state()
                 state |= {"course": asdict(context.loop), **learner.choices}
-                saved = Checkpoint(context.position, state, arrays | chiefs_arrays)
-                context.saver.save(saved, time.perf_counter() - started)
+                context.saver.save(Checkpoint(context.position, state, arrays), time.perf_counter() - started, parts)
                 if self._spec.stages > 1:
                     context.saver.wait()  # a stage has no room for a copy, so its variables are written as they are
 

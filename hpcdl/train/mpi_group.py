@@ -154,6 +154,14 @@ class MpiGroup(Group):
             self.sum_slices(piece)
             self.share_slices(piece[self.slices(piece.size)[self.rank]], piece)
 
+    def all_gather_in_place(self, flat: np.ndarray) -> None:
+        """Fills the other ranks' slices, which must be of one length."""
+        self._comm.Allgather(mpi4py.MPI.IN_PLACE, flat)
+
+    def reduce_scatter(self, flat: np.ndarray, own: np.ndarray) -> None:
+        """Fills `own` with the sum over ranks of this rank's slice. The slices must be of one length."""
+        self._comm.Reduce_scatter_block(flat, own)
+
     def gather_slices(self, own: np.ndarray, length: int) -> np.ndarray | None:
         """On the leader, a new array of every rank's `own` slice."""
         if not self.leads:

@@ -60,15 +60,19 @@ def read_card(folder: str) -> dict[str, Any]:
 
 
 def write_trained(context: Context) -> None:
-    """On the chief, which must be able to use all variables."""
+    """On the ranks that save. The chief must be able to use all variables."""
     out, spec, learner, history = context.task.out, context.spec, context.learner, context.loop.history
     results = history[-1]
-    if spec.early_stopping and (best := early_stopping.best_epoch(spec.early_stopping, history)):
+    best = early_stopping.best_epoch(spec.early_stopping, history) if spec.early_stopping and context.group.chief else 0
+    if best := context.group.broadcast(best) if context.is_sharded else best:
         learner.variables.write(context.best_weights)
         results = history[best - 1] | {"epochs_trained": len(history)}
         log.info("the model has the weights of epoch %d", best)
         context.progress.show(f"best {describe(results, spec.epochs)}", context.steps_done, now=True)
         context.progress.expect("saving")
+    exported = learner.export(out)
+    if not context.group.chief:
+        return
     dataset = learner.data.dataset
     fields = dataset.sources_of(field_names(spec.inputs) + field_names(spec.targets)) or list(dataset.shapes)
     card = {
@@ -82,7 +86,7 @@ def write_trained(context: Context) -> None:
     }
     if rows := rows_of_targets(dataset, field_names(spec.inputs), field_names(spec.targets)):
         card["rows"] = rows
-    write_record(out / CARD_FILE, card | learner.export(out))
+    write_record(out / CARD_FILE, card | exported)
     with replacing(out / METRICS_FILE) as temporary:
         temporary.write_text("".join(json.dumps(line) + "\n" for line in history))
     write_results(out, results, learner.device, learner.warnings)

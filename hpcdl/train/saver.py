@@ -1,8 +1,7 @@
-"""Decides when a checkpoint is due, and writes it while training goes on. Only the leader has one."""
+"""Writes checkpoints: the leader's arrays while training goes on, and each rank's rows of a sharded model at once."""
 
-import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,22 +11,19 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import link_or_copy
 from hpcdl.train import checkpoint
-from hpcdl.train.checkpoint import Checkpoint
+from hpcdl.train.checkpoint import BEST, Checkpoint, Position, WrittenParts
+from hpcdl.train.checkpoint_arrays import OwnRows
+from hpcdl.train.checkpoint_policy import CheckpointPolicy
 from hpcdl.train.control import Progress
 from hpcdl.train.failure import WeightsNotFinite
+from hpcdl.train.group import Group
 
-BEST = "best/"
-"""In a checkpoint, this comes before the names of the best epoch's weights."""
-_SHORTEST, _LONGEST = 2.0, 1800.0
 _WRITE_DEADLINE = 3600.0
 
 
-def daly_interval(cost: float, failure_interval: float) -> float:
-    """The time between checkpoints that loses least (Daly 2006)."""
-    if cost >= 2 * failure_interval:
-        return failure_interval
-    ratio = cost / (2 * failure_interval)
-    return math.sqrt(2 * cost * failure_interval) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost
+def _when(position: Position) -> str:
+    epoch, step = position
+    return f"by step {step} of epoch {epoch + 1}" if step else f"in epoch {epoch}"
 
 
 def _flaw(value: Any) -> str | None:
@@ -48,9 +44,7 @@ class Saver:
     ) -> None:
         """It refuses weights that are NaN, and infinite values in the arrays that `finite` names."""
         self._finite = finite
-        self._folder, self._every, self._failure_interval, self._progress = folder, every, failure_interval, progress
-        self._interval = every if isinstance(every, float) else _SHORTEST
-        self._last = time.monotonic()
+        self._folder, self._progress, self.policy = folder, progress, CheckpointPolicy(every, failure_interval)
         self._pool = ThreadPoolExecutor(1, "hpcdl-checkpoint")
         self._writing: Future[None] | None = None
         self.whole: list[Path] = []
@@ -60,14 +54,25 @@ class Saver:
         """After the steps from `since` to `now`, counted from the start of training. A failed write is raised here."""
         if self._writing and self._writing.done():
             self.wait()
-        if isinstance(self._every, int):
-            return now // self._every > since // self._every
-        return not self._writing and time.monotonic() - self._last >= self._interval
+        if step := self.policy.next_step(since):
+            return now >= step
+        return not self._writing and self.policy.time_is_up()
 
-    def save(self, snapshot: Checkpoint, stalled: float) -> None:
+    def save_parts(self, position: Position, rows: Mapping[str, OwnRows], group: Group) -> WrittenParts:
+        """On all ranks together, before the leader's `save`. Training waits, as there is no room for a copy."""
+
+        def checked(name: str) -> tuple[str, OwnRows]:
+            values = rows[name].kept()
+            self.refuse_flawed(name.removeprefix(BEST), values, _when(position))
+            return name, values
+
+        self._progress.expect("saving")
+        return checkpoint.write_parts(self._folder, position, map(checked, sorted(rows)), group)
+
+    def save(self, snapshot: Checkpoint, stalled: float, parts: WrittenParts | None = None) -> None:
         self.wait()
-        self._last = time.monotonic()
-        self._writing = self._pool.submit(self._write, snapshot, stalled)
+        self.policy.note_start()
+        self._writing = self._pool.submit(self._write, snapshot, stalled, parts)
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -91,16 +96,12 @@ class Saver:
         if flaw == "NaN" or (flaw and name in self._finite):
             raise WeightsNotFinite(f"the weights have turned {flaw} {when}, so they were not saved")
 
-    def _write(self, snapshot: Checkpoint, stalled: float) -> None:
+    def _write(self, snapshot: Checkpoint, stalled: float, parts: WrittenParts | None) -> None:
         started, working = time.monotonic(), time.thread_time()
-        epoch, step = snapshot.position
-        when = f"by step {step} of epoch {epoch + 1}" if step else f"in epoch {epoch}"
         for name, value in snapshot.arrays.items():
-            self.refuse_flawed(name.removeprefix(BEST), value, when)
-        self.whole = [*self.whole[-1:], checkpoint.write(self._folder, snapshot)]
+            self.refuse_flawed(name.removeprefix(BEST), value, _when(snapshot.position))
+        self.whole = [*self.whole[-1:], checkpoint.write(self._folder, snapshot, parts)]
         checkpoint.rotate(self._folder, self.whole)
-        if self._every == "auto":
-            # This thread's processor time is taken from the leader's steps, so it counts as cost.
-            best = daly_interval(stalled + time.thread_time() - working, self._failure_interval)
-            self._interval = max(min(max(best, _SHORTEST), _LONGEST), 2 * (time.monotonic() - started))
+        # This thread's processor time is taken from the leader's steps, so it counts as cost.
+        self.policy.note_cost(stalled + time.thread_time() - working, time.monotonic() - started)
         self._progress.count_checkpoint()

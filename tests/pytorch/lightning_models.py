@@ -45,6 +45,17 @@ class Classifier(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Gathering(Classifier):
+    """Its hooks also work on a sharded model."""
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log("gradient", self.net[0].weight.grad.norm())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        bias = self.net[2].bias.detach()
+        self.slow_bias.lerp_(bias.full_tensor() if hasattr(bias, "full_tensor") else bias, 0.1)
+
+
 class Manual(Classifier):
     def __init__(self):
         super().__init__()

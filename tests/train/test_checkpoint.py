@@ -13,8 +13,9 @@ import pytest
 from hpcdl.errors import HpcdlError
 from hpcdl.train import checkpoint, plain
 from hpcdl.train.checkpoint import Checkpoint, Position
+from hpcdl.train.checkpoint_policy import daly_interval
 from hpcdl.train.control import Progress
-from hpcdl.train.saver import Saver, daly_interval
+from hpcdl.train.saver import Saver
 
 ARRAYS = {
     "weights/0": np.arange(6, dtype=np.float32).reshape(2, 3),

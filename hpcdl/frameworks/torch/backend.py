@@ -1,6 +1,7 @@
 """Imports PyTorch, and converts between its tensors and NumPy's arrays. Other modules take `torch` from here."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.errors import HpcdlError
+from hpcdl.train import allocator
 from hpcdl.train.learner import ALIGNMENT
 from hpcdl.train.long_import import long_import
 
@@ -53,6 +55,11 @@ def assign(tensor: Tensor, array: np.ndarray) -> None:
         tensor.copy_(value.reshape(tensor.shape))
 
 
+def real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def widened(tensor: Tensor) -> Tensor:
     """In float32, if it is in a type of 16 bits."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
@@ -85,6 +92,12 @@ def unpack(packed: np.ndarray) -> dict[str, Any]:
         return tuple(entry["__tuple__"]) if "__tuple__" in entry else entry
 
     return json.loads(packed.tobytes(), object_hook=revive)
+
+
+def return_freed_tensors() -> None:
+    """Trades speed for memory. New tensors are then paged in, in huge pages if PyTorch has made no tensor yet."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    allocator.return_large_blocks()
 
 
 def settings_restorer() -> Callable[[], None]:

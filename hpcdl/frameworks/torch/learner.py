@@ -5,6 +5,7 @@ import operator
 import random
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,20 @@ import xxhash
 
 from hpcdl.data.feed import Share, by_step, in_one
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import backend, probe, splitting, sums
+from hpcdl.frameworks.torch import backend, probe, shards, splitting, sums
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.callbacks import EpochSchedules
-from hpcdl.frameworks.torch.device import own_device
+from hpcdl.frameworks.torch.device import Device, own_device
 from hpcdl.frameworks.torch.device_batch import DeviceBatch, Microbatch
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
-from hpcdl.frameworks.torch.model import load_weights, save_module, set_training
+from hpcdl.frameworks.torch.model import load_weights, save_module, set_training, whole_tensors
 from hpcdl.frameworks.torch.objective import GivenLoss, Objective
 from hpcdl.frameworks.torch.optimizer import Optimization
 from hpcdl.frameworks.torch.own_steps import OwnSteps
-from hpcdl.frameworks.torch.prepare import prepare_module
+from hpcdl.frameworks.torch.prepare import prepare_module, shard_module
 from hpcdl.frameworks.torch.reduction import LAG, gradient_sum
+from hpcdl.frameworks.torch.sharded_passes import ShardedPasses
 from hpcdl.frameworks.torch.statistics import Statistics, batch_norms, decay_of
 from hpcdl.frameworks.torch.variables import TorchVariables
 from hpcdl.spec.framework import misplaced_keys
@@ -48,14 +50,19 @@ class TorchLearner(Learner):
         spec, group = self._spec, self._group = setup.spec, setup.group
         for key, problem in misplaced_keys(spec, "torch"):
             raise HpcdlError(f"{key}: {problem}")
+        if setup.is_sharded:
+            backend.return_freed_tensors()
         self._device = device = own_device(spec.device)
         self.data, self.device, self.choices = TrainingData.open(spec, group), device.name, {}
         dataset, samples = self.data.dataset, first_steps(first_samples(self.data.trial, group), 2)
         count = UpdateCount(spec, self.data.samples, setup.groups)
         self._trainer = Trainer(spec.epochs, count.epochs.steps_before(spec.epochs), group.job_rank, group.job_size)
-        self.module = module = prepare_module(spec, dataset.shapes, first_steps(samples, 1), device, self._trainer)
+        place = Device() if setup.is_sharded else device
+        self.module = module = prepare_module(spec, dataset.shapes, first_steps(samples, 1), place, self._trainer)
         if spec.init:
             load_weights(module, spec.init)
+        all_reduce = AllReduce(spec, group, device)
+        self._sharding = sharding = shard_module(module, setup, device, all_reduce)
         self._objective: Objective = (
             OwnSteps(spec, module, device, self.data, self._trainer, group)
             if own_method(module, "training_step")
@@ -72,7 +79,6 @@ class TorchLearner(Learner):
         self._norms = list(batch_norms(module).values())
         self._synced_norms = [norm for norm in self._norms if isinstance(norm, torch.nn.SyncBatchNorm)]
 
-        all_reduce = AllReduce(spec, group, device)
         for norm in self._synced_norms:
             norm.process_group = norm.process_group or all_reduce.process_group
         for name in ("on_fit_start", "on_train_start"):
@@ -83,12 +89,19 @@ class TorchLearner(Learner):
         self.flop = None if self.data.is_ragged else findings.flop and findings.flop / len(by_step(samples.arrays))
         self.loss_is_mean_over_samples = not self._objective.count_valid(samples.arrays)
         self.variables = TorchVariables(module, self._optimization, findings.written, group)
-        for name in self.variables.model_shapes():  # one at a time, as each is copied
-            self.variables.broadcast([name])
+        for name, shape in self.variables.model_shapes().items():  # one at a time, as each is copied
+            if not self.variables.is_sharded(name, shape):
+                self.variables.broadcast([name])
         self.weights = self._changing_weights(findings.written)
         is_shared = group.job_size * spec.accumulate > 1 or self._scale is not None
         self._statistics = Statistics(module, findings.written if is_shared else [], all_reduce)
-        self._gradient_sum = gradient_sum(self._objective, findings, all_reduce)
+        self._gradient_sum = (
+            ShardedPasses(
+                self._objective, findings, all_reduce, sharding, lambda n: self._trial_piece(_with_steps(samples, n))
+            )
+            if sharding
+            else gradient_sum(self._objective, findings, all_reduce)
+        )
         if spec.compile:
             self._objective.compile()
 
@@ -136,9 +149,10 @@ class TorchLearner(Learner):
 
     def step(self) -> None:
         scaler, optimizer = self._scaler, self._optimization.optimizer
-        scaler.unscale_(optimizer)
+        scaled = shards.LocalGradients(optimizer) if self._sharding and scaler.is_enabled() else optimizer
+        scaler.unscale_(scaled)
         self._objective.call_hook("on_before_optimizer_step", optimizer)
-        self._optimization.update(lambda: scaler.step(optimizer))
+        self._optimization.update(lambda: scaler.step(scaled))
         scaler.update()
         self._objective.after_update()
 
@@ -147,8 +161,7 @@ class TorchLearner(Learner):
 
     def evaluate(self, batch: DeviceBatch, position: Position) -> None:
         with torch.set_grad_enabled(self._findings.validates_with_gradients):
-            for piece in self._pieces(batch, position):
-                self._objective.loss(piece)
+            self._gradient_sum.evaluate(self._pieces(batch, position))
 
     def metrics(self, *, final: bool) -> dict[str, Any]:
         if final:
@@ -168,22 +181,20 @@ class TorchLearner(Learner):
 
     def state_dict(self) -> dict[str, Any]:
         metrics = self._group.gather(self._objective.sums.read())
+        arrays = self.variables.for_checkpoint(self.variables.shapes()) if self._group.leads or self._sharding else {}
         if not self._group.leads:
-            return {}
+            return arrays
         own = {"metrics": metrics, "random": probe.random_state(self._device), "scaler": self._scaler.state_dict()}
-        return (
-            self.variables.read(self.variables.shapes()) | self._gradient_sum.snapshot() | {_RANKS: backend.pack(own)}
-        )
+        return arrays | self._gradient_sum.snapshot() | {_RANKS: backend.pack(own)}
 
     def load_state_dict(self, arrays: Mapping[str, Any], source: str) -> None:
         group = self._group
         values = {name: array for name, array in arrays.items() if name != _RANKS and not name.startswith(LAG)}
-        if group.leads:
+        if group.leads or self._sharding:
             self._check_fit({n: a.shape for n, a in values.items() if not n.startswith(OPTIMIZER)}, source)
-            self.variables.write(values)
-        self.variables.broadcast(group.broadcast(list(values)))
+        self.variables.restore(values)
         self._gradient_sum.restore(arrays, group)
-        own = backend.unpack(group.broadcast(arrays.get(_RANKS)))
+        own = backend.unpack(group.broadcast(arrays[_RANKS] if group.leads else None))
         ranks = own["metrics"]
         self.set_metric_sums(
             ranks[group.rank] if len(ranks) == group.size else sums.added(ranks if group.leads else [])
@@ -196,9 +207,15 @@ class TorchLearner(Learner):
     def finalize(self) -> None:
         for name in ("on_train_end", "on_fit_end"):
             self._objective.call_hook(name)
+        if self._sharding:  # to make room for the whole weights
+            self._optimization.optimizer.state.clear()
+            self.module.zero_grad()
 
     def export(self, out: Path) -> dict[str, Any]:
-        return {"model": save_module(self.module, self._spec.model, out), "inputs": field_names(self._spec.inputs)}
+        tensors = whole_tensors(self.module, keep=self._group.chief)
+        if not self._group.chief:
+            return {}
+        return {"model": save_module(tensors, self._spec.model, out), "inputs": field_names(self._spec.inputs)}
 
     def _begin(self, epoch: int, training: bool) -> None:
         self._objective.sums.skips_overflows = training and self._scale is not None
@@ -241,18 +258,21 @@ class TorchLearner(Learner):
         parameters = self._optimization.parameters.items()
         return {f"{WEIGHTS}{name}": backend.as_array(p.grad) for name, p in parameters if p.grad is not None}
 
-    def _probe(self, samples: Share) -> probe.Findings:
-        def piece() -> Microbatch:
-            batch = self.load(deepcopy(samples))
-            return batch.piece(0, batch.rows, 0, batch.valid, pairs=True)
+    def _trial_piece(self, samples: Share) -> Microbatch:
+        batch = self.load(deepcopy(samples))
+        return batch.piece(0, batch.rows, 0, batch.valid, pairs=True)
 
+    def _probe(self, samples: Share) -> probe.Findings:
         findings = probe.probe(
             self._objective,
             self._optimization.optimizer,
-            piece,
+            lambda: self._trial_piece(samples),
             lambda training: self._begin(0, training),
             bool(self.data.validation),
+            self._sharding,
         )
+        if self._sharding:
+            self._sharding.refuse_assigned()
         if self.data.is_ragged:
             with (
                 probe.attributes_kept(self.module),
@@ -260,9 +280,8 @@ class TorchLearner(Learner):
             ):
                 self._begin(0, True)
                 self._set_training(False)
-                splitting.settle_weighting(
-                    self._objective, lambda: self.load(deepcopy(samples)), operator.call, self._group
-                )
+                run = self._sharding.forward if self._sharding else operator.call
+                splitting.settle_weighting(self._objective, lambda: self.load(deepcopy(samples)), run, self._group)
         self._objective.forget_probe()
         if findings.assigned and self._group.job_size > 1:
             self.warnings.append(
@@ -291,3 +310,9 @@ class TorchLearner(Learner):
                     f"{source} does not fit the model: {name} has shape {found.get(name)} there, but "
                     f"{needed.get(name)} here. To train from the start, run the step with --force"
                 )
+
+
+def _with_steps(samples: Share, count: int) -> Share:
+    """With rollouts of this length, which repeat their last step if they must."""
+    steps = by_step(samples.arrays)
+    return replace(samples, arrays=in_one([steps[min(step, len(steps) - 1)] for step in range(count)]))

@@ -4,13 +4,15 @@ import os
 import pickle
 import random
 import shutil
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch.backend import Module, torch
+from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.train import TrainSpec
 from hpcdl.store.atomic import sync
@@ -46,9 +48,19 @@ def set_training(module: Module) -> Callable[[bool], None]:
     return switch
 
 
-def save_module(module: Module, reference: str, out: Path) -> str:
+def whole_tensors(module: Module, *, keep: bool) -> dict[str, Tensor]:
+    """Those of its `state_dict`, on the CPU. All ranks of a sharded module call it, and only one need `keep` them."""
+    state = {name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    copies = {}
+    for key, value in {id(value): value for value in state.values()}.items():  # tied weights once
+        tensor = shards.whole(value).detach()
+        if keep:
+            copies[key] = tensor.to("cpu", copy=shards.is_distributed(value))  # without FSDP2's padding
+    return {name: copies[id(value)] for name, value in state.items()} if keep else {}
+
+
+def save_module(tensors: Mapping[str, Tensor], reference: str, out: Path) -> str:
     """Writes model.pt, and beside it the code that makes the module. Returns where `reference` now is, from `out`."""
-    tensors = {name: value.cpu() for name, value in module.state_dict().items() if torch.is_tensor(value)}
     with (out / MODEL_FILE).open("wb") as file:  # so that a full disk is an OSError
         torch.save(tensors, file)
     sync(out / MODEL_FILE)
@@ -69,7 +81,7 @@ def load_weights(module: Module, source: str) -> None:
     if not path.is_file():
         raise HpcdlError(f"{source} is neither a file of PyTorch weights nor the output of a PyTorch train step")
     try:
-        saved = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
         raise HpcdlError(f"{path} is not a file of tensors. Write it with torch.save(module.state_dict(), …)") from None
     saved = saved.get("state_dict", saved) if isinstance(saved, dict) else {}

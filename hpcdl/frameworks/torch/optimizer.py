@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.frameworks.torch import backend
+from hpcdl.frameworks.torch import backend, shards
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
 from hpcdl.frameworks.torch.schedulers import Schedule, make_optimizer
@@ -62,13 +62,14 @@ class Optimization:
         """From the parameters' unscaled gradients. `step` runs the optimizer, or skips it."""
         learning = [parameter for parameter in self.parameters.values() if parameter.grad is not None]
         if self._spec.clip_norm:
-            torch.nn.utils.clip_grad_norm_(learning, self._spec.clip_norm)
+            _clip(learning, self._spec.clip_norm)
         with self._tuned():
             if self._larc:
                 self._clip_by_layer(self._larc)
             for parameter in learning if isinstance(self.optimizer, torch.optim.SparseAdam) else ():
                 parameter.grad = parameter.grad.to_sparse(1)
-            step()
+            with shards.explaining(f"the optimizer {type(self.optimizer).__name__} cannot update sharded weights"):
+                step()
         self.updates += 1
         due = self._count.schedule_steps(self._spec.lr_scaling, self.updates)
         if self._trainer.length_was_read:
@@ -92,16 +93,21 @@ class Optimization:
 
     def read(self, names: Iterable[str]) -> Arrays:
         tensors = self.tensors()
-        return {name: self._settings() if name == SETTINGS else backend.as_array(tensors[name]) for name in names}
+        return {
+            name: self._settings()
+            if name == SETTINGS
+            else shards.as_stored(tensors[name], self.parameters[name.split("/", 2)[2]])
+            for name in names
+        }
 
     def write(self, values: Mapping[str, np.ndarray]) -> None:
         entries: dict[str, dict[str, Any]] = {}
         if SETTINGS in values:
             entries = self._take_settings(backend.unpack(values[SETTINGS]))
         for name, value in values.items():
-            if name != SETTINGS:
+            if name != SETTINGS and name.split("/", 2)[2] in self.parameters:
                 _, key, parameter = name.split("/", 2)
-                entries.setdefault(parameter, {})[key] = backend.as_tensor(value).clone()
+                entries.setdefault(parameter, {})[key] = shards.as_state_of(self.parameters[parameter], value)
         if entries:
             # The optimizer knows on which device, and in which type, each of its tensors belongs.
             state = self.optimizer.state_dict()
@@ -174,13 +180,25 @@ class Optimization:
 
     def _clip_by_layer(self, larc: Larc) -> None:
         for group in self.optimizer.param_groups:
-            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
-                weights, gradient = (backend.widened(t).norm() for t in (parameter.detach(), parameter.grad))
+            learning = [parameter for parameter in group["params"] if parameter.grad is not None]
+            norms = shards.norms([tensor for parameter in learning for tensor in (parameter, parameter.grad)])
+            for parameter, weights, gradient in zip(learning, norms[::2], norms[1::2], strict=True):
                 trust = larc.trust_coefficient * weights / (gradient + larc.epsilon)
                 if larc.clip:
                     trust = torch.where(trust < group["lr"], trust / group["lr"], 1.0)
                 # A bias that starts at zero must be able to move.
-                parameter.grad.mul_(torch.where((weights > 0) & (gradient > 0), trust, 1.0))
+                shards.local(parameter.grad).mul_(torch.where((weights > 0) & (gradient > 0), trust, 1.0))
+
+
+def _clip(parameters: list[Tensor], largest: float) -> None:
+    if not any(map(shards.is_sharded, parameters)):
+        torch.nn.utils.clip_grad_norm_(parameters, largest)
+        return
+    # PyTorch's function does the same, but not for sharded and whole tensors together.
+    norm = torch.stack(shards.norms([parameter.grad for parameter in parameters])).norm()
+    factor = (largest / (norm + 1e-6)).clamp(max=1)
+    for parameter in parameters:
+        shards.local(parameter.grad).mul_(factor)
 
 
 def _watched(schedule: Schedule, logs: Mapping[str, Any]) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.torch import shards
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.device_batch import ROWS, Counted, Microbatch
@@ -88,7 +89,8 @@ class OwnSteps(Objective):
 
     def call_hook(self, name: str, *arguments: Any) -> None:
         if hook := own_method(self.module, name):
-            hook(*arguments)
+            with shards.explaining(f"{name} mixes sharded weights with other tensors; call their full_tensor() first"):
+                hook(*arguments)
 
     def begin(self, epoch: int, *, training: bool) -> None:
         super().begin(epoch, training=training)

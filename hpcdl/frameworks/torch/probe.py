@@ -1,20 +1,25 @@
 """Tries a module on a few samples before training, to find its mistakes early and to learn what its steps touch."""
 
+import operator
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hpcdl.errors import HpcdlError
+from hpcdl.frameworks.torch import shards
 from hpcdl.frameworks.torch.backend import Module, Tensor
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.device_batch import Microbatch
 from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.frameworks.torch.wiring import needs_gradients
+
+if TYPE_CHECKING:
+    from hpcdl.frameworks.torch.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -38,27 +43,33 @@ def probe(
     piece: Callable[[], Microbatch],
     begin: Callable[[bool], None],
     validates: bool,
+    sharding: "Sharding | None",
 ) -> Findings:
     """`piece` makes the samples anew, and `begin` starts a pass of training or of validation."""
     module = objective.module
+    forward, backward = (sharding.forward, sharding.backward) if sharding else (operator.call, operator.call)
+
+    def loss_of_samples() -> Tensor:
+        return forward(lambda: objective.loss(piece()))
+
     with attributes_kept(module), state_kept(module, optimizer, objective.device):
         begin(True)
-        objective.check(piece())
+        forward(lambda: objective.check(piece()))
     with attributes_kept(module), state_kept(module, optimizer, objective.device) as has_changed:
         begin(True)
         objective.before_step(piece().tensors, 0)
-        loss = objective.loss(piece())
+        loss = loss_of_samples()
         if not loss.requires_grad:
             raise HpcdlError(f"{objective.spec.model}: the loss does not depend on any trainable weight of the model")
         is_reentrant = _is_reentrant(loss)
-        loss.backward()
+        backward(loss.backward)
         used = [parameter for parameter in module.parameters() if parameter.grad is not None]
         written = [name for name, buffer in module.named_buffers() if has_changed(name, buffer)]
         assigned = [name for name, parameter in module.named_parameters() if has_changed(name, parameter)]
         module.zero_grad()
-        flop = _forward_flop(lambda: objective.loss(piece()))
+        flop = _forward_flop(loss_of_samples)
         begin(not validates)
-        with_gradients = validates and needs_gradients(lambda: objective.loss(piece()))
+        with_gradients = validates and needs_gradients(loss_of_samples)
     return Findings(used, written, assigned, is_reentrant, with_gradients, flop and 3 * flop / piece().rows)
 
 
@@ -77,9 +88,9 @@ def set_random_state(device: Device, state: dict[str, Any]) -> None:
 def state_kept(module: Module, optimizer: Any, device: Device) -> Iterator[Callable[[str, Tensor], bool]]:
     """Puts back what a checkpoint would hold. Gives a function that tells whether a named tensor has changed."""
     drawn, groups = random_state(device), [dict(group) for group in optimizer.param_groups]
-    tensors = dict([*module.named_parameters(), *module.named_buffers()])
+    tensors = {name: shards.local(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
     before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-    yield lambda name, tensor: _has_changed(before.get(name), tensor)
+    yield lambda name, tensor: _has_changed(before.get(name), shards.local(tensor))
     for name, tensor in tensors.items():
         if _has_changed(before[name], tensor):
             tensor.detach().copy_(before[name])
@@ -89,9 +100,9 @@ def state_kept(module: Module, optimizer: Any, device: Device) -> Iterator[Calla
 
 
 @contextmanager
-def attributes_kept(module: Module) -> Iterator[None]:
-    """Puts back the attributes of the module and its parts, and what the lists and dicts among them hold."""
-    containers = [vars(part) for part in module.modules()]
+def attributes_kept(module: Module, *others: Any) -> Iterator[None]:
+    """Puts back the attributes of the module, its parts and `others`, and what the lists and dicts among them hold."""
+    containers = [vars(part) for part in (*module.modules(), *others)]
     containers += [value for own in containers for value in own.values() if isinstance(value, list | dict)]
     contents = [(container, copy(container)) for container in containers]
     yield

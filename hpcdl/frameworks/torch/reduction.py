@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.frameworks.torch import backend
+from hpcdl.frameworks.torch import backend, shards
 from hpcdl.frameworks.torch.all_reduce import AllReduce
-from hpcdl.frameworks.torch.backend import Tensor, torch
+from hpcdl.frameworks.torch.backend import Tensor, real, torch
 from hpcdl.frameworks.torch.device_batch import Microbatch
 from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.frameworks.torch.probe import Findings
@@ -43,11 +43,11 @@ class GradientSum:
     """
 
     def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
-        self._all_reduce = all_reduce
+        self._objective, self._all_reduce = objective, all_reduce
         # Were a rank without samples to touch all parameters, the optimizer would move those that no rank has used.
         self._loss: Any = _Loss(objective, findings.used[-1:])
         self._all = list(objective.module.parameters())
-        self._parameters = [parameter for parameter in self._all if parameter.requires_grad]
+        self._parameters = [p for p in self._all if p.requires_grad and not shards.is_sharded(p)]
 
     def backward(
         self, pieces: Sequence[Microbatch | None], differentiate: Callable[[Tensor], None], after: Callable[[], None]
@@ -63,6 +63,11 @@ class GradientSum:
             after()
         self._finish()
         return sum(losses[1:], losses[0])
+
+    def evaluate(self, pieces: Sequence[Microbatch]) -> None:
+        """Only their forward passes."""
+        for piece in pieces:
+            self._objective.loss(piece)
 
     def snapshot(self) -> Arrays:
         """What a checkpoint must hold."""
@@ -122,7 +127,7 @@ class AfterBackward(GradientSum):
         """Futures of each buffer's gradients end to end, and lastly of how many ranks have used each parameter."""
         flats, storages = [], set()
         for parameters in self._buffers:
-            parts = [_real(torch.zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in parameters]
+            parts = [real(torch.zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in parameters]
             # Weights that are added to each other can get one tensor as their gradient, which must not be summed twice.
             is_own = len(parts) == 1 and parts[0].untyped_storage().data_ptr() not in storages
             flats.append(parts[0] if is_own else torch.cat(parts))
@@ -134,7 +139,7 @@ class AfterBackward(GradientSum):
         *flats, counts = sums
         used = iter(counts.tolist())
         for parameters, flat in zip(self._buffers, flats, strict=True):
-            for parameter, part in zip(parameters, flat.split([_real(p).numel() for p in parameters]), strict=True):
+            for parameter, part in zip(parameters, flat.split([real(p).numel() for p in parameters]), strict=True):
                 parameter.grad = _shaped(part, parameter) if next(used) else None
 
 
@@ -172,14 +177,10 @@ def gradient_sum(objective: Objective, findings: Findings, all_reduce: AllReduce
     return (DuringBackward if overlaps else AfterBackward)(objective, findings, all_reduce)
 
 
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
 def _shaped(flat: Tensor, parameter: Tensor) -> Tensor:
     """A gradient laid out as its parameter is, which fused optimizers take for granted."""
     if parameter.is_contiguous() and not parameter.is_complex():
         return flat.view_as(parameter)
     gradient = torch.empty_like(parameter)
-    _real(gradient).copy_(flat.view_as(_real(parameter)))
+    real(gradient).copy_(flat.view_as(real(parameter)))
     return gradient

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcdl.errors import HpcdlError, suggest
+from hpcdl.frameworks.torch import shards
 from hpcdl.frameworks.torch.backend import Module, torch
 from hpcdl.frameworks.torch.lightning import own_method
 from hpcdl.frameworks.torch.wiring import described
@@ -45,6 +46,13 @@ def make_optimizer(spec: TrainSpec, module: Module) -> tuple[Any, list[Schedule]
         optimizer, schedules = _configured(configure(), f"{spec.model}: configure_optimizers")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise HpcdlError("optimizer: LBFGS works out the loss several times in a step, which is not supported")
+    is_sharded = any(map(shards.is_sharded, module.parameters()))
+    if is_sharded and isinstance(optimizer, torch.optim.SparseAdam):
+        raise HpcdlError("optimizer: SparseAdam cannot be combined with shard, whose gradients are dense; use Adam")
+    for group in optimizer.param_groups:
+        # One kernel cannot update sharded and whole tensors together.
+        if len(set(map(shards.is_sharded, group["params"]))) > 1:
+            group.update({key: False for key in ("fused", "foreach") if key in group})
     if type(optimizer) in _FUSED:
         for group in optimizer.param_groups:
             if _can_fuse(group, group["params"]):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from hpcdl.frameworks.torch import probe
+from hpcdl.frameworks.torch import probe, shards
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.device_batch import DeviceBatch
 from hpcdl.frameworks.torch.objective import Objective
@@ -31,7 +31,7 @@ def settle_weighting(
             return float(forward(lambda: objective.loss(piece)).detach())
 
     # Weights that start as zeros would hide what padding does, and could give all samples the same loss.
-    for values in (parameter.detach() for parameter in objective.module.parameters()):
+    for values in (shards.local(parameter).detach() for parameter in objective.module.parameters()):
         if not values.any():
             values.copy_(torch.arange(values.numel()).cos().reshape(values.shape) / 4)
     first = samples()

@@ -34,10 +34,11 @@ class DispatchedBatches(BatchSource):
 
     def training(self) -> Iterator[LoadedBatch]:
         context, strategy, spec = self._context, self._strategy, self._context.spec
-        (epoch, start), every, loop = context.position, spec.checkpoint_every, context.loop
+        (epoch, start), loop = context.position, context.loop
         feed = context.learner.data.feed(epoch)
         read = feed.reader(context.batch_size, seed=spec.seed, epoch=epoch, shuffle=spec.shuffle)
-        pause_at = start + every - context.steps_done % every if isinstance(every, int) else context.steps
+        due = context.saver.policy.next_step(context.steps_done)
+        pause_at = start + due - context.steps_done if due else context.steps
         strategy.failover.store_snapshot(is_within_epoch=True)
         strategy.go_on()
         seconds, samples = loop.seconds, loop.samples

@@ -1,13 +1,12 @@
 """Resets what one trial leaves in a process, so that the next starts as it would in a new one."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 
 import psutil
 
+from hpcdl.train import allocator
 from hpcdl.train.framework import load_framework
 from hpcdl.usercode import forget_modules
 
@@ -38,8 +37,7 @@ class WorkerReset:
         forget_modules()
         for restore in self._restorers.values():
             restore()
-        with suppress(AttributeError):  # only glibc has it, and ranks have told it to keep freed memory
-            ctypes.CDLL(None).malloc_trim(0)
+        allocator.return_free_memory()
         self._memory.append(psutil.Process().memory_info().rss)
 
     @property

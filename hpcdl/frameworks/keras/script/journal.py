@@ -17,12 +17,12 @@ from hpcdl.frameworks.keras.script.task import OWN_CODE, SUMMARY_FILE, ScriptTas
 from hpcdl.store.atomic import read_record, replacing, write_record
 from hpcdl.train import checkpoint, plain
 from hpcdl.train.checkpoint import Checkpoint
+from hpcdl.train.checkpoint_policy import CheckpointPolicy
 from hpcdl.train.control import Progress, StopRequest
 from hpcdl.train.task import EXIT_STOPPED
 
 _CHEAP = 0.5
 """Seconds. Such a checkpoint is written after every epoch."""
-_WORK_PER_CHECKPOINT = 20
 _UNSHOWN = ("fit", "epoch", "seconds", "samples_per_second")
 
 
@@ -41,7 +41,7 @@ class Journal:
         self._lines_saved = self._lines_written = 0
         self._whole: list[Path] = []
         self._found: list[dict[str, Any]] = []
-        self._next_checkpoint = 0.0
+        self._policy, self._last_cost = CheckpointPolicy("auto", task.failure_interval), 0.0
         self.seed = self._lasting_seed() if ranks.leads else 0
         self.leave_fit()
 
@@ -80,7 +80,7 @@ class Journal:
         self._write_metrics()
 
     def checkpoint_is_due(self) -> bool:
-        return time.monotonic() >= self._next_checkpoint or self._stop.asked(leader=self._ranks.leads)
+        return self._last_cost <= _CHEAP or self._policy.time_is_up() or self._stop.asked(leader=self._ranks.leads)
 
     def save(self, fit: int, saved: Checkpoint | None) -> None:
         if saved is None:
@@ -93,8 +93,9 @@ class Journal:
             checkpoint.rotate(self._folder(fit), self._whole)
         self._lines_saved = len(self._lines)
         self._progress.count_checkpoint()
-        cost = time.monotonic() - started
-        self._next_checkpoint = time.monotonic() + _WORK_PER_CHECKPOINT * cost if cost > _CHEAP else 0
+        self._last_cost = cost = time.monotonic() - started
+        self._policy.note_start()
+        self._policy.note_cost(cost, cost)
 
     def should_stop_now(self) -> bool:
         """With finished epochs that are not saved yet, it is worth finishing this one."""

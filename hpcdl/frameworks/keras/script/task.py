@@ -27,6 +27,8 @@ class ScriptTask:
     """Like `out`, it outlives the launch."""
     progress: Key
     stop: Key
+    failure_interval: float = 86400.0
+    """The seconds that the job can expect between two failures."""
 
     def write(self, path: Path) -> None:
         write_record(path, vars(self) | {"out": str(self.out), "work": str(self.work)})
@@ -37,4 +39,5 @@ class ScriptTask:
         if TASK_VARIABLE not in os.environ:
             return None
         record = read_record(Path(os.environ.pop(TASK_VARIABLE))) or {}
-        return cls(Path(record["out"]), Path(record["work"]), Key(*record["progress"]), Key(*record["stop"]))
+        keys = Key(*record["progress"]), Key(*record["stop"])
+        return cls(Path(record["out"]), Path(record["work"]), *keys, record["failure_interval"])
