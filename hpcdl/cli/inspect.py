@@ -76,7 +76,9 @@ def _show_dataset(folder: Path, manifest: "Manifest", verify: bool) -> None:
     for name, field in manifest["fields"].items():
         first, *others = _describe_encoding(field)
         clock = [f"clock of {' and '.join(field['clock'])}"] if "clock" in field else []
-        first = "; ".join([*(key for key in ("static", "masked") if key in field), *clock, *filter(None, [first])])
+        kinds = [key for key in ("static", "masked", "ragged") if key in field]
+        kinds += [f"indexes {field['indexes']}"] if "indexes" in field else []
+        first = "; ".join([*kinds, *clock, *filter(None, [first])])
         shape = Listed(name, tuple(field["shape"]), tuple(field["dims"])).shape_text if "dims" in field else ""
         units = _some([each or "?" for each in as_list(field["units"])]) if "units" in field else ""
         rows.append((name, shape or str(tuple(field["shape"])), field["dtype"], units, first))

@@ -197,8 +197,10 @@ class Dataset:
                 raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
             yield self._open(number), rows, slots
 
-    def denormalize(self, field: str, array: np.ndarray) -> np.ndarray:
+    def denormalize(self, field: str, array: Any) -> Any:
         """Normalized values in the source's units: float64 if the field is stored in more than float32 holds."""
+        if isinstance(array, Ragged):
+            return array.with_values(self.denormalize(field, array.values))
         if self._known(field) not in self._normalizers:
             return np.asarray(array)
         values = self._normalizers[field].undo(np.asarray(array))

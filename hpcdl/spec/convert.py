@@ -1,6 +1,5 @@
 """The `convert` step: which files to read, and how their variables become the fields of a dataset."""
 
-import graphlib
 import math
 import re
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonVal
 
 from hpcdl.errors import suggest
 from hpcdl.spec.base import Count, FunctionRef, Integer, Model, Texts, as_list
-from hpcdl.spec.collate import SUFFIXES
+from hpcdl.spec.field_checks import check_fields
 from hpcdl.spec.periods import Period
 
 Index = tuple[int | slice | EllipsisType, ...]
@@ -340,33 +339,3 @@ class ConvertSpec(Model):
                 raise ValueError(f"field '{name}': no entry of 'files' has '{key}' among its values{hint}")
             if field.missing == "error":
                 raise ValueError(f"field '{name}': the files '{lacking[0].glob}' have no '{key}' among their values")
-
-
-def check_fields(fields: dict[str, FieldSpec], container: str) -> list[str]:
-    """The names, each after those that it is made from."""
-    if not any(field.store for field in fields.values()):
-        raise ValueError("convert needs 'fields', with at least one that is stored, or 'like'")
-    for name, field in fields.items():
-        for other in field.from_:
-            if other not in fields:
-                raise ValueError(f"field '{name}' is made from '{other}', which is no field{suggest(other, fields)}")
-        if field.ragged and field.store:
-            _check_ragged(name, fields, container)
-    try:
-        return list(graphlib.TopologicalSorter({name: field.from_ for name, field in fields.items()}).static_order())
-    except graphlib.CycleError as error:
-        raise ValueError(f"fields are made from each other in a circle: {' → '.join(error.args[1])}") from None
-
-
-def _check_ragged(name: str, fields: dict[str, FieldSpec], container: str) -> None:
-    if container == "tfrecord":
-        raise ValueError(f"field '{name}' is ragged, which 'format: tfrecord' cannot store; use hdf5, or 'pad'")
-    for added in (name + suffix for suffix in SUFFIXES.values()):
-        if added in fields and fields[added].store:
-            raise ValueError(f"field '{added}' needs another name: batches give that one to an array about '{name}'")
-    if (other := fields[name].indexes) is None:
-        return
-    if other not in fields:
-        raise ValueError(f"field '{name}' indexes '{other}', which is no field{suggest(other, fields)}")
-    if not (fields[other].ragged and fields[other].store):
-        raise ValueError(f"field '{name}' indexes '{other}', which must then be stored, with 'ragged: true'")

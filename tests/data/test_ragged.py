@@ -157,6 +157,7 @@ def test_large_energies_keep_their_digits(lab):
     for name, values in next(ds.batches(100, collate="concat")).items():
         if name in fields:
             np.testing.assert_allclose(ds.denormalize(name, values), energies, rtol=0, atol=5e-5)
+    np.testing.assert_allclose(ds.denormalize("x", ds[:]["x"])[7], energies[7:8], rtol=0, atol=5e-5)
 
 
 def test_finished_shards_are_reused_and_like_repeats_the_statistics(lab):

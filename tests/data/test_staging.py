@@ -133,6 +133,21 @@ def test_each_node_cuts_the_windows_of_its_own_part(stage, lab):
     assert (own == values[0]).all()
 
 
+def test_each_node_feeds_the_ragged_samples_of_its_own_part(stage, lab):
+    samples = [np.random.default_rng(number).random((100 * (1 + number % 7), 20)) for number in range(16)]
+    for number, sample in enumerate(samples):
+        lab.hdf5(f"{number}.h5", x=sample)
+    dataset = lab.convert("*.h5", {"x": {"source": "x", "per": "file", "ragged": True}})
+    stage(dataset, 2, "--capacity", folder_size(dataset) * 3 // 4)
+    assert "each with its own part" in stage.line
+    feeds = [Feed(open_dataset(stage.node(node)), ["x"], node, [0, 1]) for node in (0, 1)]
+    shares = [share for feed in feeds for share in feed.epoch(4, seed=1)]
+    assert sorted(np.concatenate([share.indices for share in shares])) == list(range(16))
+    for share in (*shares, *(feed.unlike_samples() for feed in feeds)):
+        for index, found in zip(share.indices, share.arrays["x"], strict=True):
+            np.testing.assert_array_equal(found, samples[index])
+
+
 def test_what_does_not_fit_is_shared_out_and_every_sample_is_still_fed_once(stage, dataset):
     capacity = folder_size(dataset) // 2
     stage(dataset, 3, "--capacity", capacity)
