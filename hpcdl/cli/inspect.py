@@ -76,7 +76,7 @@ def _show_dataset(folder: Path, manifest: "Manifest", verify: bool) -> None:
     for name, field in manifest["fields"].items():
         first, *others = _describe_encoding(field)
         clock = [f"clock of {' and '.join(field['clock'])}"] if "clock" in field else []
-        kinds = [key for key in ("static", "masked", "ragged") if key in field]
+        kinds: list[str] = [key for key in ("static", "masked", "ragged") if key in field]
         kinds += [f"indexes {field['indexes']}"] if "indexes" in field else []
         first = "; ".join([*kinds, *clock, *filter(None, [first])])
         shape = Listed(name, tuple(field["shape"]), tuple(field["dims"])).shape_text if "dims" in field else ""
