@@ -34,6 +34,7 @@ def build(shapes):
 
 _PATH_CALL = re.compile(r'^\w+\((?:\w+<(?P<folder>[^>]*)>, )?"(?P<path>[^"]+)"(?:.* = \d+<(?P<opened>/[^>]*)>)?')
 _NEW_TASK = re.compile(r"^(?:clone3?|v?fork)\(.* = (\d+)$")
+_STUB = re.compile(r'^execve\("[^"]*/python[^"/]*", \["[^"]*", "-I", "-S", "[^"]*rank_stub\.py".* = 0$')
 _RANK = re.compile(r'^execve\(.*"-m", "hpcdl\.train",.* = 0$')
 
 
@@ -82,8 +83,9 @@ def shared_calls(folder: Path, staged: bool, environ: Mapping[str, str]) -> list
         children = (found[1] for line in tasks[task] if (found := _NEW_TASK.match(line)))
         return [*tasks[task], *(line for child in children for line in with_descendants(child))]
 
-    ranks = [task for task, lines in tasks.items() if any(map(_RANK.match, lines))]
-    return [[line for line in with_descendants(rank) if _is_shared(line, folder, Path(tier))] for rank in ranks]
+    started = [with_descendants(task) for task, lines in list(tasks.items()) if any(map(_STUB.match, lines))]
+    ranks = [lines for lines in started if any(map(_RANK.match, lines))]
+    return [[line for line in lines if _is_shared(line, folder, Path(tier))] for lines in ranks]
 
 
 def _is_shared(line: str, working_folder: Path, tier: Path) -> bool:

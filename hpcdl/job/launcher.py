@@ -68,6 +68,8 @@ class Launcher:
         """Folders to remove from every node at the end."""
         self.software: Sequence[str] = ()
         """The words that start a command in the step's software."""
+        self.software_stub: Sequence[str] = STUB
+        """What a launcher starts for each rank of such a command."""
         self.secrets = Secrets()
         self._allocated = allocation.nodes
         self.health = NodeHealth(self._listed_nodes, self._answering_nodes)
@@ -208,7 +210,8 @@ class Launcher:
         bindings = spec.slot.bindings
         hosts = [node for node, processes, _ in bindings for _ in range(processes)]
         cores = max(processes * ((binding and binding.threads) or 1) for _, processes, binding in bindings)
-        launch = self._new_launch(hosts, [*STUB, name], launcher=spec.launcher_name, cores=cores)
+        stub = self.software_stub if spec.command.software else STUB
+        launch = self._new_launch(hosts, [*stub, name], launcher=spec.launcher_name, cores=cores)
         return self._runner(launch, spec.command.log)
 
     def in_background(self, work: Callable[[], object]) -> None:

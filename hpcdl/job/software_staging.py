@@ -10,6 +10,7 @@ from hpcdl.data.manifest import format_size
 from hpcdl.errors import HpcdlError
 from hpcdl.job.enter_software import IMAGE, moved, node_copy, places_in
 from hpcdl.job.launcher import Launcher
+from hpcdl.job.process import STUB
 from hpcdl.job.slots import Slot
 from hpcdl.job.software import description_of, entering
 from hpcdl.job.software_archive import CODE, Contents, archive_of
@@ -50,7 +51,7 @@ class SoftwareSupply:
         except (HpcdlError, OSError) as problem:
             self.warning = f"the software is read from the shared file system, as it could not be staged: {problem}"
             log.warning("%s", self.warning)
-            launcher.software = self._unstaged
+            launcher.software, launcher.software_stub = self._unstaged, STUB
             if self._staged:  # the data may need the room
                 remove_folders(launcher, sorted({str(node_copy(self._staged, node)) for node in nodes}), slot)
             self.size *= bool(self._supplied)
@@ -58,7 +59,9 @@ class SoftwareSupply:
         self._supplied.update(nodes)
         # All nodes have it under one path. Virtual nodes do not, but each can read the first one's.
         root = node_copy(self._staged, launcher.resources.nodes[0])
-        python = moved(self._staged["python"], places_in(root, self._staged)) or self._staged["python"]
+        places = places_in(root, self._staged)
+        python, stub = (moved(path, places) or path for path in map(os.path.realpath, (STUB[0], STUB[-1])))
+        launcher.software_stub = [python, *STUB[1:-1], stub]
         launcher.software = entering(python, root / CODE, self._file)
 
     def _prepare(self) -> dict[str, Any]:
