@@ -55,6 +55,7 @@ LOSSES = {
 CASES = {f"{name}_{how}": (COLLATES[how] | keys, loss) for how in COLLATES for name, (keys, loss) in LOSSES.items()}
 OWN_STEP = {"model": f"{CODE}:OwnStep", "collate": "concat"}
 CASES |= {f"own_{name}": (OWN_STEP | {"args": {"targets": [name]}}, squares(name)) for name in ("force", "energy")}
+CASES["sharded"] = (CASES["own_force"][0] | {"shard": True}, squares("force"))
 NOISY = {
     how: CASES[f"both_{how}"][0] | {"args": {"dropout": 0.3}, "shuffle": True, "checkpoint_every": 1}
     for how in COLLATES
