@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -97,9 +97,8 @@ class Nodes:
     def from_first(self, value: Any) -> Any:
         return self._world.bcast(value) if self._world else value
 
-    def exchange(self, own: memoryview, everyones: memoryview) -> memoryview:
-        """Every rank gives as many bytes."""
-        if not self._world:
-            return own
-        self._world.Allgather(own, everyones)
-        return everyones
+    def broadcast(self, buffers: Mapping[int, memoryview]) -> None:
+        """Fills each buffer from the rank that is its key."""
+        if self._world:
+            for request in [self._world.Ibcast(buffer, root) for root, buffer in buffers.items()]:
+                request.Wait()

@@ -5,6 +5,7 @@ import itertools
 import os
 import socket
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -18,7 +19,7 @@ from hpcdl.data.staging.listing import ListedFile, Listing, list_source, share_o
 from hpcdl.data.staging.nodes import SHARED_OUT, DoesNotFit, Nodes
 from hpcdl.errors import HpcdlError
 
-_LARGEST_READ, _SMALLEST_READ, _ROUND_BYTES = 8 << 20, 64 << 10, 256 << 20
+_READ_BYTES, _READS_IN_A_ROUND, _DIGEST_BYTES = 8 << 20, 32, 8
 
 
 def stage(nodes: Nodes, source: Path, destination: Path, capacity: int | None, whole: bool) -> str:
@@ -101,42 +102,60 @@ class _Stream:
         return position - start
 
 
+def rounds_of_reads(size: int, nodes: int) -> Iterator[dict[int, range]]:
+    """For each round, the nodes that read, each with its bytes of a stream of this size.
+
+    Every node holds a whole round in memory. So with many nodes they take turns, and the reads stay large.
+    """
+    starts, readers = range(0, size, _READ_BYTES), min(nodes, _READS_IN_A_ROUND)
+    for first in range(0, len(starts), readers):
+        pieces = enumerate(starts[first : first + readers], first)
+        yield {number % nodes: range(start, min(start + _READ_BYTES, size)) for number, start in pieces}
+
+
 def _pass_on(nodes: Nodes, stream: _Stream, copy: Copy, needed: set[str]) -> int:
-    """In each round every rank reads its stretch of the stream and hands it to all, while it reads the next."""
-    each = min(max(_ROUND_BYTES // nodes.size, _SMALLEST_READ), _LARGEST_READ, max(1, -(-stream.size // nodes.size)))
-    own, other, everyones = (memoryview(bytearray(size)) for size in (each, each, each * nodes.size * (nodes.size > 1)))
-    read = 0
+    """In each round some ranks hand all the others a piece of the stream, while the next round's are being read."""
+    largest = min(_READ_BYTES, stream.size) + _DIGEST_BYTES
+    own, other = (memoryview(bytearray(largest)) for _ in range(2))
+    arriving = [memoryview(bytearray(largest)) for _ in next(rounds_of_reads(stream.size, nodes.size), ())]
 
-    def fetch(start: int, buffer: memoryview) -> tuple[int, int]:
-        return stream.read(start + nodes.rank * each, buffer), xxhash.xxh3_64_intdigest(buffer)
+    def fetch(reads: dict[int, range], buffer: memoryview) -> int:
+        """The piece's checksum goes behind it."""
+        if not (piece := reads.get(nodes.rank)):
+            return 0
+        count = stream.read(piece.start, buffer[: len(piece)])
+        buffer[count : count + _DIGEST_BYTES] = xxhash.xxh3_64_digest(buffer[:count])
+        return count
 
-    receiver = copy.receive(stream.files, needed)
+    receiver, rounds = copy.receive(stream.files, needed), rounds_of_reads(stream.size, nodes.size)
     with ThreadPoolExecutor(1) as reader, closing(receiver):
         with nodes.together():
             next(receiver)
-            count, digest = fetch(0, own)
-        for start in range(0, stream.size, each * nodes.size):
-            nodes.expect(f"copying from {stream.source}", each * nodes.size)
-            read += count
-            ahead = reader.submit(fetch, start + each * nodes.size, other)
-            data, digests = nodes.exchange(own, everyones), nodes.gather(digest)
+            read = fetch(reads := next(rounds, {}), own)
+        while reads:
+            nodes.expect(f"copying from {stream.source}", sum(map(len, reads.values())))
+            ahead = reader.submit(fetch, following := next(rounds, {}), other)
+            pieces = {
+                rank: (own if rank == nodes.rank else buffer)[: len(piece) + _DIGEST_BYTES]
+                for (rank, piece), buffer in zip(reads.items(), arriving, strict=False)
+            }
+            nodes.broadcast(pieces)
             with nodes.together():
-                for rank, expected in enumerate(digests):
-                    stretch = data[rank * each : (rank + 1) * each]
-                    if rank != nodes.rank and xxhash.xxh3_64_intdigest(stretch) != expected:
+                for rank, piece in pieces.items():
+                    data, digest = piece[:-_DIGEST_BYTES], piece[-_DIGEST_BYTES:]
+                    if rank != nodes.rank and xxhash.xxh3_64_digest(data) != digest:
                         raise HpcdlError(f"data from node {rank + 1} was damaged on the network")
-                    if stretch := stretch[: max(0, stream.size - start - rank * each)]:
-                        receiver.send(stretch)
-                count, digest = ahead.result()
-            own, other = other, own
+                    receiver.send(data)
+                read += ahead.result()
+            reads, own, other = following, other, own
     return read
 
 
 def _copy_alone(stream: _Stream, copy: Copy, needed: set[str]) -> int:
-    buffer = memoryview(bytearray(min(_LARGEST_READ, stream.size)))
+    buffer = memoryview(bytearray(min(_READ_BYTES, stream.size)))
     receiver = copy.receive(stream.files, needed)
     with closing(receiver):
         next(receiver)
-        for start in range(0, stream.size, _LARGEST_READ):
+        for start in range(0, stream.size, _READ_BYTES):
             receiver.send(buffer[: stream.read(start, buffer)])
     return stream.size
