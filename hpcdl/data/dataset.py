@@ -269,8 +269,9 @@ class Dataset:
         if not self._part:
             return None
         runs = np.stack([self._starts[:-1], np.diff(self._starts)], axis=1)
-        holders = np.array(self._holders + [0] * (len(self._shards) - len(self._holders)))
-        return self._part["node"], [runs[holders == node] for node in range(self._part["nodes"])]
+        holders = np.array(self._holders + [0] * (len(self._shards) - len(self._holders)), np.int64)
+        ends = np.cumsum(np.bincount(holders, minlength=self._part["nodes"]))
+        return self._part["node"], np.split(runs[np.argsort(holders, kind="stable")], ends[:-1])
 
     @cached_property
     def _open(self) -> Any:

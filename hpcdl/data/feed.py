@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -103,6 +104,7 @@ class Feed:
             self._node, runs, peers = 0, [np.array([[0, self.samples]])], list(range(len(node_of_rank)))
         self._place, self._peers = peers.index(rank), len(peers)
         self._held = [int(node_runs[:, 1].sum()) for node_runs in runs]
+        self._held_before = [0, *accumulate(self._held)]
         self._firsts, counts = runs[self._node].T
         self._before = np.cumsum(counts) - counts
 
@@ -144,6 +146,11 @@ class Feed:
         chosen = ranked[np.unique([0, len(ranked) // 2, len(ranked) - 1])]
         return Share(self._load(chosen, (0, 0)), chosen, len(chosen))
 
+    def first(self, count: int) -> Share:
+        """The first samples that this rank's node holds, which may be fewer than `count`."""
+        indices = self._indices(np.arange(min(count, self._held[self._node])))
+        return Share(self._load(indices, (0, 0)), indices, len(indices))
+
     def _reader(self, batch_size: int, seed: int, epoch: int, shuffle: bool) -> Callable[[Sequence[int]], list[Share]]:
         order = Permutation(self._held[self._node], seed, epoch, self._node) if shuffle else None
 
@@ -163,22 +170,29 @@ class Feed:
     def _span(self, step: int, batch_size: int) -> tuple[range, int]:
         """This rank's positions in its node's order, and the size of the global batch."""
         begin, end = step * batch_size, min((step + 1) * batch_size, self.samples)
-        low, high = self._used(begin), self._used(end)
+        low, high = self._used(begin, self._node), self._used(end, self._node)
         each, extra = divmod(high - low, self._peers)
         first = low + self._place * each + min(self._place, extra)
         return range(first, first + each + (self._place < extra)), end - begin
 
-    def _used(self, count: int) -> int:
-        """How many of the epoch's first `count` samples are this node's.
+    def _used(self, count: int, node: int) -> int:
+        """How many of the epoch's first `count` samples are this node's."""
+        return self._used_before(count, node + 1) - self._used_before(count, node)
+
+    def _used_before(self, count: int, node: int) -> int:
+        """How many of the epoch's first `count` samples belong to the nodes with lower numbers.
 
         Halving the nodes again and again gives shares that never shrink and always add up to `count`.
         """
-        held, node = self._held, self._node
-        while len(held) > 1:
-            half = len(held) // 2
-            left = count * sum(held[:half]) // max(1, sum(held))
-            held, node, count = (held[:half], node, left) if node < half else (held[half:], node - half, count - left)
-        return count
+        sums, low, high, before = self._held_before, 0, len(self._held), 0
+        while low < node < high:
+            middle = (low + high) // 2
+            left = count * (sums[middle] - sums[low]) // max(1, sums[high] - sums[low])
+            if node < middle:
+                high, count = middle, left
+            else:
+                low, before, count = middle, before + left, count - left
+        return before if node == low else before + count
 
     def _indices(self, positions: np.ndarray) -> np.ndarray:
         if self._chains:

@@ -117,13 +117,10 @@ class TrainKind(OnRanks[TrainStep]):
         return self.path(self.step.train.data)
 
     def needs_all_data(self, job: Job) -> bool:
-        """Any group may be given any batch, and a node that a replica only passes through reads none.
-
-        A rollout goes on into samples that another node would hold.
-        """
+        """A node that a replica only passes through reads nothing, and a rollout goes on into other nodes' samples."""
         spec = self.step.train
-        nodes = sum(map(len, job.place(spec.groups or 1)))
-        return spec.strategy != "sync" or spec.rolls_out or job.ranks % (nodes * spec.stages) != 0
+        nodes = sum(map(len, job.place(spec.groups or 1 if spec.strategy == "sync" else spec.groups)))
+        return spec.rolls_out or job.ranks % (nodes * spec.stages) != 0
 
     def extent(self, hashes: FileHashes) -> dict[str, str]:
         return {"train.epochs": str(self.step.train.epochs)}

@@ -35,6 +35,9 @@ class LoopState:
     """A callback or `early_stopping` has stopped the training for good."""
     groups: list[dict[str, int]] = field(default_factory=list)
     """In a training across groups, what each has done in the unfinished epoch."""
+    own_batches: list[int] = field(default_factory=list)
+    data_parts: int = 1
+    """If the groups' data is shared out: how many of its batches each has finished, and over how many nodes."""
 
 
 class Context:

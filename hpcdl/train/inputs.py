@@ -13,6 +13,7 @@ import numpy as np
 from hpcdl.data.collate import with_added_shapes
 from hpcdl.data.dataset import Dataset, open_dataset
 from hpcdl.data.feed import Chains, Feed, Share, by_step, in_one
+from hpcdl.data.group_feed import GroupFeed, is_shared_out
 from hpcdl.data.rollout import Rollout
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.by_epoch import in_epoch
@@ -98,6 +99,9 @@ class TrainingData:
                 fields = list(dict.fromkeys([*fields, *rollout.masks.values()]))
                 later = list(dict.fromkeys(rollout.from_data + _for_loss(spec, dataset)))
                 chains = Chains(rollout.starts(steps), steps, rollout.later, later)
+            if is_shared_out(dataset) and group.size < group.job_size:
+                first, own = group.job_rank - group.rank, augment if reads else None
+                return GroupFeed(dataset, fields, group.job_rank, range(first, first + group.size), group.job_size, own)
             return Feed(dataset, fields, group.rank, group.node_of_rank, augment if reads else None, chains)
 
         dataset = open_split(spec.data, "train")
@@ -109,7 +113,10 @@ class TrainingData:
             held_out = open_split(spec.data, split)
             validation = feed(held_out, _rollout(spec, held_out), spec.validation_steps, None)
         feeds = {epoch: by_length[steps] for epoch, steps in spec.rollouts.items()}
-        return cls(dataset, feeds, by_length[longest], validation, target_masks(spec, dataset), rollout)
+        trial = by_length[longest]
+        if isinstance(trial, GroupFeed) and trial.is_empty:
+            trial = feed(open_dataset(spec.data, "train"), rollout, longest, spec.augment)
+        return cls(dataset, feeds, trial, validation, target_masks(spec, dataset), rollout)
 
     def feed(self, epoch: int = 0) -> Feed:
         """Of the epoch with this number, from 0."""
@@ -137,15 +144,17 @@ def first_steps(share: Share, steps: int) -> Share:
 
 def first_samples(feed: Feed, group: Group) -> Share:
     """Up to three real samples, the same on every rank. Where samples differ in length, so do these."""
-    share = next(feed.epoch(3 * group.size, shuffle=False))
+    share = feed.first(3)
     root = int(np.argmax(group.all_gather(len(share.indices))))
     unlike = feed.unlike_samples() if group.rank == root else None
-    return group.broadcast(unlike or pick(share, range(min(3, len(share.indices)))), root)
+    return group.broadcast(unlike or share, root)
 
 
 def samples_for_server(spec: TrainSpec) -> tuple[Dataset, Share]:
     """The training split and its first samples, for a process that belongs to no group."""
     dataset = open_split(spec.data, "train")
+    if is_shared_out(dataset):  # this node's part may be empty
+        dataset = open_dataset(spec.data, "train")
     return dataset, next(Feed(dataset, used_fields(spec, dataset), 0, [0], spec.augment).epoch(3, shuffle=False))
 
 

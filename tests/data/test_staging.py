@@ -11,7 +11,9 @@ import pytest
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.data.feed import Chains, Feed
+from hpcdl.data.group_feed import GroupFeed
 from hpcdl.data.sources import folder_size
+from hpcdl.data.staging.stage import rounds_of_reads
 from hpcdl.errors import HpcdlError
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -76,6 +78,18 @@ def test_the_source_is_read_once_and_only_damage_is_copied_again(stage, dataset,
     stage(dataset, nodes)
     assert (stage.read, stage.written) == (manifest + sum(path.stat().st_size for path in damaged), 3)
     assert all(content(stage.node(number)) == content(dataset) for number in range(nodes))
+
+
+@pytest.mark.parametrize("nodes", [1, 3, 100, 10_000])
+@pytest.mark.parametrize("size", [0, 5, 2**30 + 5, 200 * 10**9])
+def test_reads_stay_large_and_rounds_small_on_any_number_of_nodes(nodes, size):
+    rounds = list(rounds_of_reads(size, nodes))
+    reads = [piece for pieces in rounds for piece in pieces.values()]
+    assert [0, *(piece.stop for piece in reads)] == [*(piece.start for piece in reads), size]
+    assert all(len(piece) == 8 << 20 for piece in reads[:-1])
+    assert all(sum(map(len, pieces.values())) <= 256 << 20 for pieces in rounds)
+    turns = np.bincount([node for pieces in rounds for node in pieces], minlength=nodes)
+    assert len(turns) == nodes and turns.max() - turns.min() <= 1
 
 
 def test_a_copy_that_was_cut_short_is_no_dataset_and_is_finished_later(stage, dataset, faults):
@@ -167,6 +181,14 @@ def test_what_does_not_fit_is_shared_out_and_every_sample_is_still_fed_once(stag
         resumed = feeds[3].epoch(7, seed=1, epoch=2, shuffle=True, start=5)
         assert [share.indices.tolist() for share in resumed] == [step[3].indices.tolist() for step in steps[5:]]
         assert parts[0].origins(range(len(numbers)))[1].tolist() == list(numbers)
+
+    parts, groups = [open_dataset(stage.node(rank // 2)) for rank in range(6)], [range(1), range(1, 5), range(5, 6)]
+    feeds = [GroupFeed(parts[rank], ["n"], rank, group, 6, None) for group in groups for rank in group]
+    steps = list(zip(*(feed.epoch(9, seed=1) for feed in feeds), strict=True))
+    assert sorted(n for step in steps for share in step for n in share.arrays["n"]) == list(range(100))
+    for step in steps:
+        totals = [sum(len(step[rank].indices) for rank in group) for group in groups for _ in group]
+        assert [share.total for share in step] == totals
 
     part = open_dataset(stage.node(1))
     with pytest.raises(HpcdlError, match="holds only a part"):

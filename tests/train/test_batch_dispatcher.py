@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcdl.train.param_server.batch_dispatcher import Dispatcher, SyncInterval
+from hpcdl.train.param_server.own_data_dispatcher import OwnDataDispatcher
 
 
 def play(groups, sync_interval, choose, pause_after=None):
@@ -92,3 +93,49 @@ def test_each_batch_is_finished_once_whichever_groups_are_lost(groups, end, peri
         dismissed |= turns.keys() - working.keys()
     assert sorted(finished) == list(range(end))
     assert dismissed == present
+
+
+@settings(max_examples=400)
+@given(
+    groups=st.integers(2, 5),
+    end=st.integers(1, 40),
+    period=st.integers(1, 4),
+    bound=st.none() | st.integers(0, 2),
+    random=st.randoms(use_true_random=False),
+)
+def test_each_group_finishes_each_of_its_own_batches_once_through_losses_and_pauses(groups, end, period, bound, random):
+    each, start, finished = -(-end // groups), 0, [[] for _ in range(groups)]
+    for _ in range(1000):
+        keys = {"start": start, "pause_at": start + random.randint(1, 40), "end": end, "own_batches": each}
+        sync_interval = SyncInterval(number=0, period=period, max_lead=bound, **keys)
+        dispatcher = OwnDataDispatcher(range(groups), sync_interval, list(map(len, finished)))
+        present, free, reached = set(range(groups)), dict.fromkeys(range(groups), ()), {}
+        while len(reached) < len(present):
+            if not free:
+                assert dispatcher.awaits_absent and all(len(finished[group]) == each for group in present)
+                dispatcher.begin_again(present := set(range(groups)))
+                free = dict.fromkeys(present, ())
+            if (chance := random.randrange(20)) == 19 and len(present) > 1:
+                present.remove(lost := random.choice(sorted(present)))
+                free.pop(lost, None)
+                dispatcher.lose(lost)
+                turns = dispatcher.dispatch()
+            elif chance == 18:
+                turns = dispatcher.empty_rounds(present)
+            else:
+                if chance == 17:
+                    dispatcher.pause()
+                group = random.choice(sorted(free))
+                finished[group] += [batch for batch in free.pop(group) if batch < each]
+                turns = dispatcher.ask(group)
+            for turn in turns.values():
+                assert bound is None or turn.lead <= bound
+                assert not turn.together or turns.keys() == present
+            free |= {group: turn.batches for group, turn in turns.items() if turn.batches}
+            reached |= {group: turn.batches.start for group, turn in turns.items() if not turn.batches}
+        (start,) = set(reached.values())
+        assert dispatcher.finished == list(map(len, finished))
+        if start == end:
+            break
+        assert start == min(sum(dispatcher.finished), end - 1)
+    assert finished == [list(range(each))] * groups

@@ -24,6 +24,8 @@ class SyncInterval(Fields):
     period: Annotated[Index, Field(ge=1)]
     """Batches in one group's round."""
     max_lead: Index | None
+    own_batches: Index = 0
+    """If the data is shared out over the nodes: the batches that each group has, and that no other can take."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,22 @@ class Turn:
     """In lockstep, how many those are."""
     waited: bool = False
     """It was held back, so its weights have aged."""
+    step: int | None = None
+    """If `batches` are the group's own: the number of the first among those of all groups."""
 
 
 class _Rounds:
     """How many rounds each group has finished, and the least of those counts."""
 
     def __init__(self, groups: Iterable[int]) -> None:
-        self.of, self.least = dict.fromkeys(sorted(groups), 0), 0
+        self.of, self.least = dict.fromkeys(groups, 0), 0
         self._groups_at = Counter(self.of.values())
 
     def add(self, group: int) -> None:
-        self.of[group] += 1
-        self._groups_at[self.of[group]] += 1
-        self._leave(self.of[group] - 1)
+        if group in self.of:
+            self.of[group] += 1
+            self._groups_at[self.of[group]] += 1
+            self._leave(self.of[group] - 1)
 
     def remove(self, group: int) -> None:
         if group in self.of:
@@ -69,7 +74,8 @@ class Dispatcher:
 
     def __init__(self, groups: Iterable[int], sync_interval: SyncInterval) -> None:
         self.sync_interval = sync_interval
-        self._dispatched, self._pause_at = sync_interval.start, min(sync_interval.pause_at, sync_interval.end)
+        self._dispatched = sync_interval.start
+        self._pause_at: float = min(sync_interval.pause_at, sync_interval.end)
         self._working: dict[int, range] = {}
         self._promised: dict[int, range] = {}
         """Each group's next round, which it reads ahead. A quicker group takes it when nothing else is left."""
@@ -77,9 +83,15 @@ class Dispatcher:
         """The rounds that lost groups held."""
         self.begin_again(groups)
 
+    @property
+    def awaits_absent(self) -> bool:
+        """After `dispatch`: whether all groups wait for batches that only a lost group can do."""
+        return False
+
     def begin_again(self, groups: Iterable[int]) -> None:
         """With these groups, none of which is in a round or waits for one."""
-        self._rounds = _Rounds(groups)
+        self._members = dict.fromkeys(sorted(groups))
+        self._rounds = _Rounds(self._members)
         self._waiting: set[int] = set()
         self._ready: OrderedDict[int, None] = OrderedDict()
         """Those of the waiting that may begin a round, in the order in which they came."""
@@ -109,25 +121,40 @@ class Dispatcher:
         self._waiting.discard(group)
         self._ready.pop(group, None)
         self._held.pop(group, None)
+        self._members.pop(group, None)
         self._rounds.remove(group)
 
     def dispatch(self, asking: int | None = None) -> dict[int, Turn]:
-        all_wait = len(self._waiting) == len(self._rounds.of)
-        if not self._waiting or (self.sync_interval.max_lead == 0 and not all_wait):
+        if not self._waiting or (self.sync_interval.max_lead == 0 and not self._all_wait):
             return {}
         turns = self._in_lockstep() if self.sync_interval.max_lead == 0 else self._as_they_come(asking)
-        self._working |= {group: turn.batches for group, turn in turns.items()}
-        if all_wait and not turns:
-            # Only now, since a group that is still in a round may yet be lost.
-            turns = dict.fromkeys(self._waiting, Turn(range(self._dispatched, self._dispatched)))
-            self._held.clear()
-        for released in turns:
-            self._waiting.remove(released)
-            self._ready.pop(released, None)
+        # Only when all wait, since a group that is still in a round may yet be lost.
+        if self._all_wait and not turns and (reached := self._reached()) is not None:
+            turns = dict.fromkeys(self._waiting, Turn(range(reached, reached)))
+        return self._give(turns)
+
+    def empty_rounds(self, groups: Iterable[int]) -> dict[int, Turn]:
+        """For those of these groups that wait while the others work through their own data, which may take hours."""
+        return {}
+
+    @property
+    def _all_wait(self) -> bool:
+        return len(self._waiting) == len(self._members)
+
+    def _reached(self) -> int | None:
+        """How far the sync interval has got, when no group can do more. None if it cannot end so."""
+        return self._dispatched
+
+    def _give(self, turns: dict[int, Turn]) -> dict[int, Turn]:
+        for group, turn in turns.items():
+            self._working[group] = turn.batches
+            self._waiting.remove(group)
+            self._ready.pop(group, None)
+            self._held.pop(group, None)
         return turns
 
     def _lead(self, group: int) -> int:
-        return self._rounds.of[group] - self._rounds.least
+        return self._rounds.of.get(group, 0) - self._rounds.least
 
     def _release(self) -> None:
         if self._rounds.least > self._held_at:
@@ -135,7 +162,7 @@ class Dispatcher:
             self._held, self._held_at = {}, self._rounds.least
 
     def _in_lockstep(self) -> dict[int, Turn]:
-        groups, first, end = len(self._rounds.of), self._dispatched, self.sync_interval.end
+        groups, first, end = len(self._members), self._dispatched, self.sync_interval.end
         if self._returned:
             rounds, self._returned = self._returned[:groups], self._returned[groups:]
         elif first < self._pause_at:
@@ -143,7 +170,7 @@ class Dispatcher:
             rounds = [range(start, last, groups) for start in range(first, min(first + groups, last))]
         else:
             return {}
-        dispatched = dict(zip(self._rounds.of, rounds, strict=False))
+        dispatched = dict(zip(self._members, rounds, strict=False))
         together = max(dispatched) + 1
         return {
             group: Turn(batches, following if following < end else None, 0, together, len(dispatched))
@@ -171,6 +198,6 @@ class Dispatcher:
         first = self._dispatched
         if first < self._pause_at:
             # In a short sync interval, whole rounds would leave some groups with nothing.
-            fair = -(-(self.sync_interval.end - self.sync_interval.start) // len(self._rounds.of))
+            fair = -(-(self.sync_interval.end - self.sync_interval.start) // len(self._members))
             self._dispatched = min(first + min(self.sync_interval.period, fair), self.sync_interval.end)
         return range(first, self._dispatched)

@@ -2,7 +2,7 @@
 
 A lost group is removed, and the rest notice nothing. When the chief is lost, or a group has come back, the groups
 are told to regroup instead: they assemble, and go on from the chief's last snapshot. The servers' weights and the
-dispatching of batches never go back.
+dispatching of batches never go back. If the data is shared out over the nodes, a lost group's batches wait for it.
 
 The time that a request takes does not grow with the number of groups, unless it ends a wait of all of them.
 """
@@ -19,6 +19,9 @@ from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 
 REGROUP = "regroup"
 _LOOK_EVERY = 0.1
+_WAKE_CHIEF_EVERY, _WAKE_ALL_EVERY = 1.0, 60.0
+"""Seconds. Groups that are done with their own data get empty rounds: the chief's to report progress and ask for
+checkpoints, and the others so that they do not give up waiting."""
 
 
 class Next(Fields):
@@ -50,7 +53,10 @@ class Coordinator:
         self._regrouping = False
         self._unassembled: set[int] = set()
         """The members that a regrouping still waits for."""
-        self._helpers, self._next_look = HelperConnections(cluster), 0.0
+        self._rewinds = False
+        """The regrouping did not begin at a snapshot, so even a chief that stays has to go back to the last."""
+        self._helpers = HelperConnections(cluster)
+        self._next_look = self._wake_chief_at = self._wake_all_at = 0.0
 
     def serve(self) -> None:
         handlers = {"next": self._next, "meet": self._meet, "assemble": self._assemble, "choices": self._choices}
@@ -62,9 +68,7 @@ class Coordinator:
     def _next(self, message: Message) -> None:
         request, group = message.parse(Next), self._member(message)
         sync_interval = request.sync_interval
-        account = self._accounts.get(sync_interval.number) or Account(
-            self._cluster.groups, self._membership.members, sync_interval
-        )
+        account = self._accounts.get(sync_interval.number) or self._new_account(sync_interval)
         if sync_interval != account.dispatcher.sync_interval:
             raise Malformed(f"group {group} is in another sync interval than the rest")
         account.enter(group, request.tally, message.named)
@@ -76,19 +80,34 @@ class Coordinator:
             self._answer(group, kind=REGROUP)
             return
         # Those who wait to join are let in at the next snapshot.
-        if request.pause or (self._assembled and self._is_training(account)):
+        if request.pause or (self._assembled and self._is_training(sync_interval)):
             account.dispatcher.pause()
         self._hand_out(account, account.dispatcher.ask(group))
+        self._let_in_the_awaited()
 
-    def _is_training(self, account: Account) -> bool:
-        return (
-            self._chief_state is not None and account.dispatcher.sync_interval.number == self._chief_state.sync_interval
-        )
+    def _new_account(self, sync_interval: SyncInterval) -> Account:
+        self._membership.needs_absent |= bool(sync_interval.own_batches)
+        finished = self._chief_state.own_batches if self._chief_state and self._is_training(sync_interval) else ()
+        return Account(self._cluster.groups, self._membership.members, sync_interval, finished)
+
+    def _is_training(self, sync_interval: SyncInterval) -> bool:
+        return self._chief_state is not None and sync_interval.number == self._chief_state.sync_interval
+
+    def _let_in_the_awaited(self) -> None:
+        """When the members can do no more without a group that has come back. A validation then begins again."""
+        for account in self._accounts.values() if self._assembled and not self._regrouping else ():
+            dispatcher = account.dispatcher
+            if dispatcher.awaits_absent and self._is_training(dispatcher.sync_interval):
+                dispatcher.pause()
+                self._hand_out(account, dispatcher.dispatch())
+            if dispatcher.awaits_absent:
+                self._rewinds = True
+                self._regroup()
 
     def _hand_out(self, account: Account, turns: dict[int, Turn]) -> None:
         for group, turn in turns.items():
             if turn.batches:
-                self._membership.put_to_work(group, training=self._is_training(account))
+                self._membership.put_to_work(group, training=self._is_training(account.dispatcher.sync_interval))
             batches = [turn.batches.start, turn.batches.stop, turn.batches.step]
             summary, arrays = account.summary() if group == self._membership.chief and not turn.batches else ({}, {})
             self._answer(
@@ -171,15 +190,18 @@ class Coordinator:
         self._receive(group, message)
         self._assembled.add(group)
         self._unassembled.discard(group)
+        self._let_in_the_awaited()
         self._end_assembly()
 
     def _end_assembly(self) -> None:
         membership = self._membership
         if not self._regrouping or membership.is_deserted or self._unassembled:
             return
-        # Before the first snapshot the members start again, and the others go on waiting.
-        admitted = self._assembled - membership.members if self._chief_state else set()
+        # Before the first snapshot the members start again. The others go on waiting, unless their data is needed.
+        admitted = self._assembled - membership.members if self._chief_state or membership.needs_absent else set()
         membership.admit(admitted)
+        if not self._chief_state:
+            membership.newcomers.clear()
         self._regrouping, self._assembled = False, self._assembled - membership.members
         self._close_accounts()
         for account in self._accounts.values():
@@ -187,7 +209,9 @@ class Coordinator:
             account.scalar_overrides = {}
         self._helpers.admit(admitted)
         self._report()
-        state, fields = self._chief_state, {"chief": membership.chief, "newcomers": sorted(membership.newcomers)}
+        state = self._chief_state
+        fields: dict[str, Any] = {"chief": membership.chief, "newcomers": sorted(membership.newcomers)}
+        fields["rewinds"], self._rewinds = self._rewinds, False
         chiefs, arrays = state.handover() if state else (None, {})
         others = state and state.handover_for_others()
         for group in sorted(membership.members):
@@ -211,7 +235,18 @@ class Coordinator:
             held_up = self._helpers.held_up(silent.keys())
             membership.excuse(held_up)
             membership.mark_overdue({group: seconds for group, seconds in silent.items() if group not in held_up})
+        self._wake_the_idle()
         self._report()
+
+    def _wake_the_idle(self) -> None:
+        now, chief = time.monotonic(), self._membership.chief
+        if now < self._wake_chief_at or chief is None or self._regrouping or not self._membership.needs_absent:
+            return
+        groups, self._wake_chief_at = [chief], now + _WAKE_CHIEF_EVERY
+        if now >= self._wake_all_at:
+            groups, self._wake_all_at = list(self._waiting), now + _WAKE_ALL_EVERY
+        for account in self._accounts.values():
+            self._hand_out(account, account.dispatcher.empty_rounds(groups))
 
     def _report(self) -> None:
         if status := self._membership.new_status():
@@ -234,6 +269,7 @@ class Coordinator:
             return
         for account in self._accounts.values():
             self._hand_out(account, account.dispatcher.dispatch())
+        self._let_in_the_awaited()
         self._end_meeting()
 
     def _speaker(self, message: Message) -> int:

@@ -32,6 +32,8 @@ class Handover:
     arrays: Mapping[str, np.ndarray]
     """Only on the chief: the earlier values of those, and the snapshot's own arrays."""
     newcomers: list[int]
+    rewinds: bool
+    """The groups had gone on from the snapshot, so the chief takes it up as a new chief would."""
 
 
 class CoordinatorClient:
@@ -94,7 +96,8 @@ class CoordinatorClient:
         self.is_member = True
         self._follow_chief(answer.fields["chief"])
         fields = answer.fields["handover"]
-        return Handover(**fields, arrays=answer.named, newcomers=answer.fields["newcomers"]) if fields else None
+        newcomers, rewinds = answer.fields["newcomers"], answer.fields["rewinds"]
+        return Handover(**fields, arrays=answer.named, newcomers=newcomers, rewinds=rewinds) if fields else None
 
     # These two are called by the chief alone.
 

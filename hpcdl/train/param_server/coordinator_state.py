@@ -1,12 +1,13 @@
 """What the coordinator keeps, so that nothing is lost with a group: the chief's state, and the rounds' sums."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hpcdl.train.param_server.batch_dispatcher import Dispatcher, Index, SyncInterval
+from hpcdl.train.param_server.own_data_dispatcher import OwnDataDispatcher
 from hpcdl.train.param_server.rpc import Fields, Malformed
 
 NO_TALLY = {"samples": 0, "rounds": 0, "staleness": 0, "lead": 0}
@@ -25,8 +26,15 @@ def add_sums(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) 
 class Account:
     """Of one sync interval. A round enters it in the message that ends the round, so each batch counts exactly once."""
 
-    def __init__(self, groups: int, members: Iterable[int], sync_interval: SyncInterval) -> None:
-        self.dispatcher = Dispatcher(members, sync_interval)
+    def __init__(
+        self, groups: int, members: Iterable[int], sync_interval: SyncInterval, finished: Sequence[int] = ()
+    ) -> None:
+        """`finished` are each group's own batches that earlier sync intervals of the epoch have done."""
+        self.dispatcher = (
+            OwnDataDispatcher(members, sync_interval, finished or [0] * groups)
+            if sync_interval.own_batches
+            else Dispatcher(members, sync_interval)
+        )
         self.scalar_overrides: dict[str, float] = {}
         self._tallies = [dict(NO_TALLY) for _ in range(groups)]
         self._metrics: dict[int, dict[str, np.ndarray]] = {}
@@ -47,7 +55,8 @@ class Account:
         sums: dict[str, np.ndarray] = {}
         for group in sorted(self._metrics):
             sums = add_sums(sums, self._metrics[group])
-        return {"tallies": self._tallies, "seconds": self._seconds}, sums
+        finished = self.dispatcher.finished if isinstance(self.dispatcher, OwnDataDispatcher) else []
+        return {"tallies": self._tallies, "seconds": self._seconds, "own_batches": finished}, sums
 
 
 class Snapshot(Fields):
@@ -69,6 +78,10 @@ class ChiefState:
         self._history: list[Any] = (earlier._history[: snapshot.first_line] if earlier else []) + snapshot.lines
         self._overwritten: dict[str, np.ndarray] = {}
 
+    @property
+    def own_batches(self) -> list[int]:
+        return list(self.state["loop"]["own_batches"])
+
     def note(self, values: Mapping[str, np.ndarray]) -> None:
         self._overwritten = {**values, **self._overwritten}
 
@@ -80,5 +93,5 @@ class ChiefState:
     def handover_for_others(self) -> dict[str, Any]:
         """Without the figures of each group, which only the chief uses, and which would cost groups times groups."""
         history = [{key: value for key, value in line.items() if key != "group_samples"} for line in self._history]
-        state = self.state | {"loop": self.state["loop"] | {"groups": []}}
+        state = self.state | {"loop": self.state["loop"] | {"groups": [], "own_batches": []}}
         return self.handover()[0] | {"state": state, "history": history}

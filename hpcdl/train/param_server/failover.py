@@ -69,7 +69,11 @@ class Failover:
         strategy.settle()
         strategy.restart()
         if self._coordinator.has_chief and not self._was_chief:
-            self._become_chief(handover)
+            self._become_chief()
+            self._restore_chief(handover)
+        elif self._coordinator.has_chief and handover.rewinds:
+            context.saver.wait()
+            self._restore_chief(handover)
         context.learner.callbacks.hooks |= set(state["hooks"])
         context.learner.callbacks.stop_training = context.loop.ended
         if handover.overwritten:
@@ -81,12 +85,14 @@ class Failover:
         for number in handover.newcomers:
             log.info("group %d has rejoined after %s", number, context.describe_position())
 
-    def _become_chief(self, handover: Handover) -> None:
-        context, learner, group, self._was_chief = self._context, self._context.learner, self._context.group, True
-        fault_point("group.chief", rank=group.job_rank)
-        number = self._coordinator.number
+    def _become_chief(self) -> None:
+        context, number, self._was_chief = self._context, self._coordinator.number, True
+        fault_point("group.chief", rank=context.group.job_rank)
         log.info("the chief was lost, so group %d takes over after %s", number, context.describe_position())
         self._strategy.become_chief()
+
+    def _restore_chief(self, handover: Handover) -> None:
+        context, learner, group = self._context, self._context.learner, self._context.group
         context.open_records()
         learner.warnings[:] = handover.state["warnings"]
         learner.callbacks.become_chief(context.spec.epochs, context.steps)

@@ -26,7 +26,7 @@ class Member:
         self.strategy = ACROSS_GROUPS[setup.spec.strategy](context, coordinator)
         if coordinator.is_member:
             self.strategy.replication.start()
-        self._batches = DispatchedBatches(context, coordinator, self.strategy)
+        self._batches = DispatchedBatches(context, coordinator, self.strategy, stop)
         self.training = Training(context, self._batches, self.strategy, stop)
 
     def run(self) -> None:

@@ -23,6 +23,8 @@ class Membership:
         self.newcomers: set[int] = set()
         """Members that have yet to be given the state of the training."""
         self.chief: int | None = 0
+        self.needs_absent = False
+        """The data is shared out, so the training waits for lost groups, and their start is no hang."""
         self._overdue: dict[int, int] = {}
         """With the seconds of their silence."""
         self._silent_since: dict[_State, OrderedDict[int, float]] = {name: OrderedDict() for name in get_args(_State)}
@@ -134,4 +136,5 @@ class Membership:
         return takewhile(lambda silence: silence[1] > limit, silences)
 
     def _someone_starts(self) -> bool:
-        return any(self._silent_for_over(LONGEST_TICK, "starting"))
+        returning = self.needs_absent and any(self._silent_for_over(LONGEST_TICK, "absent"))
+        return returning or any(self._silent_for_over(LONGEST_TICK, "starting"))

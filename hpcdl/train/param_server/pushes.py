@@ -55,8 +55,8 @@ class Push(Pull):
     """Those that it speaks for."""
     together: Index
     """As in `Turn`."""
-    weight: Annotated[float, Field(gt=0)]
-    """In a mean with other pushes."""
+    weight: Annotated[float, Field(ge=0)]
+    """In a mean with other pushes. In lockstep, a group without samples in a round pushes with 0."""
     share: Annotated[float, Field(gt=0, le=1.001)]
     unused: list[str] = Field(default=[])
     """Weights that had no gradient, and that the optimizer must therefore leave as they are."""
@@ -102,6 +102,8 @@ class Gathering:
         groups = set(push.groups)
         if len(groups) < len(push.groups) or not groups <= self._served or groups & self.heard:
             raise Malformed("it speaks for a group that is unknown here, or that has pushed already")
+        if not push.weight and not push.together:
+            raise Malformed("it has no weight")
         if groups <= self._absent:
             raise Malformed("it speaks only for groups that were given up")
         if 0 < push.together <= max(groups) or (self._pushes and push.together != self._pushes[0][0].together):
@@ -132,7 +134,7 @@ class Gathering:
             return pushes[0][0], pushes[0][1].arrays, senders
         weight = sum(push.weight for push, _ in pushes)
         means = [np.zeros(span.size, span.dtype) for span in self.spans]
-        for push, message in pushes:
+        for push, message in pushes if weight else ():
             for mean, array in zip(means, message.arrays, strict=True):
                 mean += array.astype(mean.dtype, copy=False) * (push.weight / weight)
         groups = [group for push, _ in pushes for group in push.groups]

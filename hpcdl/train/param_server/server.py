@@ -89,9 +89,12 @@ class Server:
         if not self._gathering.is_complete:
             return
         push, means, senders = self._gathering.take()
-        fault_point("server.update", server=push.server, update=self._updates + 1)
-        answer = self._update(self._widened(means), push)
-        self._updates += 1
+        if push.weight:
+            fault_point("server.update", server=push.server, update=self._updates + 1)
+            answer = self._update(self._widened(means), push)
+            self._updates += 1
+        else:
+            answer = self._values
         news = self._news()
         for sender in senders:
             self._listener.reply(sender, news, answer)

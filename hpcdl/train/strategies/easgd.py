@@ -17,6 +17,9 @@ class Easgd(ParameterServerStrategy):
         pulled = [mine - alpha * (mine - theirs) for mine, theirs in zip(own, centre, strict=True)]
         self._flat.write(pulled, hand_over=False)
 
+    def sit_out(self, turn: Turn) -> None:
+        self.exchange(turn)
+
     def refresh(self) -> None:
         """Its own weights do not age."""
 

@@ -108,6 +108,12 @@ class ParameterServerStrategy(Strategy):
         seen, self._seen, self._samples = self._seen, self.servers.news["updates"], 0
         return self._learner.of_first_learning_stage(self._seen - 1 - seen)
 
+    def sit_out(self, turn: Turn) -> None:
+        """Ends a round in lockstep in which this group had no samples."""
+        zeros, unused = [np.zeros_like(buffer) for buffer in self._received], sorted(self._served)
+        self._take(self.servers.push(zeros, turn.together, weight=0, share=1 / turn.peers, unused=unused))
+        self._seen = self.servers.news["updates"]
+
     def refresh(self) -> None:
         """Before a round for which the group had to wait."""
         self._pull()
