@@ -31,7 +31,7 @@ def _connect(contact: dict, node: str) -> zmq.Socket:
     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     socket.curve_serverkey, socket.handshake_ivl = contact["key"].encode(), 0
     socket.connect(contact["address"])
-    socket.send(encode("hello", node=node))
+    socket.send(encode("hello", node=node, mark=node))
     return socket
 
 

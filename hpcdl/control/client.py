@@ -83,7 +83,7 @@ class ControlClient(Endpoint):
             if body["kind"] == "value":
                 self._values[body["key"]] = body["value"]
             else:
-                self._flushed = body["number"]
+                self._flushed = max(self._flushed, body["number"])
             self._changed.notify_all()
 
     def _note_event(self, frames: list[bytes]) -> None:

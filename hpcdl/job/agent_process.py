@@ -22,7 +22,7 @@ from hpcdl.job.stop_signal import StopSignal
 from hpcdl.steps.commands import Command, Exit, last_lines, log_tail
 
 MARK = "HPCDL_AGENT"
-"""All processes of one node have the same value in it, so that a new agent finds what the one before has left."""
+"""Each agent gives its processes its own value in this variable, so that the next agent finds what is left."""
 
 _OF_A_LAUNCHER = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|MPI_LOCAL|HPCDL_RANK_VARIABLE")
 _KEPT_BYTES = 16384
@@ -232,7 +232,7 @@ class AgentProcess:
                 self._print(lines)
                 if (unconfirmed := unconfirmed + len(chunk)) > _UNCONFIRMED_BYTES:
                     unconfirmed = 0
-                    self._supervisor.flush()  # so that it cannot print faster than the log is written
+                    self._supervisor.flush()
         self._print([unfinished] if unfinished else [])
 
     def _print(self, lines: list[bytes]) -> None:

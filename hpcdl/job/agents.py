@@ -2,8 +2,6 @@
 
 import logging
 import os
-import resource
-import secrets
 import socket
 import threading
 import time
@@ -70,18 +68,18 @@ class Agents:
         self.watchdog: Sequence[str] = ()
         """A command that one other node runs while it hears nothing from here."""
         self.logs = LogWriter()
-        self._job, self._clock = secrets.token_hex(8), Clock()
+        self._clock = Clock()
         self._by_node: dict[str, _Agent] = {}
         self._by_peer: dict[bytes, _Agent] = {}
         self._groups: dict[str, AgentListener] = {}
         self._tried: set[str] = set()
+        """Nodes that have an agent, or on which one has failed to start or has fallen silent."""
+        self._marks: dict[str, str] = {}
+        """Of each node's latest agent."""
         self._threads: list[threading.Thread] = []
         self._lock, self._starting = threading.RLock(), threading.Lock()
         self._limit = min(site.heartbeat_timeout, _LONGEST_SILENCE)
         self._next_ping, self._told, self._end_by = 0.0, b"", float("inf")
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < (wanted := 4 * len(nodes) + 512):  # a connection for each agent, and for each group's leader
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
         if all(map(is_here, nodes)):
             listen_on = host = LOOPBACK
         elif site.address_interface:
@@ -90,24 +88,32 @@ class Agents:
             listen_on, host = "*", socket.gethostname()
         self.server = ControlServer(folder / f"control-{os.getpid()}.json", listen_on, host)
         self.server.handlers |= dict.fromkeys(("started", "frozen", "exit", "pong"), self._hear)
-        self.server.handlers |= {"hello": self._hello, "output": self._output}
+        self.server.handlers |= {"hello": self._hello, "output": self._output, "flush": self._confirm}
         self.server.on_tick, self.server.on_unreachable = self._tick, self._unreachable
+
+    @property
+    def any_came(self) -> bool:
+        """Whether an agent of another node has ever connected."""
+        return len(self._marks) > (self._own in self._marks)
 
     def absent(self, nodes: Iterable[str]) -> list[str]:
         return [node for node in nodes if node not in self._by_node]
 
     def ensure(self, nodes: Collection[str], also: Collection[str] = ()) -> Exit | None:
-        """Starts the agents that `nodes` lack, and with them those of `also` that never had one. Gives a failure."""
+        """Starts the agents that `nodes` lack, and returns how that failed, if it did.
+
+        The same launch serves those of `also` that lack one, unless they are in doubt.
+        """
         with self._starting:
             if not (missing := self.absent(nodes)):
                 return None
             wanted = list(dict.fromkeys([*(node for node in also if node not in self._tried), *missing]))
+            self._tried.update(wanted)
             launched: Future[Exit] = Future()
             if self._own in wanted:
                 self._begin(self._serve_here)
             if others := [node for node in wanted if node != self._own]:
-                self._begin(partial(self._run_launcher, others, sorted(self._tried.intersection(others)), launched))
-            self._tried.update(wanted)
+                self._begin(partial(self._run_launcher, others, launched))
             failure = self._await(wanted, launched)
             return failure if self.absent(missing) else None
 
@@ -157,12 +163,17 @@ class Agents:
 
     def _serve_here(self) -> None:
         assert self._own
-        agent = NodeAgent(Path(self.server.root.contact), self._own, f"{self._job}:{self._own}")
-        agent.serve(self._site.command_timeout, float("inf"))
+        agent = NodeAgent(Path(self.server.root.contact), self._own)
+        agent.serve(self._site.command_timeout)
 
-    def _run_launcher(self, nodes: list[str], replaced: list[str], launched: Future[Exit]) -> None:
-        order = {"job": self._job, "nodes": nodes, "replaced": replaced, "contact": self.server.root.contact}
-        limits = {"first_answer": self._site.command_timeout, "patience": self._site.heartbeat_timeout}
+    def _run_launcher(self, nodes: list[str], launched: Future[Exit]) -> None:
+        replaced = {node: self._marks[node] for node in nodes if node in self._marks}
+        order = {"nodes": nodes, "replaced": replaced, "contact": self.server.root.contact}
+        limits = {
+            "first_answer": self._site.command_timeout,
+            "silence": self._limit,
+            "patience": self._site.heartbeat_timeout,
+        }
         try:
             launched.set_result(self._launch(nodes, {**order, **limits}, lambda: time.monotonic() > self._end_by))
         except Exception as error:
@@ -170,8 +181,9 @@ class Agents:
 
     def _await(self, missing: list[str], launched: Future[Exit]) -> Exit | None:
         """On a large job they come one by one, so the wait goes on for as long as some do."""
-        patience, silence = self._site.command_timeout + _STARTING_TIME, Silence()
+        silence = Silence()
         while missing := self.absent(missing):
+            patience = self._site.command_timeout + _STARTING_TIME if self.any_came else self._site.start_timeout
             if launched.done() and self._own not in missing:
                 return launched.result()
             if silence.look(len(missing)) > patience or self._stop_signal.ending.is_set():
@@ -186,6 +198,7 @@ class Agents:
                 return
             agent = _Agent(body["node"], peer, self._clock.now(), self._limit)
             self._by_node[agent.node] = self._by_peer[peer] = agent
+            self._marks[agent.node] = body["mark"]
             if self._told:
                 self.server.send(peer, self._told)
 
@@ -199,6 +212,10 @@ class Agents:
 
     def _output(self, peer: bytes, body: Body) -> None:
         self.logs.add(body["log"], body["text"].encode("latin-1"))
+
+    def _confirm(self, peer: bytes, body: Body) -> None:
+        """An agent waits for this now and then, so that no rank prints faster than its log is written."""
+        self.logs.when_not_behind(lambda: self.server.send(peer, encode("flushed", number=body["number"])))
 
     def _tick(self) -> None:
         stop = self._stop_signal
@@ -225,6 +242,8 @@ class Agents:
     def _drop(self, agent: _Agent, *, silent: bool) -> None:
         with self._lock:
             del self._by_node[agent.node], self._by_peer[agent.peer]
+            if not silent:
+                self._tried.discard(agent.node)
             groups = [self._groups[name] for name in agent.groups if name in self._groups]
         if silent:
             self.server.send(agent.peer, encode("quit"))  # should it ever wake

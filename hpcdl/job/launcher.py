@@ -76,7 +76,7 @@ class Launcher:
         self._launches = itertools.count(1)
         self._host = socket.gethostname().partition(".")[0]
         self._agents: Agents | None = None
-        self._lock = threading.Lock()
+        self._lock, self._replacing = threading.Lock(), threading.Lock()
         self._background: set[threading.Thread] = set()
         self._context_message: tuple[ProcessContext | None, bytes] = None, b""
 
@@ -99,6 +99,7 @@ class Launcher:
             if not self._agents:
                 from hpcdl.job.agents import Agents  # a plain command on one node does without ZeroMQ
 
+                self.allow_open_files()
                 self._agents = Agents(
                     self.site, self.scratch, self._allocated, self.is_here, self.stop_signal, self._launch_agents
                 )
@@ -161,15 +162,37 @@ class Launcher:
         return self.health.missing(others, witnesses[-1] if witnesses else None)
 
     def start_agents(self, nodes: Collection[str]) -> Exit | None:
-        """On those of the nodes that lack one. The first call starts those of all working nodes, in one launch."""
+        """Starts one on each of the nodes that lacks it, and returns how that failed, if it did.
+
+        A node is lost if the launcher works there, but twice no agent comes, while those of other nodes have.
+        """
         if not self.health.lost.isdisjoint(nodes):
             return Exit(1)
-        if not self.agents.absent(nodes):
+        if not self.agents.absent(nodes) or not (failure := self._try_agents(nodes)):
             return None
-        failure = self.agents.ensure(nodes, [node for node in self.resources.nodes if node not in self.health.lost])
-        if failure and UNREACHABLE in failure.tail:
+        if not self.agents.any_came and UNREACHABLE in failure.tail:
             raise HpcdlError(next(line for line in failure.tail.splitlines() if UNREACHABLE in line))
-        return failure
+        if self.lost_among(self.agents.absent(nodes)) or not self.agents.any_came:
+            return failure
+        if (again := self._try_agents(nodes)) and not self.stop_signal.ending.is_set():
+            others = [node for node in self.agents.absent(nodes) if not self.is_here(node)]
+            self.health.lost |= self._answering_nodes(others) if others else set()
+        return again
+
+    def replace_agents(self, nodes: Collection[str], silent: Collection[str]) -> None:
+        """A new agent ends what the lost one has left. The `silent` nodes may be gone, so they are first asked after."""
+        with self._replacing:
+            self.lost_among([node for node in self.agents.absent(silent) if node not in self.health.lost])
+            self.start_agents([node for node in nodes if node not in self.health.lost])
+
+    def allow_open_files(self) -> None:
+        """The supervisor has a connection for each agent, and for each group's leader."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := 4 * len(self._allocated) + 512):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+    def _try_agents(self, nodes: Collection[str]) -> Exit | None:
+        return self.agents.ensure(nodes, [node for node in self.resources.nodes if node not in self.health.lost])
 
     # These serve a WorkerGroup.
 

@@ -3,27 +3,35 @@
 import collections
 import logging
 import threading
+from collections.abc import Callable
 
 log = logging.getLogger(__name__)
 
 _PERIOD = 0.25
-_MOST_HELD = 4 << 20
+_MOST_HELD = 16 << 20
 
 
 class LogWriter:
     def __init__(self) -> None:
         self._held: dict[str, bytearray] = collections.defaultdict(bytearray)
         self._holding, self._writing = threading.Lock(), threading.Lock()
-        self._has_failed = False
+        self._unwritten, self._has_failed = 0, False
+        self._deferred: list[Callable[[], object]] = []
         self._closed = threading.Event()
         threading.Thread(target=self._work, daemon=True).start()
 
     def add(self, file: str, text: bytes) -> None:
         with self._holding:
             self._held[file] += text
-            is_full = len(self._held[file]) > _MOST_HELD
-        if is_full:
-            self.flush()
+            self._unwritten += len(text)
+
+    def when_not_behind(self, action: Callable[[], object]) -> None:
+        """Calls `action` at once, or else after the next write if much is waiting for one."""
+        with self._holding:
+            if self._unwritten > _MOST_HELD:
+                self._deferred.append(action)
+                return
+        action()
 
     def flush(self) -> None:
         with self._writing:
@@ -37,6 +45,11 @@ class LogWriter:
                     if not self._has_failed:
                         log.warning("output was lost: cannot write to %s: %s", file, error.strerror)
                     self._has_failed = True
+            with self._holding:
+                self._unwritten -= sum(map(len, held.values()))
+                deferred, self._deferred = self._deferred, []
+        for action in deferred:
+            action()
 
     def close(self) -> None:
         self._closed.set()

@@ -1,7 +1,7 @@
 """The one process on each node that starts, signals and watches the job's processes there, for the supervisor."""
 
 import dataclasses
-import logging
+import math
 import os
 import resource
 import signal
@@ -24,15 +24,15 @@ from hpcdl.steps.commands import Command, Exit
 from hpcdl.store.atomic import read_record
 from hpcdl.train.watchdog import Silence
 
-log = logging.getLogger(__name__)
-
 _SUSPICIOUS_SILENCE = 10.0
+_SIGNAL_LAG = 2.0
 _ENDING_TIME = 10.0
 
 
 class NodeAgent:
-    def __init__(self, contact: Path, node: str, mark: str) -> None:
-        self._node, self._mark = node, mark
+    def __init__(self, contact: Path, node: str) -> None:
+        self._node, self._mark = node, os.urandom(8).hex()
+        self.terminated_at = math.inf
         self.stop_signal = StopSignal()
         self._context: Body = {}
         self._launches: dict[str, tuple[NodeLaunch, dict[int, AgentProcess]]] = {}
@@ -52,9 +52,12 @@ class NodeAgent:
         }
         self._supervisor = ControlClient(contact, self._receive)
 
-    def serve(self, first_answer: float, patience: float) -> None:
-        """Until it is dismissed, or the supervisor is gone or has been silent for `patience` seconds."""
-        self._supervisor.send("hello", node=self._node)
+    def serve(self, first_answer: float, longest_silence: float = math.inf, patience: float = math.inf) -> None:
+        """Until it is dismissed or terminated, or the supervisor is gone or has been silent for `patience` seconds.
+
+        After `longest_silence` it ends its processes, since by then the supervisor may be starting them elsewhere.
+        """
+        self._supervisor.send("hello", node=self._node, mark=self._mark)
         silence, watchdog = Silence(), None
         try:
             if not self._supervisor.flush(first_answer):
@@ -69,13 +72,17 @@ class NodeAgent:
                     watchdog.kill()
                     watchdog.wait()
                     watchdog = None
-                if is_gone or (self.stop_signal.ending.is_set() and not self._launches):
+                if seconds > longest_silence:
+                    self._end_all()
+                # If SIGTERM came because the job ends, the supervisor says so, and commands have their time to save.
+                is_saving = self.stop_signal.ending.is_set() and self._launches
+                if is_gone or (time.monotonic() > self.terminated_at + _SIGNAL_LAG and not is_saving):
                     break
         finally:
             self._end_all()
             self._supervisor.close()
         if watchdog:
-            if self._dismissed.is_set() or self.stop_signal.ending.is_set():
+            if self._dismissed.is_set() or self.terminated_at < math.inf:
                 watchdog.kill()
             watchdog.wait()
 
@@ -103,16 +110,25 @@ class NodeAgent:
         launch = NodeLaunch(**body, context=self._context)
         processes = {rank: AgentProcess(launch, rank, self._supervisor, self.stop_signal) for rank in launch.ranks}
         with self._lock:
-            self._launches[launch.name] = launch, processes
-            for rank, process in processes.items():
+            self._launches[launch.name] = launch, dict(processes)
+        for rank, process in processes.items():
+            try:
                 threading.Thread(target=self._run, args=(launch.name, rank, process), daemon=True).start()
+            except RuntimeError as error:  # the node allows no more threads
+                self._fail(launch.name, rank, error)
+                self._forget(launch.name, rank)
 
     def _run(self, name: str, rank: int, process: AgentProcess) -> None:
         try:
             process.run(lambda exit: self._report(name, rank, exit))
         except Exception as error:
-            log.exception("the agent on %s failed", self._node)
-            self._report(name, rank, Exit(1, tail=f"the node's agent: {error!r}", unexplained=True))
+            self._fail(name, rank, error)
+        self._forget(name, rank)
+
+    def _fail(self, name: str, rank: int, error: Exception) -> None:
+        self._report(name, rank, Exit(1, tail=f"the agent on {self._node} failed: {error!r}", unexplained=True))
+
+    def _forget(self, name: str, rank: int) -> None:
         with self._lock:
             processes = self._launches[name][1]
             del processes[rank]
@@ -157,15 +173,14 @@ def main(folder: str) -> None:
             cause = "the launcher gave it no rank" if order else f"it cannot see {folder}, which all nodes must share"
             raise HpcdlError(f"the agent on {os.uname().nodename} cannot start: {cause}")
         node = order["nodes"][rank]
-        mark = f"{order['job']}:{node}"
         if node in order["replaced"]:
-            kill_marked(MARK, mark)
+            kill_marked(MARK, order["replaced"][node])
         os.environ["HPCDL_NODE"] = node
-        agent = NodeAgent(Path(order["contact"]), node, mark)
+        agent = NodeAgent(Path(order["contact"]), node)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: agent.stop_signal.ending.set())
-        agent.serve(order["first_answer"], order["patience"])
+            signal.signal(number, lambda *_: setattr(agent, "terminated_at", time.monotonic()))
+        agent.serve(order["first_answer"], order["silence"], order["patience"])
     except HpcdlError as error:
         sys.exit(f"hpcdl: {error}")

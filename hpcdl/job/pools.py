@@ -56,13 +56,18 @@ class SlotPool:
         command = self._launcher.in_software(replace(command, own_log=not self._shape.ranks))
         group = self._launcher.start(WorkerSpec(command, slot, bool(self._shape.ranks), self._launcher_name))
         self._running.add(group)
+        ended: Future[Exit] = Future()
 
-        def free(_: object) -> None:
+        def free(done: Future[Exit]) -> None:
             self._running.discard(group)
             self._free.append(slot)
+            if error := done.exception():
+                ended.set_exception(error)
+            else:
+                ended.set_result(done.result())
 
         group.future.add_done_callback(free)
-        return group.future
+        return ended
 
     def _is_whole(self, slot: Slot) -> bool:
         return self._lost.isdisjoint(node for node, _, _ in slot.bindings)

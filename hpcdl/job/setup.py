@@ -54,4 +54,5 @@ def run_setup(
     for kind, (soft, _) in zip(INHERITED_LIMITS, limits, strict=True):
         with suppress(ValueError, OSError):
             resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
+    launcher.allow_open_files()
     return ProcessContext(folder, environ)

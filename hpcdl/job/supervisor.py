@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -76,7 +77,7 @@ class Supervisor:
         self.switches: Mapping[str, Sequence[str]] = {}
         self._supply: Supply | None = None
         self._software: SoftwareSupply | None = None
-        self._progress = ("", 0, 0)
+        self._progress, self._waited_at = ("", 0, 0), -math.inf
         self._owner = shared_owner(allocation, run) if task.here else attempt.path.name
         now = time.time()
         self._ends = ends = allocation.ends or (now + task.walltime if task.walltime and not task.here else None)
@@ -225,7 +226,9 @@ class Supervisor:
     def check_blame(self, exit: Exit) -> None:
         # A rank's stub is signalled with it when the job ends, and then names no rank.
         if exit.was_killed and exit.rank is None and not (self.site.is_local or exit.lost or exit.hung):
-            self.stop_signal.ending.wait(_SIGNAL_LAG)
+            if time.monotonic() > self._waited_at + _SIGNAL_LAG:  # once for all the items of a node
+                self.stop_signal.ending.wait(_SIGNAL_LAG)
+                self._waited_at = time.monotonic()
         self.check()
         if exit.was_killed and self._ends and time.time() > self._ends - _SIGNAL_LAG:
             raise OutOfTime

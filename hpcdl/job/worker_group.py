@@ -5,9 +5,8 @@ import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -69,8 +68,8 @@ class WorkerGroup:
         self._failure: Exit | None = None
         self._frozen: int | None = None
         self._ended_well = Exit(0)
-        self._suspects: set[str] = set()
-        """Nodes whose agent was lost."""
+        self._suspects: dict[str, bool] = {}
+        """Nodes whose agent was lost, and whether it fell silent."""
         self._is_sent = self._has_thread = False
         is_here = len(self._running) == 1 and not spec.as_ranks and launcher.is_here(self.nodes[0])
         self._by_launcher = spec.as_ranks and launcher.needs_launcher(spec)
@@ -137,7 +136,7 @@ class WorkerGroup:
             tail = "" if silent else f"the agent on {node} was lost"
             exit = Exit(-signal.SIGKILL, node=node, tail=tail, hung=how, unexplained=True)
             for rank in self._running.intersection(self._ranks_on[node]):
-                self._suspects.add(node)
+                self._suspects[node] = silent
                 self._note(rank, exit)
 
     def _is_given_up(self) -> bool | str:
@@ -157,9 +156,8 @@ class WorkerGroup:
 
     def _run(self) -> Exit:
         if failure := self._launcher.start_agents(self.nodes):
-            self._suspects.update(self._launcher.agents.absent(self.nodes))
-            self._failure = replace(failure, code=failure.code or 1, unexplained=True)
-            return self._conclude()
+            lost = tuple(node for node in self.nodes if node in self._launcher.health.lost)
+            return replace(failure, code=failure.code or 1, unexplained=True, lost=lost)
         start = self._launcher.command_of_launcher(self.spec, self.name) if self._by_launcher else None
         self._send()
         launched: Future[Exit] = Future()
@@ -215,7 +213,8 @@ class WorkerGroup:
 
     def _end(self, why: bool | str) -> None:
         self._end_by = min(self._end_by, time.monotonic() + ENDING_TIME)
-        if self._is_sent and not (self._launcher.stop_signal.ending.is_set() and self.spec.command.saves_when_warned):
+        saves = self.spec.command.saves_when_warned and not self.spec.standby
+        if self._is_sent and not (saves and self._launcher.stop_signal.ending.is_set()):
             nodes = {self._node_of_rank[rank] for rank in list(self._running)}
             self._launcher.agents.send(nodes, encode("abandon", launch=self.name, why=why), awaited=True)
 
@@ -255,10 +254,8 @@ class WorkerGroup:
             return exit
         if isinstance(self._abandoned, str):
             exit = Exit(-signal.SIGTERM, hung=self._abandoned, unexplained=True)
-        # When a node dies, the first to complain is a rank on another, long before the scheduler knows.
-        doubtful: Sequence[str] = sorted(self._suspects) or (self.nodes if exit.unexplained else ())
-        lost = launcher.lost_among(doubtful)
-        with suppress(OSError):
-            # A new agent ends what the old one has left, which must not work on beside the next launch.
-            launcher.start_agents([node for node in self._suspects if node not in lost] if self._is_sent else ())
-        return replace(exit, lost=lost)
+        if self._suspects:
+            launcher.replace_agents(self._suspects, [node for node, silent in self._suspects.items() if silent])
+        elif exit.unexplained:
+            launcher.lost_among(self.nodes)
+        return replace(exit, lost=tuple(node for node in self.nodes if node in launcher.health.lost))

@@ -40,13 +40,14 @@ def with_keys(project, site, **keys):
     ("number", "cause", "words"),
     [
         (signal.SIGKILL, "crash", "the agent on n2 was lost"),
+        pytest.param(signal.SIGTERM, "crash", "on n2, was killed by signal 15", marks=pytest.mark.slow),
         pytest.param(signal.SIGSTOP, "hang", "ran on n2, whose agent stopped answering", marks=pytest.mark.slow),
     ],
 )
 def test_the_ranks_of_a_lost_agent_end_before_a_new_agent_starts_them_again(project, number, cause, words):
     wait = "trap : TERM; echo x >> ran; until test -e open; do sleep 0.1; done"
     step = {"run": f"flock -n lock$RANK sh -c '{wait}'", "ranks": 2, "resumable": True, "resources": {"nodes": 2}}
-    project.workflow(json.dumps({"steps": {"a": step}}))
+    project.workflow(json.dumps({"steps": {"a": step | {"signal": "USR1"}}}))
     driver = project.start("run", "w.yaml", "--site", project.site(heartbeat_timeout="12s"))
     wait_until(lambda: len(project.lines("ran")) == 2, "the first launch")
     (agent,) = outermost(project.processes(is_agent))
@@ -161,6 +162,20 @@ def test_nodes_that_cannot_reach_the_supervisor_are_told_what_to_set(project, pb
     project.workflow("steps: {a: {run: 'true', ranks: 2, resources: {nodes: 2}}}")
     said = project.run("--site", with_keys(project, pbs.site, launcher=str(launcher), command_timeout="5s"), code=1)
     assert "cannot reach the job's supervisor at tcp://127.0.0.1" in said and "address_interface" in said
+
+
+@pytest.mark.slow
+def test_a_spare_takes_the_place_of_a_node_on_which_no_agent_starts(project, pbs):
+    broken = 'case "$STANDIN_HOST $*" in "127.0.1.2 "*node_agent*) exit 1;; esac; exec "$@"'
+    project.write("broken", f"#!/bin/sh\n{broken}\n").chmod(0o755)
+    step = {"run": "touch $(self.out)/$HPCDL_NODE", "ranks": "all", "resources": {"nodes": 2, "spare_nodes": 1}}
+    project.workflow(json.dumps({"steps": {"a": step}}))
+    keys = {"launcher_args": [str(project.folder / "broken")], "command_timeout": "5s"}
+    project.run("--site", with_keys(project, pbs.site, **keys))
+    assert sorted(path.name for path in project.out("a").iterdir()) == ["127.0.1.1", "127.0.1.3"]
+    assert [(one["cause"], one["node"]) for one in project.attempts("a")[0]["failures"]] == [
+        ("node_failure", "127.0.1.2")
+    ]
 
 
 def test_only_a_peer_with_the_key_is_heard(tmp_path):
