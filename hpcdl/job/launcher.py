@@ -180,7 +180,7 @@ class Launcher:
         return again
 
     def replace_agents(self, nodes: Collection[str], silent: Collection[str]) -> None:
-        """A new agent ends what the lost one has left. The `silent` nodes may be gone, so they are first asked after."""
+        """A new agent ends what the lost one has left. The `silent` nodes may be gone, so they are checked first."""
         with self._replacing:
             self.lost_among([node for node in self.agents.absent(silent) if node not in self.health.lost])
             self.start_agents([node for node in nodes if node not in self.health.lost])

@@ -225,10 +225,10 @@ class Supervisor:
 
     def check_blame(self, exit: Exit) -> None:
         # A rank's stub is signalled with it when the job ends, and then names no rank.
-        if exit.was_killed and exit.rank is None and not (self.site.is_local or exit.lost or exit.hung):
-            if time.monotonic() > self._waited_at + _SIGNAL_LAG:  # once for all the items of a node
-                self.stop_signal.ending.wait(_SIGNAL_LAG)
-                self._waited_at = time.monotonic()
+        is_doubtful = exit.was_killed and exit.rank is None and not (self.site.is_local or exit.lost or exit.hung)
+        if is_doubtful and time.monotonic() > self._waited_at + _SIGNAL_LAG:  # once for all the items of a node
+            self.stop_signal.ending.wait(_SIGNAL_LAG)
+            self._waited_at = time.monotonic()
         self.check()
         if exit.was_killed and self._ends and time.time() > self._ends - _SIGNAL_LAG:
             raise OutOfTime
