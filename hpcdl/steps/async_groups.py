@@ -105,7 +105,8 @@ class AsyncGroups:
         dropped = {node for node, spare in changes.items() if not spare}
         # The other nodes of a group that cannot start again would be idle, so the groups are then formed anew.
         is_parted = any(own & dropped and own - dropped for own in nodes.values())
-        if helper_nodes & changes.keys() or is_parted or (dropped and self._needs_all_groups):
+        has_other_data = self._job.data_is_shared_out != self._needs_all_groups or (dropped and self._needs_all_groups)
+        if helper_nodes & changes.keys() or is_parted or has_other_data:
             raise Relaunch
         if changes:
             self._mark_lost(hit)
