@@ -38,7 +38,7 @@ with needs_extra("a mesh", "mesh"):
 _DIMS = {"points": "point", "point_data": "point", "cells": "cell", "cell_data": "cell", "edges": "edge"}
 
 
-class Mesh(Reader):
+class MeshFile(Reader):
     ragged_dims = ("point", "cell", "edge")
 
     def __init__(self, path: Path, options: Options, kind: str, mesh: Any) -> None:
@@ -92,7 +92,7 @@ class Mesh(Reader):
         return replace(variable, dims=(_DIMS.get(name.partition("/")[0], ""), *[""] * (len(variable.shape) - 1)))
 
 
-class MeshSeries(Mesh):
+class MeshSeries(MeshFile):
     """The data of points and cells has a first axis of time."""
 
     def __init__(self, path: Path, options: Options) -> None:
@@ -125,7 +125,7 @@ class MeshSeries(Mesh):
         return Variable((len(self._times), *first.shape), plain(first).dtype, read, dims)
 
 
-def _read(path: Path, options: Options, kind: str, read: Callable[[str], Any]) -> Mesh:
+def _read(path: Path, options: Options, kind: str, read: Callable[[str], Any]) -> MeshFile:
     """meshio only prints a warning where it leaves cells or arrays out, and many of its errors have no text."""
     try:
         with redirect_stderr(io.StringIO()) as printed, np.errstate(over="ignore"):
@@ -139,7 +139,7 @@ def _read(path: Path, options: Options, kind: str, read: Callable[[str], Any]) -
         raise HpcdlError(f"it is truncated or damaged, or meshio reads only a part of it: {warning}")
     if not len(mesh.points):
         raise HpcdlError(f"it is {kind}, and meshio finds no points in it")
-    return Mesh(path, options, kind, mesh)
+    return MeshFile(path, options, kind, mesh)
 
 
 def _search(path: Path, pattern: bytes) -> list[Any]:
