@@ -60,8 +60,11 @@ def runs(tmp_path_factory):
     assert [each.outcome for each in begun] == [EXIT_STOPPED] * 3
     moved = {kind: predict("moved", kind, rollout=None) for kind in FORMATS}
     other_keys = predict("whole", "hdf5", rollout=2)
+    edited = shutil.copytree(fit.out, folder / "edited")
+    np.savez(edited / "model.npz", **{name: values + 1 for name, values in fit.weights().items()})
+    other_weights = predict("plain", "hdf5", rollout=None, model=str(edited))
     long = {kind: predict("long", kind, rollout=STEPS) for kind in FORMATS}
-    run_together(3, [*moved.values(), other_keys, *long.values()], **ON_NUMPY)
+    run_together(3, [*moved.values(), other_keys, other_weights, *long.values()], **ON_NUMPY)
     return SimpleNamespace(**locals())
 
 
@@ -87,6 +90,11 @@ def test_it_resumes_on_another_number_of_ranks(runs, kind):
 def test_work_with_other_keys_is_not_taken_over(runs):
     with h5py.File(runs.other_keys.out / "predictions.h5") as file:
         assert file["next"].shape[1] == 2
+
+
+def test_work_with_other_weights_is_not_taken_over(runs):
+    assert runs.other_weights.outcome == 0
+    assert not (runs.other_weights.out / "predictions.h5").samefile(runs.plain["hdf5"].out / "predictions.h5")
 
 
 def test_every_block_of_every_format_has_its_own_values(runs):

@@ -229,6 +229,7 @@ def _open_samples(spec: PredictSpec, card: dict[str, Any], folder: Path) -> tupl
 def _name_of_work(spec: PredictSpec) -> str:
     """After `--keep`, a step may resume with another model, data or keys, and must not mix its parts with the old."""
     read_manifest(Path(spec.data))
-    files = [Path(spec.data, MANIFEST), *(Path(spec.model, name) for name in (outputs.CARD_FILE, outputs.METRICS_FILE))]
+    model = Path(spec.model)
+    files = [Path(spec.data, MANIFEST), *sorted([*model.glob("model.*"), *model.glob("code/**/*.py")])]
     keys = spec.model_dump(mode="json", exclude={"model", "data", "batch_size"}, exclude_defaults=True)
-    return f"prediction-{hash_value([keys, [hash_file(file) for file in files if file.exists()]])[:12]}"
+    return f"prediction-{hash_value([keys, [hash_file(file) for file in files if file.is_file()]])[:12]}"
