@@ -16,7 +16,8 @@ from tests.pytorch import plain, sharded_models
 from tests.pytorch.cases import SGD, assert_like_plain, cases
 from tests.pytorch.plain import CODE, own_step, spec_for
 from tests.rollout import series as rollouts
-from tests.train.launches import Launch, run_together
+from tests.train.launches import Launch, mpi, run_together
+from tests.train.test_slow_networks import ON_TWO_NODES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pytorch_sharded")]
 
@@ -131,6 +132,17 @@ def test_it_equals_one_process_after_resuming_on_three_ranks(trained, dataset, n
     assert stopped.outcome == EXIT_STOPPED
     assert f"resuming after step 1 of epoch 1, from {stopped.work}" in trained["log"]
     assert_like_plain(trained[f"{name} moved"], moved(dataset)[name], {})
+
+
+def test_it_sums_gradients_across_nodes(dataset, tmp_path):
+    spec = moved(dataset)["momentum"]
+    exact = Launch.of(tmp_path / "exact", spec)
+    compressed = Launch.of(tmp_path / "compressed", spec | {"gradient_compression": "bfloat16"})
+    result = mpi(3, "-m", "mpi4py", "-c", ON_TWO_NODES, exact.folder / "task.json", compressed.folder / "task.json")
+    assert result.returncode == 0, result.stdout
+    assert_like_plain(exact, spec, {})
+    assert compressed.outcome == 0
+    assert 1e-6 < plain.difference(plain.weights(compressed.out), plain.weights(exact.out)) < 1e-2
 
 
 def test_it_resumes_between_sharded_and_unsharded(trained, dataset):
