@@ -92,3 +92,51 @@ def test_a_series_in_xdmf_has_its_times_and_watches_its_data(lab):
     (lab.folder / "a.h5").unlink()
     with pytest.raises(HpcdlError, match=r"a\.xdmf: its data is in a\.h5, which is absent"):
         lab.values("a.xdmf", "points")
+
+
+GMSH = {
+    "2.2": "$Nodes\n4\n2 2 0 0\n1 1 0 0\n4 4 1 0\n3 3 1 0\n$EndNodes\n"
+    "$Elements\n3\n8 2 2 0 1 1 2 3\n7 2 2 0 1 2 3 4\n9 1 2 0 1 1 2\n$EndElements\n",
+    "4.1": "$Nodes\n2 4 1 4\n1 1 0 1\n2\n2 0 0\n2 1 0 3\n1\n4\n3\n1 0 0\n4 1 0\n3 1 0\n$EndNodes\n"
+    "$Elements\n2 3 7 9\n1 1 1 1\n9 1 2\n2 1 2 2\n8 1 2 3\n7 2 3 4\n$EndElements\n",
+}
+
+
+@pytest.mark.parametrize("version", GMSH)
+def test_gmsh_values_go_by_their_tags(lab, version):
+    def view(kind, name, tags):
+        lines = "".join(f"{tag} {10 * tag}\n" for tag in tags)
+        return f'${kind}Data\n1\n"{name}"\n1\n0.0\n3\n0\n1\n{len(tags)}\n{lines}$End{kind}Data\n'
+
+    text = f"$MeshFormat\n{version} 0 8\n$EndMeshFormat\n{GMSH[version]}" + view("Node", "p", [3, 1, 2, 4])
+    (path := lab.folder / "a").write_text(text + view("Element", "c", [7, 8, 9]) + 2 * view("Node", "q", [1, 2, 3, 4]))
+    assert rows(path, "point_data/p") == (10 * whole(path, "points")[:, 0]).tolist() == [20, 10, 40, 30]
+    assert (rows(path, "cell_data/c/line"), rows(path, "cell_data/c/triangle")) == ([90], [80, 70])
+    with pytest.raises(HpcdlError, match="a: 'point_data/q': it has 2 steps"):
+        lab.values("a", "point_data/q")
+    assert {"p", "c"} <= set(as_proposed(lab, path).ragged)
+    path.write_text(text + view("Element", "c", [1, 2, 3]))
+    with pytest.raises(HpcdlError, match="a: it is damaged: the tags of 'c' are not those of its Elements"):
+        lab.values("a", "points")
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_gmsh_nodes_may_be_sorted_by_entity(lab, binary):
+    entities = {"gmsh:dim_tags": np.array([[2, 1], [1, 1], [2, 1], [1, 1], [2, 1], [2, 1]])}
+    cells = {name: [np.ones(1, int), np.ones(4, int)] for name in ("gmsh:physical", "gmsh:geometrical")}
+    mesh = meshio.Mesh(POINTS, [("line", [[1, 3]]), *TRIANGLES], {"p": POINTS, **entities}, cells)
+    mesh.cell_data["c"] = [np.zeros(1), np.arange(1.0, 5)]
+    with np.printoptions(legacy="1.25"):  # meshio writes the repr of each value
+        meshio.write(path := lab.folder / "a", mesh, "gmsh", binary=binary)
+    assert rows(path, "point_data/p") == rows(path, "points") != POINTS.tolist()
+    assert rows(path, "cell_data/c") == [0, 1, 2, 3, 4]
+
+
+def test_a_series_whose_cells_change_is_refused(lab):
+    with meshio.xdmf.TimeSeriesWriter(path := lab.folder / "a", "XML") as file:
+        file.write_points_cells(POINTS, TRIANGLES)
+        file.write_data(0, point_data={"p": np.arange(6.0)})
+    own = '<Topology TopologyType="Triangle"><DataItem Dimensions="1 3" Format="XML">0 1 2</DataItem></Topology>'
+    path.write_text(path.read_text().replace("<Time ", own + "<Time "))
+    with pytest.raises(HpcdlError, match="a: its steps have meshes of their own"):
+        lab.values("a", "points")

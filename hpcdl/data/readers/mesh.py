@@ -29,6 +29,7 @@ from hpcdl.data.readers.base import (
     plain,
     tail_of,
 )
+from hpcdl.data.readers.gmsh_tags import pair_by_tags
 from hpcdl.data.readers.mesh_edges import edges_of
 from hpcdl.errors import HpcdlError
 
@@ -44,6 +45,7 @@ class MeshFile(Reader):
     def __init__(self, path: Path, options: Options, kind: str, mesh: Any) -> None:
         super().__init__(path, options)
         self.kind = f"mesh in {kind}"
+        self._refused = pair_by_tags(path, mesh) if kind == "Gmsh" else {}
         # Polygons of one size make one type.
         self._types = [
             block.type + (str(block.data.shape[1]) if block.type == "polygon" else "") for block in mesh.cells
@@ -80,12 +82,14 @@ class MeshFile(Reader):
         return edges_of(self._cells, len(self._arrays["points"]))
 
     def names(self) -> Iterable[str]:
-        return ["points", *["edges"] * bool(self._types), *list(self._arrays)[1:]]
+        return ["points", *["edges"] * bool(self._types), *list(self._arrays)[1:], *self._refused]
 
     def indexed_by(self, name: str) -> str:
         return "points" if name == "edges" or name.startswith("cells/") else ""
 
     def variable(self, name: str) -> Variable | None:
+        if name in self._refused:
+            raise Unsupported(self._refused[name])
         if (values := self._edges if name == "edges" else self._arrays.get(name)) is None:
             return None
         variable = in_memory(values)
@@ -207,7 +211,9 @@ def open_xdmf(path: Path, options: Options) -> Reader:
     os.environ.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")
     if root.find(".//Grid[@CollectionType='Temporal']") is None:
         reader = _read(path, options, "XDMF", meshio.xdmf.read)
-    elif len({"".join(each.itertext()).strip() for each in root.iter("Geometry")}) > 1:
+    elif any(
+        len({"".join(each.itertext()).strip() for each in root.iter(tag)}) > 1 for tag in ("Geometry", "Topology")
+    ):
         raise HpcdlError("its steps have meshes of their own, and meshio would give the first for all")
     else:
         reader = MeshSeries(path, options)
