@@ -138,3 +138,25 @@ def test_vasps_output_is_read_if_it_is_whole(lab, name, form):
     (lab.folder / "a").write_bytes(path.read_bytes()[:-3000])
     with pytest.raises(HpcdlError, match="a: it is truncated, or VASP did not finish"):
         lab.values("a", "energy")
+
+
+def test_the_words_of_a_title_are_no_variables(lab):
+    frames = (f"1\nAtoms. Timestep: {step} E = -{step}.5 done=T\nH 0.0 0.0 0.0\n" for step in range(3))
+    (path := lab.folder / "a").write_text("".join(frames))
+    assert set(as_proposed(lab, path).shapes) == {"numbers", "positions", "cell", "pbc", "E", "done"}
+
+
+def test_the_columns_that_the_comment_of_one_frame_names_are_a_table(lab):
+    (lab.folder / "a").write_text("2\nelement x y z\nO 0.0 0.0 0.5\nH 0.0 1.0 1.5\n")
+    assert lab.values("a", "z").tolist() == [0.5, 1.5]
+    assert rows(lab.folder / "a", "numbers") == [[8, 1]]
+
+
+def test_scaled_positions_of_lammps_start_at_the_corner_of_the_box(lab):
+    box = "ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n1\nITEM: BOX BOUNDS xy xz yz pp pp pp\n-3 2 -1\n-2 2 0\n1 5 0\n"
+    for columns, values in (("xs ys zs", "0.5 0.25 0"), ("xsu ysu zsu", "0.5 0.25 0"), ("xu yu zu", "-0.25 -1 1")):
+        (path := lab.folder / "a").write_text(f"{box}ITEM: ATOMS id type {columns}\n1 1 {values}\n")
+        assert_allclose(rows(path, "positions"), [[[-0.25, -1, 1]]])
+    path.write_text(f"{box}ITEM: ATOMS id type xs ys zs c_q[1] c_q[2] c_q[3] c_q[4]\n1 1 0.5 0.5 0.5 1 0 0 0\n")
+    with pytest.raises(HpcdlError, match="a: ASE loses scaled positions"):
+        lab.values("a", "type", ragged=True)

@@ -312,3 +312,11 @@ def test_validate_knows_the_arrays_that_collate_adds(project):
     }.items():
         project.workflow(workflow.replace("KEYS", keys))
         assert message in project.cli("validate", "w.yaml", code=2)
+
+
+def test_keys_that_floats_cannot_tell_apart_are_refused(lab):
+    (lab.folder / "a").write_text("event,x\n18446744073709551000,1\n18446744073709551001,2\n")
+    with pytest.raises(HpcdlError, match="group_by 'event': row 0 has a float too large to tell groups apart"):
+        lab.convert("a", ROWS, group_by="event")
+    lab.convert("a", ROWS, group_by="event", table={"text": ["event"]})
+    same(lab.read()["x"], [[1], [2]])

@@ -36,6 +36,11 @@ class RowGroups:
             missing = np.ma.getmaskarray(block) | (values == "" if variable.dtype == TEXT else values != values)
             if missing.any():
                 raise HpcdlError(f"row {start + missing.argmax()} has no value, so it is in no group")
+            if values.dtype.kind == "f" and (large := np.abs(values) >= 2.0**53).any():
+                raise HpcdlError(
+                    f"row {start + large.argmax()} has a float too large to tell groups apart; store the column as "
+                    "integers, or name it in the 'text' of 'table'"
+                )
             changes = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
             starts.append(start + changes)
             keys.append(values[changes])

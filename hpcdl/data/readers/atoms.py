@@ -2,7 +2,9 @@
 
 import bisect
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from hpcdl.data.readers.base import (
     needs_extra,
     tail_of,
 )
+from hpcdl.data.readers.text import Text
 from hpcdl.errors import HpcdlError
 
 with needs_extra("a trajectory of atoms", "atoms"):
@@ -51,6 +54,7 @@ class Trajectory(Reader):
         self._stretch = lru_cache(_CACHED_STRETCHES)(lambda number: _gathered(parse(number), self._notes["forms"]))
         self.units: Mapping[str, str] = _ASE_UNITS
         self.coordinates: tuple[Coordinate, ...] = ()
+        self.other_variable: Callable[[str], Variable | None] = lambda name: None
 
     def close(self) -> None:
         self._stretch.cache_clear()
@@ -60,7 +64,7 @@ class Trajectory(Reader):
 
     def variable(self, name: str) -> Variable | None:
         if not (form := self._notes["forms"].get(name)):
-            return None
+            return self.other_variable(name)
         if form["problem"]:
             raise Unsupported(form["problem"])
         starts, dtype, shape = self._notes["starts"], np.dtype(form["dtype"]), tuple(form["shape"])
@@ -158,15 +162,34 @@ def _open_text(
 
 
 def open_xyz(path: Path, options: Options) -> Reader:
-    return _open_text(
-        path, options, "XYZ", atoms_text.split_xyz, lambda text: _frame(next(read_xyz(io.StringIO(text), 0)))
-    )
+    def read(text: str) -> Frame:
+        atoms, comment = next(read_xyz(io.StringIO(text), 0)), text.split("\n", 2)[1]
+        if not re.search(r"\b(Properties|Lattice) ?=", comment):  # ASE takes each word of a title for a flag
+            keys = re.findall(r"([^\s,=]+)\s*=", comment)
+            atoms.info = {key: value for key, value in atoms.info.items() if value is not True or key in keys}
+        return _frame(atoms)
+
+    def column(name: str) -> Variable | None:
+        """One frame is also a text table, if its comment names the columns."""
+        if name in next(atoms_text.frames_from(path, atoms_text.split_xyz, 0, 1)).text.split("\n", 2)[1]:
+            with suppress(HpcdlError):
+                return Text(path, Options(notes=options.notes.setdefault("table", {}))).variable(name)
+        return None
+
+    reader = _open_text(path, options, "XYZ", atoms_text.split_xyz, read)
+    if options.notes["starts"][-1] == 1:
+        reader.other_variable = column
+    return reader
 
 
 def open_lammps(path: Path, options: Options) -> Reader:
     def read(text: str) -> Frame:
         atoms = read_lammps_dump_text(io.StringIO(text), 0, units="ASE")  # which leaves the numbers as they are
         frame, columns = _frame(atoms), text.partition("ITEM: ATOMS")[2].partition("\n")[0].split()
+        if "x" not in columns and ("xs" in columns or "xu" not in columns):
+            if "quaternions" in frame:
+                raise HpcdlError("ASE loses scaled positions beside the quaternions c_q; dump x y z instead")
+            frame["positions"] = True, atoms.positions + atoms.get_celldisp().ravel()  # ASE leaves the box's corner out
         if frame.pop("momenta", None):
             frame["velocities"] = True, atoms.get_velocities()
         # ASE makes up an energy of 0, and takes type 1 for hydrogen.
