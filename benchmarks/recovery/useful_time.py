@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frameworks", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--strategies", nargs="+", choices=AIMS, default=list(AIMS))
-    parser.add_argument("--minutes", type=int, default=5)
+    parser.add_argument("--minutes", type=int, default=10)
     options = parser.parse_args()
     cases, trainings = list(itertools.product(options.frameworks, options.strategies)), []
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(cases)) as threads:
