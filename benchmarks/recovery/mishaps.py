@@ -165,8 +165,9 @@ class Mishaps:
     def _kill_node(self, node):
         with self._expecting("node_failure"):
             command(SLURM_CLUSTER, "kill-node", node)
-        wait_for(lambda: "down" in command("sinfo", "-hN", "-n", node, "-o", "%t"), "Slurm to notice")
-        command(SLURM_CLUSTER, "revive-node", node)
+            # The next job may need this node, if it avoids one that failed before.
+            wait_for(lambda: "down" in command("sinfo", "-hN", "-n", node, "-o", "%t"), "Slurm to notice")
+            command(SLURM_CLUSTER, "revive-node", node)
 
     def _batch_host(self):
         return command("squeue", "-h", "-j", self._job(), "-o", "%B").strip()

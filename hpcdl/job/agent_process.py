@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ _KEPT_BYTES = 16384
 _UNCONFIRMED_BYTES = 1 << 20
 _DRAIN_TIME = 2.0
 _STUB_TIME = 60.0
+_TIME_FOR_OTHERS = 10.0
 _MEMORY_FOR_STANDBY, _LEAST_MEMORY_BESIDE_STANDBY = 2 << 30, 1 << 29
 """Free memory for each rank of the machine: to start a standby, and to keep it."""
 
@@ -207,7 +209,10 @@ class AgentProcess:
         return self._launch.is_waiting and free_memory() < each * (binding.count if binding else 1)
 
     def _dismiss_stub(self, exit: Exit) -> None:
-        """A stub that failed would make the launcher kill the ranks that still save."""
+        """A launcher kills the other ranks when a stub fails, or leaves after a rank that did not finalize MPI."""
+        end_by = time.monotonic() + _TIME_FOR_OTHERS * (self._launch.by_launcher and (exit.ok or exit.stopped))
+        while not self._launch.abandoned and time.monotonic() < end_by:
+            time.sleep(0.01)
         code = 128 - exit.code if exit.code < 0 else exit.code
         with suppress(OSError):
             rank_stub.send(self._line, 0 if exit.stopped or self._launch.is_waiting else code)

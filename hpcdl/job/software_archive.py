@@ -101,7 +101,9 @@ class Contents:
         for root in self.copied:
             for path, status in self._walk(root, check, bytecode=False):
                 is_folder = stat.S_ISDIR(status.st_mode)
-                states.append((path, *((0, 0, 0) if is_folder else _state(status))))
+                # The archive holds where a link leads, which can change while the link does not.
+                name = f"{path} -> {os.path.realpath(path)}" if stat.S_ISLNK(status.st_mode) else path
+                states.append((name, *((0, 0, 0) if is_folder else _state(status))))
                 size += 0 if is_folder else status.st_size
         return hash_value(sorted(states))[:16], size
 

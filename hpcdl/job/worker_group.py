@@ -227,6 +227,8 @@ class WorkerGroup:
             self._fail(exit)
         if not self._running:
             self._all_ended.set()
+            if self._by_launcher:  # the stubs of ranks that ended well have waited for this
+                self._launcher.agents.send(self.nodes, encode("abandon", launch=self.name, why=True))
             if self._has_thread:
                 return
             if self._failure or not self.spec.command.own_log:
@@ -250,6 +252,8 @@ class WorkerGroup:
         launcher, exit = self._launcher, self._failure or self._ended_well
         launcher.agents.forget(self.name, self.nodes)
         launcher.agents.logs.flush()
+        if self._ended_well.stopped and exit.unexplained and not (self._suspects or self._abandoned):
+            return self._ended_well  # the launcher did not wait for the other ranks to stop as well
         if not self._failure or self.spec.standby or self._abandoned is True:
             return exit
         if isinstance(self._abandoned, str):

@@ -38,6 +38,8 @@ class LoopState:
     own_batches: list[int] = field(default_factory=list)
     data_parts: int = 1
     """If the groups' data is shared out: how many of its batches each has finished, and over how many nodes."""
+    group_sizes: list[int] = field(default_factory=list)
+    """Of the groups that `own_batches` counts for."""
 
 
 class Context:

@@ -155,7 +155,7 @@ def add_shared_out(jobs, make_samples):
     jobs.busy[0] = -100  # so that these have the rank that writes the model
     model = {"model": str(jobs["shared_out_cut"].out)}
     jobs.add("predicted", 1, model | {"data": data}, "predict")
-    jobs.add("predicted_in_parts", 2, model | {"data": spec["data"]}, "predict", copies=map(stage.node, range(2)))
+    jobs.add("predicted_in_parts", 2, model | {"data": data}, "predict", copies=map(stage.node, range(2)))
 
 
 @pytest.fixture(scope="module")

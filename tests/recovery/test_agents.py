@@ -61,6 +61,14 @@ def test_the_ranks_of_a_lost_agent_end_before_a_new_agent_starts_them_again(proj
     project.assert_nothing_left()
 
 
+def test_a_rank_that_leaves_without_finalizing_mpi_does_not_cut_the_others_short(project):
+    leave = "time.sleep(MPI.COMM_WORLD.rank); open(f'ended{MPI.COMM_WORLD.rank}', 'x'); os._exit(0)"
+    step = {"run": ["python", "-c", f"import os, time; from mpi4py import MPI; {leave}"], "ranks": 2}
+    project.workflow(json.dumps({"steps": {"a": step}}))
+    project.run()
+    assert (project.folder / "ended1").exists() and project.attempts("a")[0]["restarts"] == 0
+
+
 def test_all_that_the_ranks_print_reaches_the_log_in_whole_lines(project):
     command = "seq -f '%0200g' 15000; printf 'caf\\351 without an end'"
     project.workflow(json.dumps({"steps": {"a": {"run": command, "ranks": 2, "resources": {"nodes": 2}}}}))

@@ -196,7 +196,8 @@ def test_any_change_to_a_file_changes_the_fingerprint_and_bytecode_does_not(tmp_
 
     for change in (
         edit_keeping_size_and_time,
-        lambda: (link.unlink(), link.symlink_to("other.py")),
+        lambda: (link.unlink(), link.symlink_to(tmp_path / "current")),
+        lambda: (tmp_path / "current").symlink_to("v2"),
         (tmp_path / "env/lib/package").mkdir,
         (tmp_path / "env/share").mkdir,
         module.unlink,

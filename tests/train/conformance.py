@@ -309,6 +309,7 @@ def the_predictor_runs_the_exported_model(two, one):
         out.mkdir()
         loop = SimpleNamespace(history=[{}])
         context = SimpleNamespace(task=SimpleNamespace(out=out), spec=two.spec, learner=two.learner, loop=loop)
+        context.group, context.is_sharded = two.group, False
         outputs.write_trained(context)
     two.group.barrier()
     predictor = two.framework.make_predictor(out, outputs.read_card(out), share)

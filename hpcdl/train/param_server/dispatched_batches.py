@@ -174,8 +174,10 @@ class DispatchedBatches(BatchSource):
         """If the epoch began on other parts of the data, all groups go on as if they had come equally far."""
         context, loop = self._context, self._context.loop
         (epoch, step), groups = context.position, self._coordinator.cluster.groups if data.own_batches else 0
-        if (loop.data_parts, len(loop.own_batches)) == (data.parts, groups):
+        sizes = self._coordinator.cluster.group_sizes if groups else []
+        if (loop.data_parts, loop.group_sizes) == (data.parts, sizes):
             return
+        loop.group_sizes = sizes
         loop.data_parts, loop.own_batches = data.parts, [len(range(group, step, groups)) for group in range(groups)]
         if step:
             warning = (
