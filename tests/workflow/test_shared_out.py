@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hpcdl.data.dataset import open_dataset
+from tests.clusters import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,11 @@ def still():
 
 def slow_in_group_1(sample, rng):
     time.sleep(0.003 * (os.environ.get("HPCDL_GROUP") == "1"))
+    return sample
+
+def slow_until_told(sample, rng):
+    open("training", "a").close()
+    time.sleep(0 if os.path.exists("fast") else 0.3)
     return sample
 
 class Count:
@@ -139,3 +145,27 @@ def test_a_checkpoint_knows_how_far_each_group_was_and_other_parts_are_warned_of
     assert re.search(r"resuming after step \d+ of epoch 1", logs(project, "fit"))
     assert ("that epoch repeats some samples and misses others" in output) == (nodes == 3)
     assert_each_sample_counts_once(project, "fit", history(project, "fit")[nodes == 3 :])
+
+
+def test_a_lost_nodes_shards_go_to_a_spare_and_then_to_the_nodes_that_are_left(project, write, slurm):
+    train = "model: user.py:still, augment: user.py:slow_until_told, strategy: hybrid, groups: 3, servers: 1"
+    write(fit=(f"{train}, epochs: 12, batch_size: 4", "{nodes: 3, spare_nodes: 1, min_nodes: 2}"))
+    project.write("site.yaml", json.dumps({"extends": str(slurm.site), "storage": {"nvme": {"capacity": "0.9MB"}}}))
+    project.run("dataset")
+    driver = project.start("run", "w.yaml", "--site", "site.yaml")
+    project.wait_for_file("training")
+    (file,) = project.dir.glob("steps/fit/versions/*/out-1/layout.json")
+    layout, (host, *_, spare) = json.loads(file.read_text()), project.attempts("fit")[0]["nodes"]
+    victim = next(node for (node,) in layout["groups"] if node not in (host, *layout["servers"]))
+    slurm.control("kill-node", victim)
+    wait_until(lambda: "has rejoined" in logs(project, "fit"), "the group to come back", 150)
+    slurm.control("kill-node", spare)
+    wait_until(lambda: project.attempts("fit")[0]["restarts"] == 2, "the second loss", 150)
+    project.write("fast", "")
+    project.finish(driver)
+    (attempt,) = project.attempts("fit")
+    assert [failure["node"] for failure in attempt["failures"]] == [victim, spare]
+    lines = history(project, "fit")
+    assert [len(lines[number]["group_samples"]) for number in (0, -1)] == [3, 2]
+    inexact = re.findall(r"shared out anew after step \d+ of epoch (\d+)", logs(project, "fit"))
+    assert_each_sample_counts_once(project, "fit", [line for line in lines if str(line["epoch"]) not in inexact])
