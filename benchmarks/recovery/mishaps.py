@@ -134,12 +134,18 @@ class Mishaps:
         """The one fault that needs a person, who runs again."""
         with self._expecting("disk_full"):
             self._arm("checkpoint.arrays", "disk_full")
+        failed = len(self.training.attempts())
+
+        def is_tried_again():
+            """A driver that was frozen before it had begun is itself the next run."""
+            if self.training.status()["state"] == "failed" and None not in (
+                one.poll() for one in self.training.drivers
+            ):
+                self.training.start_driver()
+            return len(self.training.attempts()) > failed
+
         self.release_driver()
-        wait_for(lambda: self.training.status()["state"] == "failed", "the step to fail")
-        for driver in self.training.drivers:
-            driver.wait(120)
-        self.training.start_driver()
-        wait_for(lambda: self.training.status()["state"] != "failed", "the step to be tried again")
+        wait_for(is_tried_again, "the step to be tried again")
 
     def release_driver(self):
         if self.frozen_driver:

@@ -175,7 +175,11 @@ class Agents:
             "patience": self._site.heartbeat_timeout,
         }
         try:
-            launched.set_result(self._launch(nodes, {**order, **limits}, lambda: time.monotonic() > self._end_by))
+            launched.set_result(
+                self._launch(
+                    nodes, {**order, **limits, "watchdog": self.watchdog}, lambda: time.monotonic() > self._end_by
+                )
+            )
         except Exception as error:
             launched.set_exception(error)
 
@@ -199,6 +203,7 @@ class Agents:
             agent = _Agent(body["node"], peer, self._clock.now(), self._limit)
             self._by_node[agent.node] = self._by_peer[peer] = agent
             self._marks[agent.node] = body["mark"]
+            self.server.send(peer, encode("welcome"))
             if self._told:
                 self.server.send(peer, self._told)
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,7 +31,7 @@ _ENDING_TIME = 10.0
 
 
 class NodeAgent:
-    def __init__(self, contact: Path, node: str) -> None:
+    def __init__(self, contact: Path, node: str, watchdog: Sequence[str] = ()) -> None:
         self._node, self._mark = node, os.urandom(8).hex()
         self.terminated_at = math.inf
         self.stop_signal = StopSignal()
@@ -38,10 +39,11 @@ class NodeAgent:
         self._launches: dict[str, tuple[NodeLaunch, dict[int, AgentProcess]]] = {}
         self._lock = threading.Lock()
         self._heard = 0
-        self._watchdog: list[str] = []
+        self._watchdog = watchdog
         """On one node of a job: the command that ends the job if its supervisor is lost."""
         self._dismissed = threading.Event()
         self._handlers = {
+            "welcome": lambda _: None,
             "ping": self._ping,
             "context": self._take_context,
             "start": self._start,
@@ -60,11 +62,11 @@ class NodeAgent:
         self._supervisor.send("hello", node=self._node, mark=self._mark)
         silence, watchdog = Silence(), None
         try:
-            if not self._supervisor.flush(first_answer):
-                address = self._supervisor.address
-                raise HpcdlError(f"{self._node} cannot reach the job's supervisor at {address}; {UNREACHABLE}")
             while not self._dismissed.wait(0.25):
                 seconds = silence.look(self._heard)
+                if not self._heard and seconds > first_answer:
+                    address = self._supervisor.address
+                    raise HpcdlError(f"{self._node} cannot reach the job's supervisor at {address}; {UNREACHABLE}")
                 is_gone = self._supervisor.is_cut_off or seconds > patience
                 if self._watchdog and not watchdog and (is_gone or seconds > _SUSPICIOUS_SILENCE):
                     watchdog = subprocess.Popen(self._watchdog, stdin=subprocess.DEVNULL)
@@ -78,13 +80,13 @@ class NodeAgent:
                 is_saving = self.stop_signal.ending.is_set() and self._launches
                 if is_gone or (time.monotonic() > self.terminated_at + _SIGNAL_LAG and not is_saving):
                     break
-        finally:
             self._end_all()
-            self._supervisor.close()
-        if watchdog:
-            if self._dismissed.is_set() or self.terminated_at < math.inf:
+            if watchdog and not self._dismissed.is_set() and self.terminated_at == math.inf:
+                watchdog.wait()  # it ends the job
+        finally:
+            if watchdog:
                 watchdog.kill()
-            watchdog.wait()
+            self._supervisor.close()
 
     def _receive(self, body: Body) -> None:
         self._heard += 1
@@ -176,7 +178,7 @@ def main(folder: str) -> None:
         if node in order["replaced"]:
             kill_marked(MARK, order["replaced"][node])
         os.environ["HPCDL_NODE"] = node
-        agent = NodeAgent(Path(order["contact"]), node)
+        agent = NodeAgent(Path(order["contact"]), node, order["watchdog"] if rank == 0 else ())
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -123,7 +123,6 @@ def test_a_lost_batch_host_is_followed_by_the_successor_with_nobody_watching(pro
     project.wait_for_file("waiting")
     project.write("again", "")
     wait_until(lambda: project.processes(is_agent), "the second node's agent")
-    time.sleep(2)  # it learns with the next ping that it is the one to watch
     host = slurm_says("squeue", "-h", "-j", project.attempts("a")[0]["job"], "-o", "%B")
     slurm.control("kill-node", host)
     project.wait_for_state("done", seconds=150)
