@@ -17,11 +17,14 @@ def test_hybrid_takes_one_group_per_switch_and_stops_with_a_checkpoint(project, 
     project.write(
         "watch.py",
         """
-        import glob, os, shutil, signal
+        import os, pathlib, signal, sys
+        from hpcdl.train.param_server.cluster_spec import ClusterSpec
+        from hpcdl.train.task import Task
         class Note:
             def on_epoch_end(self, model, epoch, logs):
-                for file in glob.glob("runs/w/steps/fit/attempts/**/cluster-*/server-*.json", recursive=True):
-                    shutil.copy(file, ".")
+                cluster = ClusterSpec.read(Task.read(pathlib.Path(sys.argv[1])).cluster)
+                for number in range(cluster.servers):
+                    pathlib.Path(f"server-{number}").write_text(cluster.address(f"server {number}"))
                 if epoch == 0:
                     os.kill(os.getpid(), signal.SIGUSR1)
         """,
@@ -33,7 +36,7 @@ def test_hybrid_takes_one_group_per_switch_and_stops_with_a_checkpoint(project, 
     assert (layout["groups"], layout["servers"]) == ([["n1", "n3"], ["n2", "n4"]], ["n3", "n4"])
     for number, node in enumerate(layout["servers"]):
         own = slurm.control("exec", node, "getent", "hosts", node).split()[0]
-        assert f"tcp://{own}:" in (project.folder / f"server-{number}.json").read_text()
+        assert f"tcp://{own}:" in (project.folder / f"server-{number}").read_text()
     lines = [json.loads(line) for line in (project.out("fit") / "metrics.jsonl").read_text().splitlines()]
     assert [sum(line["group_samples"]) for line in lines] == [320] * 3
     assert lines[-1]["loss"] < lines[0]["loss"]
