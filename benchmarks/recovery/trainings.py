@@ -121,11 +121,12 @@ class Training:
         return found
 
     def ranks(self, *, standby=False):
-        """A standby that has taken over keeps its command line, but no longer offers itself to be killed for memory."""
+        """Those at work have the dataset mapped. A standby that waits offers itself to be killed for memory."""
         found = []
         for process in sorted(self.processes("-m", "hpcdl.train"), key=lambda process: process.pid):
             with contextlib.suppress(OSError):
-                if (Path(f"/proc/{process.pid}/oom_score_adj").read_text().strip() == "1000") == standby:
+                file, sign = ("oom_score_adj", "1000") if standby else ("maps", ".h5")
+                if sign in Path(f"/proc/{process.pid}/{file}").read_text():
                     found.append(process)
         return found
 
