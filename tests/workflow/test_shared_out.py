@@ -149,7 +149,7 @@ def test_a_checkpoint_knows_how_far_each_group_was_and_other_parts_are_warned_of
 
 def test_a_lost_nodes_shards_go_to_a_spare_and_then_to_the_nodes_that_are_left(project, write, slurm):
     train = "model: user.py:still, augment: user.py:slow_until_told, strategy: hybrid, groups: 3, servers: 1"
-    write(fit=(f"{train}, epochs: 12, batch_size: 4", "{nodes: 3, spare_nodes: 1, min_nodes: 2}"))
+    write(fit=(f"{train}, epochs: 4, batch_size: 4, checkpoint_every: 9", "{nodes: 3, spare_nodes: 1, min_nodes: 2}"))
     project.write("site.yaml", json.dumps({"extends": str(slurm.site), "storage": {"nvme": {"capacity": "0.9MB"}}}))
     project.run("dataset")
     driver = project.start("run", "w.yaml", "--site", "site.yaml")
@@ -159,6 +159,7 @@ def test_a_lost_nodes_shards_go_to_a_spare_and_then_to_the_nodes_that_are_left(p
     victim = next(node for (node,) in layout["groups"] if node not in (host, *layout["servers"]))
     slurm.control("kill-node", victim)
     wait_until(lambda: "has rejoined" in logs(project, "fit"), "the group to come back", 150)
+    wait_until(lambda: list(file.parents[1].glob("work/checkpoints/000001-*.json")), "a checkpoint after epoch 1", 150)
     slurm.control("kill-node", spare)
     wait_until(lambda: project.attempts("fit")[0]["restarts"] == 2, "the second loss", 150)
     project.write("fast", "")
