@@ -188,7 +188,7 @@ class Launcher:
     def allow_open_files(self) -> None:
         """The supervisor has a connection for each agent, and for each group's leader."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < (wanted := 4 * len(self._allocated) + 512):
+        if 0 <= soft < (wanted := 4 * len(self._allocated) + 256):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
     def _try_agents(self, nodes: Collection[str]) -> Exit | None:

@@ -165,7 +165,7 @@ def test_what_the_software_lacks_is_named_with_the_line_that_installs_it(project
     make_venv(project.folder / "env")
     project.write("train.py", "")
     project.workflow("steps: {fit: {train: {script: train.py}, software: {venv: env}}}")
-    line = "env/bin/python -m pip install numpy h5py xxhash pydantic tensorflow keras mpi4py mpich"
+    line = "env/bin/python -m pip install numpy h5py xxhash pydantic pyzmq tensorflow keras mpi4py mpich"
     assert line in project.run(code=1)
 
 
