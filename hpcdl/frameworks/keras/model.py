@@ -17,6 +17,7 @@ from hpcdl.frameworks.keras import backend, losses, precision
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.internals.layers import all_layers, input_structure
 from hpcdl.frameworks.keras.replica import Batch, Data
+from hpcdl.spec.collate import SUFFIXES
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.inputs import model_maker
 from hpcdl.train.mpi_group import MpiGroup
@@ -110,7 +111,7 @@ class Wiring:
     ) -> "Wiring":
         """`masks` are those of the targets with missing values, and `ragged` the dataset's fields that are."""
         ragged = [name for name in keras.tree.flatten(self.targets) if name in ragged]
-        masks = {**{name: f"{name}_mask" for name in ragged}, **masks}
+        masks = {**{name: name + SUFFIXES["pad"] for name in ragged}, **masks}
         nested = keras.tree.map_structure(masks.get, self.targets) if masks else None
         return replace(self, masks=nested, rollout=rollout, ragged=ragged)
 
