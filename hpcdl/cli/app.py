@@ -7,6 +7,7 @@ import typer
 from hpcdl.cli import (
     cancel,
     clean,
+    compare,
     doctor,
     init,
     inspect,
@@ -29,6 +30,7 @@ for command in (
     status.status,
     logs.logs,
     report.report,
+    compare.compare,
     cancel.cancel,
     clean.clean,
     validate.validate,

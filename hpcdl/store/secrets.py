@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -47,6 +47,16 @@ class Secrets(Record):
 
     def hide(self, text: str) -> str:
         return self.pattern.sub(HIDDEN, text) if self.pattern else text
+
+    def hide_in(self, value: Any) -> Any:
+        """In all the texts of a value that was read from JSON."""
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide_in(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hide_in, value))
+        if isinstance(value, int | float) and self.hide(str(value)) == HIDDEN:
+            return HIDDEN
+        return self.hide(value) if isinstance(value, str) else value
 
     def hide_in_pieces(self, pieces: Iterator[str]) -> Iterator[str]:
         """For a text that is too long to hold at once. A value may begin in one piece and end in the next."""

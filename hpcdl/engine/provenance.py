@@ -1,0 +1,189 @@
+"""What made a step's output: its keys, items, code and input files, from the records of the job that did the work.
+
+It only reads, so it works on someone else's run. It gives out no value of a hidden variable.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hpcdl.engine.run import Run
+from hpcdl.engine.status import RunView
+from hpcdl.engine.versions import describe
+from hpcdl.errors import HpcdlError
+from hpcdl.spec.hidden import hidden_variables
+from hpcdl.steps.code import SCRIPT_SUFFIXES
+from hpcdl.steps.table import kind_for
+from hpcdl.store.hashes import UNKNOWN, canonical
+from hpcdl.store.records import Attempt, Identity, Resolved, TaskRecord
+from hpcdl.store.run_dir import lineage_of
+from hpcdl.store.secrets import Secrets
+
+_FILE = "the file "
+_OUT = r"([^/]+)/versions/[0-9a-f]+-[0-9a-f]+/out(-\d+)?"
+
+
+@dataclass(frozen=True)
+class HiddenValue:
+    """Stands for a value that is never shown. Equal values have equal digests."""
+
+    digest: str = field(repr=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "HiddenValue":
+        return cls(Identity(lineage={"": canonical(value)}, extent={}).hiding([""]).lineage[""])
+
+
+@dataclass
+class Provenance:
+    """Of one step. A part is None where the run has no record of it."""
+
+    keys: dict[str, Any] | None = None
+    """By dotted name, with the defaults, and with the values of the references in its command."""
+    items: list[dict[str, Any]] | None = None
+    code: dict[str, str] | None = None
+    files: dict[str, str] | None = None
+    """Like `code`, from name to hash. The hash of a large file is UNKNOWN until a job has read it."""
+    notes: list[str] = field(default_factory=list)
+
+
+def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested mappings, by dotted name. A list of mappings counts by each one's `name`, or its place."""
+    if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
+        named = {entry["name"]: entry for entry in value if isinstance(entry.get("name"), str)}
+        value = named if len(named) == len(value) else dict(enumerate(value))
+    if isinstance(value, dict) and (value or not name):
+        for key, inner in value.items():
+            yield from flatten(inner, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value
+
+
+class RunProvenance:
+    def __init__(self, view: RunView) -> None:
+        self.view, self.run = view, Run(view.folder, view.plan)
+        self._outs = re.compile(re.escape(canonical(f"{view.folder.path}/steps/")[1:-1]) + _OUT)
+
+    @cached_property
+    def hidden(self) -> set[str]:
+        """The names of the hidden variables. A plan from before any were hidden holds their values too."""
+        listed = self.view.plan.hidden
+        return hidden_variables(self.run.workflow) if listed is None else set(listed)
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        """The others that the workflow refers to."""
+        return {name: value for name, value in self.view.plan.environ.items() if name not in self.hidden}
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        exposed = [value for name, value in self.view.plan.environ.items() if name in self.hidden]
+        return Secrets(values=self.run.secrets.values, former=[*self.run.secrets.former, *exposed])
+
+    def portable(self, value: Any) -> Any:
+        """With references in place of the paths of this run's outputs."""
+        return json.loads(self._outs.sub(r"$(steps.\1.out)", json.dumps(value)))
+
+    def attempt_of(self, name: str) -> Attempt | None:
+        """The one that made the output of a step that is done, or else the last under the present plan."""
+        step = self.view.steps[name]
+        if step.state != "done" or not (commit := self.view.folder.step(name).read_state().commit):
+            return step.ran[-1] if step.ran else None
+        makers = [attempt for attempt in step.attempts if attempt.version == commit.version]
+        return next((attempt for attempt in makers if attempt.token == commit.id), makers[-1] if makers else None)
+
+    def of_step(self, name: str) -> Provenance:
+        attempt = self.attempt_of(name)
+        try:
+            task = self._task(name, attempt) if attempt else None
+            if attempt and task:
+                return self._as_run(name, attempt, task)
+            why = "has no record of a job" if self.view.steps[name].state == "done" else "has not started"
+        except PermissionError:
+            why = "has records that only their owner can read"
+        return self._as_planned(name, why)
+
+    def _task(self, name: str, attempt: Attempt) -> TaskRecord | None:
+        return TaskRecord.read(self.view.folder.step(name).attempt(attempt).task)
+
+    def _as_run(self, name: str, attempt: Attempt, task: TaskRecord) -> Provenance:
+        folder, plan = self.view.folder.step(name), self.view.plan
+        parts, latest = _parts(task.identity), _parts(Identity.read(folder.identity) or task.identity)
+        commit = folder.read_state().commit if self.view.steps[name].state == "done" else None
+        kept = _edits(parts, latest) if commit else []
+        if not kept and name not in plan.keep:
+            parts = {key: latest.get(key, text) if text == UNKNOWN else text for key, text in parts.items()}
+        hashes = {key.removeprefix(_FILE): text for key, text in parts.items() if key.startswith(_FILE)}
+        hashes = self.portable(hashes | (commit.linked if commit else {}))
+        code = {file for function in task.step.functions.values() for file in function.files}
+        code |= {file for file in hashes if file.endswith(SCRIPT_SUFFIXES) or file in plan.scripts.get(name, ())}
+        notes = [f"was kept through a change of {', '.join(kept)}; shown is what made its output"] if kept else []
+        if edited := self._edits_underway(name, attempt, task):
+            notes.append(f"kept work from before a change of {', '.join(edited)}")
+        if commit and commit.doubt:
+            notes.append(f"may not match its inputs: {commit.doubt} while it ran")
+        return Provenance(
+            keys=self._keys(task.step, parts),
+            items=self.portable(task.step.items or []),
+            code={file: digest for file, digest in hashes.items() if file in code},
+            files={file: digest for file, digest in hashes.items() if file not in code},
+            notes=notes,
+        )
+
+    def _edits_underway(self, name: str, attempt: Attempt, task: TaskRecord) -> list[str]:
+        """With `--keep`, jobs with different keys or code add to the same work."""
+        lineage = lineage_of(attempt.version or "")
+        same = (each for each in self.view.steps[name].attempts if each.version and lineage_of(each.version) == lineage)
+        first = next(same, attempt)
+        if first.token == attempt.token or not (begun := self._task(name, first)):
+            return []
+        edits = _edits(_parts(begun.identity), _parts(task.identity))
+        return [key for key in edits if key not in begun.identity.extent | task.identity.extent]
+
+    def _as_planned(self, name: str, why: str) -> Provenance:
+        plan, functions = self.view.plan, []
+
+        def note_function(reference: str) -> str:
+            functions.append(reference)
+            return reference
+
+        with suppress(HpcdlError):  # a key may take its type from a result, or a hidden value from its owner
+            step, values = self.run.workflow.resolve(name, lambda reference: f"$({reference})", note_function)
+            code = dict(plan.scripts.get(name, {}))
+            for function in filter(None, map(plan.functions.get, functions)):
+                code |= function.files
+            keys = self._keys(describe(self.run, name, step, values), {})
+            note = f"{why}, so its items and input files are not known"
+            return Provenance(keys, code=code if name in plan.scripts else None, notes=[note])
+        return Provenance(notes=[f"{why}, so its keys, code and files are not known"])
+
+    def _keys(self, resolved: Resolved, parts: Mapping[str, str]) -> dict[str, Any]:
+        kind = kind_for(resolved, self.view.folder)
+
+        def flat(value: Any) -> dict[str, Any]:
+            return dict(flatten(self.portable(json.loads(kind.portable(value)))))
+
+        whole = flat(kind.step.model_dump(mode="json", by_alias=True))
+        keys = {key: value for key, value in whole.items() if value not in (None, "", [], {})}
+        keys |= {key: value for key, value in flat(resolved.spec).items() if key in whole and key != "foreach"}
+        for name, value in resolved.values.items():
+            if name in resolved.hidden or (name.startswith("env.") and name[4:] not in self.variables):
+                keys[f"$({name})"] = HiddenValue(parts[name]) if name in parts else HiddenValue.of(value)
+            elif (plain := json.loads(kind.portable(value))) != f"$({name})":
+                keys[f"$({name})"] = self.portable(plain)
+        return keys
+
+
+def _parts(identity: Identity) -> dict[str, str]:
+    """With a digest for every variable, as a record from before they were hidden holds their values."""
+    exposed = [key for key in identity.lineage if key.startswith("env.") and not identity.hides(key)]
+    return identity.hiding(exposed).lineage | identity.extent
+
+
+def _edits(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    return [key for key, (old, new) in pairs.items() if old != new and UNKNOWN not in (old, new)]
