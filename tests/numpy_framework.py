@@ -150,6 +150,9 @@ class NumpyLearner(Learner):
         spec, group = self._spec, self._group = setup.spec, setup.group
         self.data = TrainingData.open(spec, group)
         self._model = model = _build(spec, self.data.dataset.shapes)
+        if spec.init:
+            with np.load(f"{spec.init}/model.npz") as saved:
+                model.write({name: saved[name] for name in saved if name.startswith(WEIGHTS)})
         self.variables = _Variables(model, group)
         self.callbacks = _Callbacks(spec.callbacks, model, self.variables)
         self.weights = [Weight(name, model.values[name].size, "float32") for name in model.learned]

@@ -7,10 +7,12 @@ from hpcdl.engine.requests import Wish, job_script
 from hpcdl.job.step_context import software_of
 from hpcdl.report.wording import count
 from hpcdl.spec.base import format_duration
+from hpcdl.spec.references import split_round
 from hpcdl.spec.steps import TrainStep
+from hpcdl.spec.workflow import StepSource
 from hpcdl.steps.groups import planned_groups
 
-_WORDS = {"done": "up to date", "running": "is running", "run": "would run", "fail": "would fail"}
+_WORDS = {"done": "up to date", "running": "is running", "run": "would run", "fail": "would fail", "skip": "skipped"}
 
 
 def show_dry_run(draft: Draft) -> None:
@@ -19,8 +21,11 @@ def show_dry_run(draft: Draft) -> None:
     print(f"{run.plan.name} on site {run.site.name}, in {short_path(run.dir.path)} (a dry run)\n")
     width = max(map(len, run.plan.targets))
     jobs: dict[str, Wish] = {}
+    heading = ""
     for name in run.plan.targets:
-        verdict = verdicts[name]
+        verdict, before = verdicts[name], heading
+        if (heading := _round_of(run.workflow.steps[name])) != before:
+            print(f"\n{heading}" if heading else "")
         print(f"{name:<{width}}  {_WORDS[verdict.action]}{': ' * bool(verdict.reason)}{verdict.reason}")
         if verdict.action == "run":
             wish = verdict.wish or draft.wishes.get(name)
@@ -37,10 +42,19 @@ def show_dry_run(draft: Draft) -> None:
             gpu_hours
         )
         print(f"\nAt most {cost} for one job of each step{which}.")
-    for name, wish in jobs.items():
+    first = {split_round(name)[0]: name for name in reversed(jobs)}  # one round's scripts stand for all
+    for name, wish in ((name, wish) for name, wish in jobs.items() if first[split_round(name)[0]] == name):
         print(
             f"\n----- job script of {name} -----\n{job_script(run, wish, len(run.states[name].attempts) + 1)}", end=""
         )
+
+
+def _round_of(source: StepSource) -> str:
+    if not source.round:
+        return ""
+    repeat = source.round.repeat
+    condition = ", unless until is true before it" if repeat.spec.until and source.round.previous else ""
+    return f"{repeat.name}, round {source.round.number} of {repeat.spec.rounds}{condition}:"
 
 
 def _resources(wish: Wish) -> str:

@@ -16,6 +16,7 @@ from hpcdl.cli.common import DirArgument
 from hpcdl.errors import HpcdlError, suggest
 
 if TYPE_CHECKING:
+    from hpcdl.engine.status import RunView
     from hpcdl.store.run_dir import AttemptDir
     from hpcdl.store.secrets import Secrets
 
@@ -36,13 +37,12 @@ def logs(
     from hpcdl.store.secrets import Secrets
 
     folder = RunDir(dir)
-    if step not in (steps := folder.read_plan().needs):
-        raise HpcdlError(f"{dir} has no step '{step}'{suggest(step, steps)}")
+    step = _step_meant(view_run(folder), step, dir)
     printer = _Printer(rank, Secrets.load(folder.secrets))
     while True:
         view = view_run(folder)
         attempts = [folder.step(step).attempt(one) for one in view.steps[step].attempts]
-        is_last = not follow or view.steps[step].state in ("done", "failed", "cancelled")
+        is_last = not follow or view.steps[step].state in ("done", "failed", "cancelled", "skipped")
         is_last |= view.state in ("done", "failed", "cancelled") or bool(attempt and attempt < len(attempts))
         if attempt and attempt > len(attempts):
             raise HpcdlError(f"step {step} has had {len(attempts)} attempts, so there is no attempt {attempt}")
@@ -58,6 +58,21 @@ def logs(
         time.sleep(0.3)
     if rank and not printer.has_printed:
         raise HpcdlError(f"rank {rank} of step {step} printed nothing")
+
+
+def _step_meant(view: "RunView", name: str, dir: Path) -> str:
+    """A repeated step's name alone means the latest round in which it has run."""
+    from hpcdl.spec.references import in_round
+
+    for repeat in view.repeats:
+        if name == repeat.name:
+            raise HpcdlError(f"{name} is a repeat; name one of its steps: {', '.join(repeat.plan.steps)}")
+        if name in repeat.plan.steps:
+            rounds = [in_round(name, number) for number in range(repeat.round, 0, -1)]
+            return next((one for one in rounds if view.steps[one].attempts), rounds[-1])
+    if name not in view.steps:
+        raise HpcdlError(f"{dir} has no step '{name}'{suggest(name, view.steps)}")
+    return name
 
 
 def _files(attempts: "list[AttemptDir]", item: int | None) -> list[tuple[Path, str]]:

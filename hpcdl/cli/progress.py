@@ -45,6 +45,8 @@ class _Events:
         width = _name_width(view)
         for name in view.plan.targets:
             step = view.steps[name]
+            if name not in view.reached:
+                continue
             for key, text in self._events(run, name, step):
                 if (name, key) not in self.told:
                     self.told.add((name, key))
@@ -102,7 +104,7 @@ def _table(view: RunView, columns: int) -> Any:
     from rich.table import Table
     from rich.text import Text
 
-    open_steps = [(name, view.steps[name]) for name in view.plan.targets]
+    open_steps = [(name, view.steps[name]) for name in view.plan.targets if name in view.reached]
     open_steps = [(name, step) for name, step in open_steps if step.state in ("running", "queued", "waiting")]
     open_steps.sort(key=lambda entry: entry[1].state == "waiting")
     time_width = max([len("9m59s"), *(len(elapsed(step)) for _, step in open_steps[:_TABLE_ROWS])])

@@ -65,7 +65,9 @@ def run(
 
 
 def _conclude(view: "RunView", where: str) -> None:
-    wanted = {name: view.steps[name] for name in view.plan.targets}
+    wanted = {name: view.reached[name] for name in view.plan.targets if name in view.reached}
+    for repeat in view.repeats:
+        print(f"{repeat.name}: {repeat.summary}.")
     if view.state == "done":
         if any(step.ran for step in wanted.values()):
             print(f"Done. The outputs are in {short_path(view.folder.step('NAME').out)}.")

@@ -1,11 +1,17 @@
 """`hpcdl status`."""
 
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpcdl.cli.common import LatestDirArgument, latest_run, print_table, short_path
+from hpcdl.report.wording import number, shortened
+
+if TYPE_CHECKING:
+    from hpcdl.engine.round_status import RepeatView
+
+_MOST_ROUNDS, _MOST_OF_A_STEP = 8, 4
 
 
 def status(
@@ -24,10 +30,24 @@ def status(
     site = view.plan.site.get("name", "local")
     print(f"{view.plan.name} on site {site}, in {short_path(view.folder.path)}: {view.state}")
     rows = [("STEP", "STATE", "ATTEMPTS", "TIME", "")]
-    rows += [(name, s.state, str(len(s.attempts)), elapsed(s), detail(s)) for name, s in view.steps.items()]
+    rows += [(name, s.state, str(len(s.attempts)), elapsed(s), detail(s)) for name, s in view.reached.items()]
     print_table(rows)
+    for repeat in view.repeats:
+        print(f"\n{repeat.name}: {repeat.summary}")
+        _print_results(repeat)
     for name, step in view.steps.items():
         if lines := mishaps(view, name):
             print(f"\n{name} met:", *lines, sep="\n  ")
         if step.state == "failed" and "\n" in step.message:
             print(f"\n{name}: {step.message}")
+
+
+def _print_results(repeat: "RepeatView") -> None:
+    found = [
+        (shortened(f"{step}: {key if key.isprintable() else ascii(key)}", 40), series)
+        for step, keys in repeat.results.items()
+        for key, series in list(keys.items())[:_MOST_OF_A_STEP]
+    ]
+    if rounds := sorted({at for _, series in found for at in series})[-_MOST_ROUNDS:]:
+        rows = [[label, *(number(series[at]) if at in series else "" for at in rounds)] for label, series in found]
+        print_table([["ROUND", *map(str, rounds)], *rows])

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from hpcdl.engine.conclude import adopt
 from hpcdl.engine.observe import cancel_job, give_up, observe
 from hpcdl.engine.requests import wish_of
+from hpcdl.engine.rounds import is_skipped, link_last_rounds
 from hpcdl.engine.run import Run
 from hpcdl.engine.sharing import free_cores, share_cores
 from hpcdl.engine.submit import Ready, drop_successor, has_room_in_queue, start_attempt, submit_again
-from hpcdl.engine.versions import changes, choose_version, hashes_for, reason_to_run, resolve, usable_commit
+from hpcdl.engine.versions import FromSteps, changes, choose_version, hashes_for, reason_to_run, resolve, usable_commit
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.references import BadReference
 from hpcdl.store.lease import lease
@@ -40,6 +41,7 @@ def advance(run: Run, *, ask: bool = True, in_job: bool = False, outlived: Colle
     else:
         may_submit = not in_job or run.site.submit_from_jobs
         _start(run, _ready_steps(run, ask), in_job, may_submit)
+        link_last_rounds(run)
         for name, attempt in list(run.live()) if ask and may_submit else ():
             if attempt.job is None:
                 submit_again(run, name, attempt, in_job)
@@ -95,6 +97,9 @@ def _ready_steps(run: Run, ask: bool) -> list[Ready]:
 
 def _prepare(run: Run, name: str) -> Ready | None:
     state, step = run.states[name], run.dir.step(name)
+    if is_skipped(run, name, FromSteps(run)):
+        state.state = "skipped"
+        return None
     kind, hashes = resolve(run, name), hashes_for(run, name)
     identity = kind.identify(hashes)
     step.path.mkdir(parents=True, exist_ok=True)

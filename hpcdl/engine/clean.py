@@ -60,7 +60,7 @@ def _unused(run: Run) -> list[tuple[str, Path]]:
         unused += [(name, path) for path in step.leftovers()]
         if state is None:
             unused += [(name, version.path) for version in step.versions()]
-        elif run.is_done(name) and state.commit:
+        elif run.is_done(name) and state.state == "done" and state.commit:
             current = step.version(state.commit.version)
             others = [version for version in step.versions() if version.id != current.id]
             unused += [(name, other.path) for other in others if other.outs() or other.lineage != current.lineage]

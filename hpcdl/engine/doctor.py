@@ -43,9 +43,12 @@ class Examination:
         self.secrets = Secrets()
         if step:
             draft = draft_plan(Order(step[0], site, steps=[step[1]]))
-            if step[1] not in draft.wishes:
+            if step[1] in draft.run.workflow.repeats:
+                raise HpcdlError(f"{step[1]} is a repeat; name one of its steps")
+            name = draft.run.workflow.named(step[1])[0]
+            if name not in draft.wishes:
                 raise HpcdlError(f"the keys of step {step[1]} are not known until the steps before it have run")
-            self.wish, self.secrets = draft.wishes[step[1]], draft.run.secrets
+            self.wish, self.secrets = draft.wishes[name], draft.run.secrets
         self.site = self.wish.site if self.wish else load_site(site)
         self.name = f"hpcdl-doctor-{secrets.token_hex(4)}"
         self.folder = (parent or Path(os.path.expanduser(self.site.run_root or "."))).absolute() / self.name

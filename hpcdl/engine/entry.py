@@ -12,6 +12,7 @@ from typing import Any
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.engine.advance import advance, holding
 from hpcdl.engine.integrity import check_inputs, note_repair
+from hpcdl.engine.rounds import previous_version
 from hpcdl.engine.run import Run
 from hpcdl.engine.submit import queue_successor
 from hpcdl.engine.versions import changes, choose_version, linked_now, usable_commit
@@ -71,7 +72,8 @@ class Entry:
         if commit := Commit.read(own.commit):
             note_repair(own, commit, linked_now(commit, hashes))
         others = [other for other in step.versions() if other.id != version and not is_forced]
-        return Folders(step, self.folder, attempt.number, state.tries_from + 1, own, others)
+        previous = previous_version(run, self.name)
+        return Folders(step, self.folder, attempt.number, state.tries_from + 1, own, others, previous, is_forced)
 
     def finish(self, result: Result) -> None:
         fault_point("job.before_result", step=self.name)
@@ -155,7 +157,7 @@ def _await_own_attempt(run: Run, name: str, token: str) -> Attempt | None:
                 advance(run, in_job=True, outlived=[name] if is_next else [])
         if own := next((attempt for attempt in state.attempts if attempt.token == token), None):
             return own if own.outcome is None and not run.dir.cancelled.exists() else None
-        if state.plan == run.plan.id and state.state in ("done", "failed", "cancelled"):
+        if state.plan == run.plan.id and state.state in ("done", "failed", "cancelled", "skipped"):
             break
         time.sleep(0.5)
     return None

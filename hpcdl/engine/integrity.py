@@ -12,6 +12,7 @@ from hpcdl.data.manifest import MANIFEST
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.steps.job import StepFailed
+from hpcdl.steps.kind import links_of_rounds
 from hpcdl.steps.repair import listed_in_manifest, record_files, start_anew_if_damaged
 from hpcdl.store.atomic import temporary_beside
 from hpcdl.store.inventory import Files, Inventory, list_files, totals
@@ -109,6 +110,9 @@ def _damaged_inputs(run: Run, step: Resolved) -> dict[str, list[str]]:
             if other in run.states and run.is_done(other) and (linked := run.states[other].commit):
                 outs[other] = run.dir.step(other).committed_out(linked)
                 names.append(other)
+    for name, link in links_of_rounds(step):  # or a glob would pass over that round in silence
+        if os.path.realpath(link) != os.path.realpath(outs[name]):
+            damaged.setdefault(name, [ANY_FILE])
     return damaged
 
 

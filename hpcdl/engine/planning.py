@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from hpcdl.cluster.providers.here import held_allocation, site_here, site_of_all
 from hpcdl.engine.requests import Wish, job_script, wish_of
 from hpcdl.engine.run import Run
 from hpcdl.engine.versions import describe
-from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.check import Checked, check_workflow, is_deferred
-from hpcdl.spec.document import Document, read_document
+from hpcdl.errors import HpcdlError
+from hpcdl.spec.check import Checked, check_workflow
+from hpcdl.spec.document import Document, Place, read_document
 from hpcdl.spec.hidden import check_secrets, hidden_variables, secret_variables
 from hpcdl.spec.params import merge_overrides, parse_settings
-from hpcdl.spec.references import BadReference, references_in
+from hpcdl.spec.references import BadReference, is_deferred, references_in, split_round
 from hpcdl.spec.site import Site
 from hpcdl.spec.site_files import default_site, load_site
 from hpcdl.spec.validation import Mistakes
@@ -26,7 +26,7 @@ from hpcdl.steps.kind import Kind
 from hpcdl.steps.table import kind_for
 from hpcdl.store.atomic import replacing
 from hpcdl.store.hashes import hash_file, hash_value
-from hpcdl.store.records import FrozenFunction, Plan
+from hpcdl.store.records import FrozenFunction, Plan, PlannedRepeat
 from hpcdl.store.run_dir import RunDir
 from hpcdl.store.secrets import Secrets
 from hpcdl.usercode import with_local_imports
@@ -82,6 +82,8 @@ def draft_plan(order: Order) -> Draft:
         folder = RunDir(order.dir or Path(os.path.expanduser(site.run_root or "runs"), workflow.name))
     if not last and not order.dir:
         _check_same_project(folder, workflow)
+    steps, force, keep = (_named(workflow, names) for names in (order.steps, order.force, order.keep))
+    order = replace(order, steps=steps, force=force, keep=keep)
     plan = Plan(
         id=secrets.token_hex(6),
         name=workflow.name,
@@ -93,7 +95,8 @@ def draft_plan(order: Order) -> Draft:
         hidden=list(hidden),
         site=site.dump(),
         site_source=_lasting(site_source),
-        needs={name: list(source.needs) for name, source in workflow.steps.items()},
+        needs={name: source.follows for name, source in workflow.steps.items()},
+        repeats=_repeats(workflow),
         targets=_targets(order, workflow, _unfinished_targets(folder, last)),
         force=list(order.force),
         keep=list(order.keep),
@@ -164,10 +167,25 @@ def _used_variables(document: Document, environ: Mapping[str, str]) -> dict[str,
     return {name: environ[name] for name in sorted(names) if name in environ}
 
 
+def _named(workflow: Workflow, names: Sequence[str]) -> list[str]:
+    return [step for name in names for step in workflow.named(name)]
+
+
+def _repeats(workflow: Workflow) -> dict[str, PlannedRepeat]:
+    first = [
+        (source.round.repeat, source) for source in workflow.steps.values() if source.round and source.round.number == 1
+    ]
+    return {
+        name: PlannedRepeat(
+            steps={split_round(source.name)[0]: source.kind for holder, source in first if holder is repeat},
+            rounds=repeat.spec.rounds,
+            has_until=bool(repeat.spec.until),
+        )
+        for name, repeat in workflow.repeats.items()
+    }
+
+
 def _targets(order: Order, workflow: Workflow, unfinished: list[str]) -> list[str]:
-    for name in (*order.steps, *order.force, *order.keep):
-        if name not in workflow.steps:
-            raise HpcdlError(f"{workflow.document.name} has no step '{name}'{suggest(name, workflow.steps)}")
     if both := set(order.force) & set(order.keep):
         raise HpcdlError(f"step {both.pop()} cannot be both forced and kept")
     named = order.steps or unfinished
@@ -177,9 +195,10 @@ def _targets(order: Order, workflow: Workflow, unfinished: list[str]) -> list[st
 
 def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
     run, targets = draft.run, set(draft.run.plan.targets)
-    targets -= {place[1] for place, _ in checked.problems}
+    faulty = {place[:length] for place, _ in checked.problems for length in range(len(place) + 1)}
     for name, step in checked.steps.items():
-        if name not in targets:
+        at = run.workflow.steps[name].place
+        if name not in targets or at in faulty:
             continue
         resolved = describe(run, name, step, checked.values[name])
         resolved.items = checked.items.get(name)
@@ -191,8 +210,7 @@ def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
         except HpcdlError as error:
             yield (
                 (
-                    "steps",
-                    name,
+                    *at,
                     "stage"
                     if "storage" in str(error) or (name in draft.wishes and draft.wishes[name].tier)
                     else "resources",
@@ -204,7 +222,7 @@ def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
         run.plan.scripts[name] = {script: hash_file(kind.path(script)) for script in pinned}
         if name not in checked.late:
             yield from _missing_inputs(kind, run.workflow)
-            yield from _missing_software(kind, run.site)
+            yield from _missing_software(kind, run.site, at)
 
 
 def _missing_inputs(kind: Kind[Any], workflow: Workflow) -> Iterator[Problem]:
@@ -221,14 +239,14 @@ def _missing_inputs(kind: Kind[Any], workflow: Workflow) -> Iterator[Problem]:
         yield (*source.place, *key.split(".")), problem + hint
 
 
-def _missing_software(kind: Kind[Any], site: Site) -> Iterator[Problem]:
+def _missing_software(kind: Kind[Any], site: Site, at: Place) -> Iterator[Problem]:
     """A site's default is left to the job, since a dry run may be made on another machine."""
     software = kind.step.software
     if software and not is_deferred(software.dump()):
         try:
             software.locate(kind.folder, site.container_runtime)
         except HpcdlError as error:
-            yield ("steps", kind.resolved.name, "software"), str(error)
+            yield (*at, "software"), str(error)
 
 
 def _freeze(reference: str, folder: Path, draft: Draft) -> FrozenFunction:

@@ -1,11 +1,16 @@
 """What a plan would do to a run, worked out without writing anything."""
 
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 from hpcdl.engine.requests import Wish, wish_of
+from hpcdl.engine.rounds import is_skipped
 from hpcdl.engine.run import Run
-from hpcdl.engine.versions import changes, choose_version, hashes_for, reason_to_run, resolve, usable_commit
+from hpcdl.engine.versions import FromSteps, changes, choose_version, hashes_for, reason_to_run, resolve, usable_commit
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.references import BadReference
 from hpcdl.store.records import Identity, TaskRecord
@@ -13,7 +18,7 @@ from hpcdl.store.records import Identity, TaskRecord
 
 @dataclass(frozen=True)
 class Verdict:
-    action: Literal["done", "running", "run", "fail"]
+    action: Literal["done", "running", "run", "fail", "skip"]
     reason: str = ""
     wish: Wish | None = None
 
@@ -22,21 +27,34 @@ def preview(run: Run) -> dict[str, Verdict]:
     """Changes the run's states in memory."""
     run.load()
     verdicts: dict[str, Verdict] = {}
-    for name, needs in run.plan.needs.items():
-        if pending := [need for need in needs if verdicts[need].action != "done"]:
-            is_new = not run.dir.step(name).identity.exists()
-            reason = "forced" if name in run.plan.force else "first run" if is_new else f"{pending[0]} runs before it"
-            verdicts[name] = Verdict("run", reason)
-            continue
-        try:
-            verdicts[name] = _judge(run, name)
-        except (HpcdlError, BadReference) as error:
-            verdicts[name] = Verdict("fail", str(error))
+    with ExitStack() as stack:
+
+        def scratch() -> Path:
+            return Path(stack.enter_context(TemporaryDirectory()))
+
+        for name, state in run.states.items():
+            state.state = "waiting" if state.state == "skipped" else state.state
+            try:
+                verdicts[name] = _judge(run, name, verdicts, scratch)
+            except (HpcdlError, BadReference) as error:
+                verdicts[name] = Verdict("fail", str(error))
     return verdicts
 
 
-def _judge(run: Run, name: str) -> Verdict:
-    state, kind = run.states[name], resolve(run, name)
+def _judge(run: Run, name: str, earlier: dict[str, Verdict], scratch: Callable[[], Path]) -> Verdict:
+    def unfinished(names: Iterable[str]) -> list[str]:
+        return [other for other in names if earlier[other].action not in ("done", "skip")]
+
+    source, state = run.workflow.steps[name], run.states[name]
+    is_decided = not unfinished(run.workflow.steps_of_until(source.round.previous)) if source.round else False
+    if is_skipped(run, name, FromSteps(run, scratch) if is_decided else None):
+        state.state = "skipped"
+        return Verdict("skip", "until ends the repeat before its round")
+    if pending := unfinished(source.needs):
+        is_new = not run.dir.step(name).identity.exists()
+        reason = "forced" if name in run.plan.force else "first run" if is_new else f"{pending[0]} runs before it"
+        return Verdict("run", reason)
+    kind = resolve(run, name, scratch)
     hashes = hashes_for(run, name)
     identity = kind.identify(hashes)
     version = choose_version(run, name, identity)

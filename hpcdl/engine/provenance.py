@@ -24,7 +24,7 @@ from hpcdl.store.run_dir import lineage_of
 from hpcdl.store.secrets import Secrets
 
 _FILE = "the file "
-_OUT = r"([^/]+)/versions/[0-9a-f]+-[0-9a-f]+/out(-\d+)?"
+_OUT = r"([^/]+)/(?:versions/[0-9a-f]+-[0-9a-f]+/(out)(?:-\d+)?|(rounds))"
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class RunProvenance:
 
     def portable(self, value: Any) -> Any:
         """With references in place of the paths of this run's outputs."""
-        return json.loads(self._outs.sub(r"$(steps.\1.out)", json.dumps(value)))
+        return json.loads(self._outs.sub(r"$(steps.\1.\2\3)", json.dumps(value)))
 
     def attempt_of(self, name: str) -> Attempt | None:
         """The one that made the output of a step that is done, or else the last under the present plan."""

@@ -12,7 +12,7 @@ from hpcdl.cluster.providers.table import provider_for
 from hpcdl.spec.document import parse_document
 from hpcdl.spec.site import Site
 from hpcdl.spec.workflow import Workflow
-from hpcdl.store.records import Attempt, Plan, StepState
+from hpcdl.store.records import SETTLED, Attempt, Plan, StepState
 from hpcdl.store.run_dir import RunDir
 from hpcdl.store.secrets import Secrets
 
@@ -74,8 +74,9 @@ class Run:
         return ((name, state.live) for name, state in self.states.items() if state.live)
 
     def is_done(self, name: str) -> bool:
+        """A step that `until` has skipped counts as done."""
         state = self.states[name]
-        return state.plan == self.plan.id and state.state == "done"
+        return state.plan == self.plan.id and state.state in SETTLED
 
     def job_name(self, step: str, token: str) -> str:
         plain = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in step)

@@ -3,13 +3,15 @@
 import re
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from hpcdl.cluster.providers.local import LocalProvider
+from hpcdl.engine.round_status import RepeatView
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
 from hpcdl.store.events import read_failures
-from hpcdl.store.records import HEARTBEAT, Attempt, Claim, Plan, ProgressRecord, Result, State, StepState
+from hpcdl.store.records import HEARTBEAT, SETTLED, Attempt, Claim, Plan, ProgressRecord, Result, State, StepState
 from hpcdl.store.run_dir import RunDir
 
 _SHOWN_OF_FAILURES = {"time", "cause", "rank", "node", "message"}
@@ -42,6 +44,16 @@ class RunView:
         order: tuple[State, ...] = ("running", "queued", *(() if can_start else ("failed", "cancelled")), "waiting")
         return next((state for state in order if state in states), "done")
 
+    @cached_property
+    def repeats(self) -> list[RepeatView]:
+        return [RepeatView(self, name, plan) for name, plan in self.plan.repeats.items()]
+
+    @cached_property
+    def reached(self) -> dict[str, StepView]:
+        """The steps, without those of rounds that are skipped or still to come."""
+        later = {name for repeat in self.repeats for name in repeat.unreached}
+        return {name: step for name, step in self.steps.items() if name not in later}
+
     def as_json(self) -> dict[str, Any]:
         steps = {
             name: {
@@ -53,7 +65,8 @@ class RunView:
             }
             for name, step in self.steps.items()
         }
-        return {"state": self.state, "dir": str(self.folder.path), "steps": steps}
+        repeats = {"repeats": {repeat.name: repeat.as_json() for repeat in self.repeats}} if self.repeats else {}
+        return {"state": self.state, "dir": str(self.folder.path), "steps": steps, **repeats}
 
     def _attempt_as_json(self, name: str, attempt: Attempt) -> dict[str, Any]:
         folder = self.folder.step(name).attempt(attempt)
@@ -71,7 +84,7 @@ def view_run(folder: RunDir, plan: Plan | None = None, states: dict[str, StepSta
         live, ran = state.live, state.attempts[state.tries_from :]
         if state.plan != plan.id and not live:
             state, ran = StepState(attempts=state.attempts), []
-        blocked_by = [need for need in needs if view.steps[need].state != "done" and state.state != "done"]
+        blocked_by = [need for need in needs if view.steps[need].state not in SETTLED and state.state not in SETTLED]
         progress = ProgressRecord.read(folder.step(name).attempt(live).progress) if live else None
         # A plan from before variables were hidden has their values in its reasons.
         reason = state.reason if plan.hidden is not None else re.sub(r"(env\.\w+ changed) from .*", r"\1", state.reason)

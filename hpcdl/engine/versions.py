@@ -2,16 +2,17 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hpcdl.engine.integrity import Checker, accept_as_it_is, damaged_files, describe_damage
+from hpcdl.engine.rounds import gather_rounds, last_made
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.foreach import Generated, expand
-from hpcdl.spec.references import BadReference, descend
+from hpcdl.spec.references import BadReference, descend, split_reference
 from hpcdl.spec.steps import RunStep, Step
 from hpcdl.steps.kind import Kind
 from hpcdl.steps.repair import undo_repair
@@ -24,17 +25,34 @@ _LOGIN_NODE_BYTES = 512 << 20
 _SHOWN_CHANGES = 3
 
 
-def resolve(run: Run, name: str) -> Kind[Any]:
+class FromSteps:
+    """Looks up references to steps that are done. With `scratch`, which makes a folder, the run is not written to."""
+
+    def __init__(self, run: Run, scratch: Callable[[], Path] | None = None) -> None:
+        self._run, self._scratch, self._results = run, scratch, cache(_read_results)
+        self.rounds: dict[str, str] = {}
+        """The folders of `$(rounds.STEP.out)` that were asked for."""
+
+    def __call__(self, reference: str) -> Any:
+        asked, what = split_reference(reference)
+        name = last_made(self._run, asked)
+        if what == "rounds":
+            self.rounds[name] = self.rounds.get(name) or str(gather_rounds(self._run.dir, name, self._scratch))
+            return self.rounds[name]
+        if not (commit := self._run.states[name].commit):
+            raise BadReference(f"step {name} has no output")
+        out = self._run.dir.step(name).committed_out(commit)
+        if what == "out":
+            return str(out)
+        return descend(self._results(out, name), reference.replace(f".{asked}.", f".{name}.", 1), 3 + name.count("."))
+
+
+def resolve(run: Run, name: str, scratch: Callable[[], Path] | None = None) -> Kind[Any]:
     """The steps that it needs must be done."""
-    source = run.workflow.steps[name]
-    commits = {need: commit for need in source.needs if (commit := run.states[need].commit)}
+    source, from_steps = run.workflow.steps[name], FromSteps(run, scratch)
+    needs = [last_made(run, need) for need in source.needs]
+    commits = {need: commit for need in needs if (commit := run.states[need].commit)}
     outs = {need: str(run.dir.step(need).committed_out(commit)) for need, commit in commits.items()}
-    read_results = cache(_read_results)
-
-    def from_steps(reference: str) -> Any:
-        _, other, what, *_ = reference.split(".")
-        return outs[other] if what == "out" else descend(read_results(Path(outs[other]), other), reference, 3)
-
     functions = {}
 
     def note_function(reference: str) -> str:
@@ -48,6 +66,7 @@ def resolve(run: Run, name: str) -> Kind[Any]:
     except HpcdlError as error:
         raise run.workflow.document.error((*source.place, "foreach"), str(error)) from None
     known = {"outs": outs, "commits": {need: commit.id for need, commit in commits.items()}, "functions": functions}
+    known["rounds"] = from_steps.rounds
     return kind_for(describe(run, name, step, values).model_copy(update={"items": _as_stored(items), **known}), run.dir)
 
 

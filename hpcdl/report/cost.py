@@ -21,11 +21,15 @@ _USES: dict[Use, str] = {
 
 def headline(view: RunView, jobs: list[JobHistory]) -> Element:
     done = sum(step.state == "done" for step in view.steps.values())
-    entries = [("steps done", f"{done:,} of {len(view.steps):,}"), ("jobs", number(len(jobs)))]
+    wanted = sum(step.state != "skipped" for step in view.steps.values())
+    entries = [("steps done", f"{done:,} of {wanted:,}"), ("jobs", number(len(jobs)))]
     if total := _node_hours(jobs):
-        entries += [("node-hours", _rounded(total)), ("of them useful", percent(_node_hours(jobs, "useful"), total))]
+        entries += [
+            ("node-hours", rounded_hours(total)),
+            ("of them useful", percent(_node_hours(jobs, "useful"), total)),
+        ]
     if gpu_hours := _gpu_hours(jobs):
-        entries.append(("GPU-hours", _rounded(gpu_hours)))
+        entries.append(("GPU-hours", rounded_hours(gpu_hours)))
     failures = [failure for job in jobs for failure in job.failures if failure.outcome not in ("walltime", "cancelled")]
     return facts([*entries, ("failures", number(len(failures)))])
 
@@ -39,14 +43,14 @@ def node_hours(view: RunView, jobs: list[JobHistory]) -> Iterator[Element]:
     own: dict[str, list[JobHistory]] = defaultdict(list)
     for job in jobs:
         own[job.step].append(job)
-    names = list(dict.fromkeys([*view.steps, *own]))
+    names = list(dict.fromkeys([*view.reached, *own]))
     dearest = set(sorted(names, key=lambda name: weight(own[name]), reverse=True)[:_MOST_ROWS])
     head = ["step", "state", "jobs", "nodes", "queued", "ran", "node-hours", "useful", ""]
     rows = {name: _row(view, name, own[name]) for name in names if name in dearest}
     if _gpu_hours(jobs):
         head.insert(-1, "GPU-hours")
         for name, row in rows.items():
-            row.insert(-1, _rounded(hours) if (hours := _gpu_hours(own[name])) else "")
+            row.insert(-1, rounded_hours(hours) if (hours := _gpu_hours(own[name])) else "")
     yield table(head, rows.values())
     if len(names) > _MOST_ROWS:
         yield note(
@@ -61,7 +65,7 @@ def _row(view: RunView, name: str, jobs: list[JobHistory]) -> list[str | Element
         queued, ran = (sum(s.end - s.start for s in spans if bool(s.use) == paid) for paid in (False, True))
         nodes = max(len(job.attempt.nodes) for job in jobs)
         useful = percent(_node_hours(jobs, "useful"), hours) if hours else ""
-        cells = [number(len(jobs)), number(nodes), *map(format_duration, (queued, ran)), _rounded(hours), useful]
+        cells = [number(len(jobs)), number(nodes), *map(format_duration, (queued, ran)), rounded_hours(hours), useful]
     if (step := view.steps.get(name)) is None:
         return [name, "", *cells, "no longer in the workflow"]
     text = step.message.partition("\n")[0] or (step.progress.text if step.progress else "")
@@ -77,7 +81,7 @@ def _gpu_hours(jobs: list[JobHistory]) -> float:
     return sum(job.gpus * job.hours() for job in jobs)
 
 
-def _rounded(hours: float) -> str:
+def rounded_hours(hours: float) -> str:
     if 0 < hours < 0.0001:
         return "<0.0001"
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.01 else f"{hours:.4f}"

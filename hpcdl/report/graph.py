@@ -35,7 +35,8 @@ class _Box:
 
 
 def step_graph(view: RunView) -> Iterator[Element]:
-    boxes = _boxes(view)
+    needs = _one_round_each(view)
+    boxes = _boxes(view, needs)
     width = 24 + _LETTER * max(9, *(len(box.label) for box in boxes))
     columns = _columns(boxes)
     height = _stack(columns) + 4
@@ -44,19 +45,35 @@ def step_graph(view: RunView) -> Iterator[Element]:
     drawing = picture(across, height, "The steps and their states", shapes)
     drawing.set("style", f"max-width:{across}px;min-width:{across * 0.7:.0f}px")
     yield tag("div.scroll.graph", drawing)
-    if len(boxes) < len(view.steps):
+    if len(needs) < len(view.steps):
+        yield note("Of a repeat, only the latest round is drawn.")
+    if len(boxes) < len(needs):
         yield note("Steps that are in the same state and about as far along share a box.")
 
 
-def _boxes(view: RunView) -> list[_Box]:
-    needs = view.plan.needs
+def _one_round_each(view: RunView) -> dict[str, list[str]]:
+    """The steps' needs, with each repeat's latest round in the place of all. It needs what the first round does."""
+    shown = {
+        name: latest
+        for repeat in view.repeats
+        for number in range(1, repeat.plan.rounds + 1)
+        for name, latest in zip(repeat.steps(number), repeat.steps(repeat.round), strict=True)
+    }
+    needs: dict[str, list[str]] = {}
+    for name, own in view.plan.needs.items():
+        needs.setdefault(shown.get(name, name), [shown.get(need, need) for need in own])
+    return needs
+
+
+def _boxes(view: RunView, needs: dict[str, list[str]]) -> list[_Box]:
     depths: dict[str, int] = {}
     for name in needs:
         depths[name] = 1 + max((depths[need] for need in needs[name]), default=-1)
     levels, is_crowded = 1 + max(depths.values()), len(needs) > _MOST_BOXES
     boxes: dict[object, _Box] = {}
     box_of = {}
-    for name, step in view.steps.items():
+    for name in needs:
+        step = view.steps[name]
         column = depths[name] * min(levels, _BANDS) // levels if is_crowded else depths[name]
         box = box_of[name] = boxes.setdefault((column, step.state) if is_crowded else name, _Box(column, step.state))
         box.steps.append(name)

@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
+from hpcdl.engine.round_status import RepeatView
 from hpcdl.engine.status import RunView
 from hpcdl.errors import HpcdlError
 from hpcdl.report.cost import headline, node_hours
 from hpcdl.report.graph import step_graph
-from hpcdl.report.history import read_history
+from hpcdl.report.history import JobHistory, read_history
 from hpcdl.report.markup import badge, note, tag
 from hpcdl.report.outputs import Outputs
 from hpcdl.report.results import DRAWERS
+from hpcdl.report.rounds import rounds
 from hpcdl.report.timeline import timeline
 from hpcdl.report.wording import count, moment, shortened
+from hpcdl.spec.references import split_round
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_ERRORS, _MOST_RESULTS = 10, 20
@@ -41,6 +44,7 @@ def render(view: RunView, kinds: dict[str, str]) -> str:
         _drawn(lambda: [headline(view, jobs())]),
         _errors(view),
         _section("Steps", lambda: step_graph(view)),
+        (_rounds(repeat, jobs) for repeat in view.repeats),
         _section("Timeline", lambda: timeline(jobs())),
         _section("Node-hours", lambda: node_hours(view, jobs())),
         _results(view, kinds),
@@ -56,14 +60,21 @@ def _errors(view: RunView) -> Iterator[Element]:
         yield note(f"{count(len(failed) - _MOST_ERRORS, 'more step')} failed; hpcdl status lists them.")
 
 
+def _rounds(repeat: RepeatView, jobs: Callable[[], list[JobHistory]]) -> Element | None:
+    return _section([repeat.name, tag("span.note", repeat.summary)], lambda: rounds(repeat, jobs()))
+
+
 def _results(view: RunView, kinds: dict[str, str]) -> Iterator[Element | None]:
     found = [(name, Outputs(view, name)) for name in view.steps if kinds[name] in DRAWERS]
     found = [(name, outputs) for name, outputs in found if outputs.folders]
-    for name, outputs in found[:_MOST_RESULTS]:
+    latest = {split_round(name)[0]: split_round(name)[1] for name, _ in found}
+    by_age = sorted(dict(found), key=lambda name: latest[split_round(name)[0]] - split_round(name)[1])
+    for name, outputs in (entry for entry in found if entry[0] in by_age[:_MOST_RESULTS]):
         title = [name, tag("span.note", kinds[name]), badge(view.steps[name].state)]
         yield _section(title, partial(DRAWERS[kinds[name]], outputs))
     if len(found) > _MOST_RESULTS:
-        yield note(f"Only the results of the first {_MOST_RESULTS} of {len(found):,} steps are drawn.")
+        order = ", counting from the latest round" * bool(view.repeats)
+        yield note(f"Only the results of the first {_MOST_RESULTS} of {len(found):,} steps are drawn{order}.")
 
 
 def _section(title: Any, draw: Callable[[], Iterable[Element]]) -> Element | None:

@@ -17,7 +17,7 @@ from hpcdl.spec.document import Place
 from hpcdl.spec.feedback import Feedback
 from hpcdl.spec.foreach import Item, expand, table_warnings
 from hpcdl.spec.framework import framework_of, misplaced_keys
-from hpcdl.spec.references import REFERENCE, BadReference, descend, texts_in
+from hpcdl.spec.references import REFERENCE, BadReference, descend, is_deferred, references_in
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import ConvertStep, PredictStep, RunStep, ScriptStep, SearchStep, Step, TrainStep
 from hpcdl.spec.train import TrainSpec, field_names
@@ -42,8 +42,8 @@ class Checked:
     warnings: list[str] = field(default_factory=list)
 
 
-def is_deferred(value: Any) -> bool:
-    return any("$(steps." in text for _, text in texts_in(value))
+def _as_reference(name: str) -> str:
+    return f"$({name})"
 
 
 def check_workflow(workflow: Workflow) -> Checked:
@@ -67,11 +67,15 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
     bad_references = list(_check_references(workflow, source))
     yield from bad_references
     try:
-        step, values = workflow.resolve(source.name, lambda name: f"$({name})", check_function)
+        step, values = workflow.resolve(source.name, _as_reference, check_function)
     except Mistakes as mistakes:
-        unknown = [place for place, name in source.references if ".results." in name and place[0] != "run"]
+        unknown = [
+            place
+            for place, name in source.references
+            if place[0] != "run" and place not in dict(bad_references) and _takes_results(workflow, source, name)
+        ]
         for place, text in mistakes.problems:
-            inner = place[2:]
+            inner = place[len(source.place) :]
             depends_on_results = any(inner[: len(other)] == other[: len(inner)] for other in unknown)
             if inner not in dict(bad_references) and (text.startswith("unknown key") or not depends_on_results):
                 yield inner, text
@@ -92,23 +96,40 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
         yield from _check_data(workflow, step, checked)
     elif isinstance(step, SearchStep):
         yield from _check_search(workflow, step, checked)
+    elif isinstance(step, ConvertStep) and source.round:
+        checked.warnings += _shifting_splits(workflow, source, step)
+
+
+def _shifting_splits(workflow: Workflow, source: StepSource, step: ConvertStep) -> Iterator[str]:
+    """For a dataset that grows with the rounds. Each conversion also says whether samples did move."""
+    spec, at = step.convert, (*source.place, "convert")
+    grows = [is_deferred(entry.glob) and ".rounds)" in entry.glob for entry in spec.files if not entry.split]
+    if len(spec.split) < 2 or spec.periods or not any(grows):
+        return
+    effect = "so samples move between the splits from round to round"
+    if (method := spec.split_by or ("order" if spec.join else "file")) != "file":
+        problem = f"all rows are split anew each time ({method}), {effect}; split_by: file keeps them"
+        yield workflow.document.describe((*at, "split_by"), problem)
+    elif any(grows[:-1]):
+        problem = f"new files come before others, {effect}; name the rounds' files last, and in one glob"
+        yield workflow.document.describe((*at, "files"), problem)
 
 
 def _check_references(workflow: Workflow, source: StepSource) -> Iterator[Problem]:
     for place, name in source.references:
-        scope, *rest = name.split(".")
-        if scope == "steps":
-            if rest[1:] != ["out"] and not (len(rest) > 2 and rest[1] == "results"):
-                hint = suggest(".".join(rest[1:]), ["out", "results.KEY"])
-                yield place, f"$({name}): a step has no '{'.'.join(rest[1:])}'{hint}"
-        elif scope in ("item", "self"):
+        if name.startswith(("item.", "self.")):
             if problem := _check_own_reference(source, place, name):
                 yield place, f"$({name}){problem}"
         else:
             try:
-                workflow.lookup(name)
+                workflow.value_of(name, source.round, _as_reference)
             except BadReference as error:
                 yield place, str(error)
+
+
+def _takes_results(workflow: Workflow, source: StepSource, name: str) -> bool:
+    value = workflow.value_of(name, source.round, _as_reference) if name.startswith("round.") else _as_reference(name)
+    return any(".results." in inner for _, inner in references_in(value))
 
 
 def _check_own_reference(source: StepSource, place: Place, name: str) -> str | None:
@@ -136,7 +157,7 @@ def _check_run(workflow: Workflow, source: StepSource, step: RunStep, checked: C
     if step.foreach is None:
         return
     reads_files = isinstance(step.foreach, str) or "glob" in str(source.data["foreach"])
-    if not is_deferred(source.data["foreach"]):
+    if not is_deferred(step.model_dump(include={"foreach"})):
         try:
             checked.items[source.name] = expand(step.foreach, workflow.folder)
             checked.warnings += table_warnings(step.foreach, workflow.folder) if isinstance(step.foreach, str) else []

@@ -12,7 +12,7 @@ from hpcdl.spec.workflow import Problem, StepSource, Workflow
 def hidden_variables(workflow: Workflow) -> set[str]:
     """Those in `secrets` and in a step's `env`, unless the workflow also builds a path or a setting from them."""
     uses = list(_uses(workflow))
-    in_env = {name for place, name in uses if place[:1] + place[2:3] == ("steps", "env")}
+    in_env = {name for place, name in uses if _in_step(place)[:1] == ("env",)}
     public = {name for place, name in uses if not _stays_a_variable(place)}
     return (in_env | secret_variables(workflow)) - public
 
@@ -50,4 +50,12 @@ def _uses(workflow: Workflow) -> Iterator[tuple[Place, str]]:
 
 def _stays_a_variable(place: Place) -> bool:
     """Anywhere else, the value becomes part of the step, which is stored and shown."""
-    return place[0] == "steps" and (place[2] in ("env", "run", "setup") or place[2:4] == ("train", "script"))
+    keys = _in_step(place)
+    return keys[:1] in (("env",), ("run",), ("setup",)) or keys[:2] == ("train", "script")
+
+
+def _in_step(place: Place) -> Place:
+    """The keys within a step, which may stand in a repeat. Empty for a place outside the steps."""
+    if place[0] != "steps":
+        return ()
+    return place[5:] if place[2:4] == ("repeat", "steps") else place[2:]

@@ -36,6 +36,29 @@ def references_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
             yield where, name
 
 
+def is_deferred(value: Any) -> bool:
+    """Whether a value that was filled in before the run still waits for a step."""
+    return any("$(steps." in text for _, text in texts_in(value))
+
+
+def in_round(step: str, number: int) -> str:
+    """The name of a repeated step in one round. No step of a workflow file has a dot in its name."""
+    return f"{step}.{number}"
+
+
+def split_round(name: str) -> tuple[str, int]:
+    """The step as the workflow file names it, and its round, which is 0 outside a repeat."""
+    step, _, number = name.partition(".")
+    return step, int(number or 0)
+
+
+def split_reference(name: str) -> tuple[str, str]:
+    """The step, with its round if it has one, and what is taken from it: `fit.3` and `out` for `steps.fit.3.out`."""
+    found = re.match(r"steps\.([\w-]+(?:\.\d+)?)\.([\w-]+)", name)
+    assert found
+    return found[1], found[2]
+
+
 def substitute(value: Any, lookup: Lookup, place: Place = ()) -> Any:
     """A value that is one reference keeps its type. What is put in is never searched for references again."""
     if isinstance(value, dict):

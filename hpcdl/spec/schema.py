@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import create_model
 
 from hpcdl.spec.base import Model
+from hpcdl.spec.repeat import RepeatSpec, RepeatStep
 from hpcdl.spec.steps import KIND_MODELS, Word
 
 _REFERENCE = {"$ref": "#/$defs/Reference"}
@@ -14,6 +15,8 @@ def workflow_schema() -> dict[str, Any]:
     any_step: Any = None
     for kind in KIND_MODELS.values():
         any_step = kind if any_step is None else any_step | kind
+    spec = create_model("RepeatSpec", __base__=RepeatSpec, steps=(dict[str, any_step], ...))
+    any_step |= create_model("RepeatStep", __base__=RepeatStep, repeat=(spec, ...))
     fields: dict[str, Any] = {
         "name": (Word | None, None),
         "params": (dict[str, Any] | None, None),

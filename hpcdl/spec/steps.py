@@ -35,6 +35,12 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _step_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,99}", name):
+        raise ValueError("a step's name has up to 100 letters, digits, _ and -")
+    return name
+
+
 def _signal_name(name: str) -> str:
     short = name.upper().removeprefix("SIG")
     if short not in _WARNING_SIGNALS:
@@ -53,6 +59,7 @@ def _lines(value: Any) -> Any:
 
 
 Word = Annotated[str, BeforeValidator(_word, json_schema_input_type=str | float | bool)]
+StepName = Annotated[str, AfterValidator(_step_name)]
 
 
 class Resources(Model):

@@ -11,16 +11,18 @@ from typing import Any
 from hpcdl.data.manifest import find_manifest
 from hpcdl.data.sources import source_files
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.references import split_round
 from hpcdl.spec.scalars import parse_scalar
 from hpcdl.spec.steps import ConvertStep
 from hpcdl.steps.items import values_of_item
 from hpcdl.steps.job import Job
-from hpcdl.steps.kind import Demand, Kind
+from hpcdl.steps.kind import Demand, Kind, links_of_rounds
 from hpcdl.store.atomic import read_record, write_record
 from hpcdl.store.hashes import FileHashes
 from hpcdl.store.inventory import Inventory, is_unchanged
 
 _REVIEW_SECONDS = 30
+_SPLITS = "splits.json"
 
 
 class ConvertKind(Kind[ConvertStep]):
@@ -39,7 +41,9 @@ class ConvertKind(Kind[ConvertStep]):
         out, work = job.folders.new_out(), job.folders.version.work
         work.mkdir(exist_ok=True)
         kept_before = _count_files(work)
-        earlier = [other.work for other in job.folders.others if other.work.is_dir()]
+        previous = job.folders.previous
+        others = [*job.folders.others, *([previous] if previous and not job.folders.is_forced else [])]
+        earlier = [other.work for other in others if other.work.is_dir()]
         try:
             with job.executor(self.environment(self.lookup(out))) as (executor, workers):
                 conversion = Conversion(
@@ -53,6 +57,9 @@ class ConvertKind(Kind[ConvertStep]):
                     item_values=_item_values,
                     stamp=self._stamps(job),
                     content=self._contents(),
+                    aliases={folder: f"rounds/{split_round(name)[0]}" for name, folder in self.resolved.rounds.items()},
+                    splits_in=work / _SPLITS if split_round(self.resolved.name)[1] else None,
+                    splits_before=previous.work / _SPLITS if previous else None,
                 )
                 results = convert(self.with_frozen_code().convert, conversion)
         finally:
@@ -97,10 +104,11 @@ class ConvertKind(Kind[ConvertStep]):
 
     def _contents(self) -> Callable[[Path], str]:
         """A file's place in an earlier step's output and the hash that its job took, unless it has changed since."""
+        listed = {step: Inventory(Path(out)).files for step, out in self.resolved.outs.items()}
         files = {
-            f"{out}/{name}": (f"{step}/{name}", record)
-            for step, out in self.resolved.outs.items()
-            for name, record in Inventory(Path(out)).files.items()
+            f"{folder}/{name}": (f"{step}/{name}", record)
+            for step, folder in (*self.resolved.outs.items(), *links_of_rounds(self.resolved))
+            for name, record in listed[step].items()
             if record.digest
         }
 

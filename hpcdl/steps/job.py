@@ -67,6 +67,10 @@ class Folders:
     version: VersionDir
     others: Sequence[VersionDir]
     """The step's other versions, where work may be reused from."""
+    previous: VersionDir | None = None
+    """In a repeat: what the same step made in the round before."""
+    is_forced: bool = False
+    """Then no work is reused."""
 
     @property
     def siblings(self) -> list[VersionDir]:

@@ -11,18 +11,19 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec import globs
-from hpcdl.spec.references import REFERENCE, BadReference, Lookup, descend, substitute
+from hpcdl.spec.references import REFERENCE, BadReference, Lookup, descend, in_round, split_round, substitute
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.steps import KIND_MODELS, Step
 from hpcdl.steps.job import Job
 from hpcdl.store.hashes import FileHashes, canonical
 from hpcdl.store.records import Identity, Resolved
-from hpcdl.store.run_dir import RunDir
+from hpcdl.store.run_dir import RunDir, round_folder
 from hpcdl.store.secrets import Secrets
 
 S = TypeVar("S", bound=Step)
 
 _OWN_REFERENCE = re.compile(r"\$\((item|self)\.")
+_UNMADE = re.compile(r"\$\(steps\.([\w-]+(?:\.\d+)?)\.(out|rounds)\)/?(.*)")
 _HOW_NOT_WHAT = ("resources", "stage", "retries", "hang_timeout", "after", "launcher", "secrets")
 
 
@@ -113,17 +114,24 @@ class Kind(ABC, Generic[S]):
     def portable(self, value: Any) -> str:
         """As text that stays the same when the run directory moves."""
         text = canonical(value)
-        for name, out in self._outs_as_json:
-            text = text.replace(out, f"$(steps.{name}.out)")
+        for folder, reference in self._upstream_as_json:
+            text = text.replace(folder, reference)
         return text
 
     @cached_property
-    def _outs_as_json(self) -> list[tuple[str, str]]:
-        return [(name, canonical(out)[1:-1]) for name, out in self.resolved.outs.items()]
+    def _upstream(self) -> dict[str, str]:
+        """The folders that earlier steps have made, each with a reference that stands for it."""
+        outs = {out: f"$(steps.{name}.out)" for name, out in self.resolved.outs.items()}
+        return outs | {folder: f"$(steps.{name}.rounds)" for name, folder in self.resolved.rounds.items()}
+
+    @cached_property
+    def _upstream_as_json(self) -> list[tuple[str, str]]:
+        return [(canonical(folder)[1:-1], reference) for folder, reference in self._upstream.items()]
 
     def path(self, name: str) -> Path:
-        if unmade := re.fullmatch(r"\$\(steps\.([\w-]+)\.out\)/?(.*)", name):  # before the run, as in a dry one
-            return self.run.step(unmade[1]).out / unmade[2]
+        if unmade := _UNMADE.fullmatch(name):  # before the run, as in a dry one
+            step = self.run.step(unmade[1])
+            return (step.out if unmade[2] == "out" else step.rounds) / unmade[3]
         return self.folder / os.path.expanduser(name)
 
     def spelt(self, files: Iterable[Path]) -> list[str]:
@@ -136,7 +144,7 @@ class Kind(ABC, Generic[S]):
 
     def is_made_upstream(self, name: str) -> bool:
         """Such a file needs no hash: the commit of its step stands for it."""
-        return any(name == out or name.startswith(f"{out}/") for out in self.resolved.outs.values())
+        return any(name == out or name.startswith(f"{out}/") for out in self._upstream)
 
     def existing(self, name: str, key: str) -> list[str]:
         """The matches of a name or glob, of which there must be one."""
@@ -202,6 +210,13 @@ class Kind(ABC, Generic[S]):
 
     def _validate(self, context: dict[str, Any] | None) -> S:
         return cast(S, KIND_MODELS[self.resolved.kind].model_validate(self.resolved.spec, context=context))
+
+
+def links_of_rounds(step: Resolved) -> Iterator[tuple[str, str]]:
+    """Each step in a folder of `$(rounds.STEP.out)`, with the link to its output there."""
+    for latest, folder in step.rounds.items():
+        name, last = split_round(latest)
+        yield from ((in_round(name, number), f"{folder}/{round_folder(number)}") for number in range(1, last + 1))
 
 
 def _flatten(spec: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

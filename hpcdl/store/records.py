@@ -12,11 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serial
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import create_record, read_record, write_record
 
-State = Literal["waiting", "queued", "running", "done", "failed", "cancelled"]
+State = Literal["waiting", "queued", "running", "done", "failed", "cancelled", "skipped"]
 Outcome = Literal["ok", "walltime", "preempted", "node_failure", "killed", "hang", "oom", "error", "cancelled"]
 
 Cause = Literal[Outcome, "crash", "disk_full", "nan", "exception", "damaged_input"]
 """The outcome, or what kind of `error` it was."""
+
+SETTLED = ("done", "skipped")
+"""The states of a step that nothing has to wait for. A step is skipped when `until` ends its repeat early."""
 
 HEARTBEAT = 5.0
 
@@ -56,6 +59,13 @@ class FrozenFunction(Record):
     """The file and the local modules that it imports, with their hashes."""
 
 
+class PlannedRepeat(Record):
+    steps: dict[str, str]
+    """Their names in the workflow file, in the order in which they run, with their kinds."""
+    rounds: int
+    has_until: bool
+
+
 class Plan(Record):
     """All that `run` was given. Jobs and later turns of the engine read this, never the user's files."""
 
@@ -73,7 +83,8 @@ class Plan(Record):
     site_source: str
     """The name or path that finds the site again."""
     needs: dict[str, list[str]]
-    """Every step, in order."""
+    """Every step, in order, with the steps that it follows."""
+    repeats: dict[str, PlannedRepeat] = Field(default_factory=dict)
     targets: list[str]
     force: list[str] = Field(default_factory=list)
     keep: list[str] = Field(default_factory=list)
@@ -286,6 +297,8 @@ class Resolved(Record):
     """The keys of the items that come from a glob."""
     folder: str
     outs: dict[str, str] = Field(default_factory=dict)
+    rounds: dict[str, str] = Field(default_factory=dict)
+    """The folders of `$(rounds.STEP.out)`, each under the step's name in the latest round that it holds."""
     commits: dict[str, str] = Field(default_factory=dict)
     functions: dict[str, FrozenFunction] = Field(default_factory=dict)
     hidden: list[str] = Field(default_factory=list)

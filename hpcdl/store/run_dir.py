@@ -3,6 +3,7 @@
 plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/, software/
 steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
+steps/NAME.ROUND/rounds/0001, …        → the `out` of a repeated step in each round up to this one
 steps/NAME/attempts/N.claim.json, N-TOKEN/
 steps/NAME/versions/LINEAGE-EXTENT/    commit.json, items.json, work/, out or out-N, files-out….jsonl,
                                        repair.json, damaged/, former-commit.json
@@ -18,6 +19,10 @@ from hpcdl.store.records import Commit, JobRecord, Plan, StepState
 
 def lineage_of(version: str) -> str:
     return version.partition("-")[0]
+
+
+def round_folder(number: int) -> str:
+    return f"{number:04}"
 
 
 class VersionDir:
@@ -117,6 +122,7 @@ class StepDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.out = path / "out"
+        self.rounds = path / "rounds"
         self.state = path / "state.json"
         self.identity = path / "identity.json"
         self.hashes = path / "hashes.json"

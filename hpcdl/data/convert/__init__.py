@@ -9,7 +9,7 @@ A worker computes `samples` from a `series` of inputs.
 import errno
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,12 @@ class Conversion:
     """What the caller knows of a file beyond its size and time. Shards are reused only while this is unchanged."""
     content: Callable[[Path], str] = lambda path: ""
     """A file's name and hash, if the caller has them. A file that is made again with both keeps its shards."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Folders that hold the same files at another place in each conversion, each with a name that lasts."""
+    splits_in: Path | None = None
+    """Where to record the split of every sample."""
+    splits_before: Path | None = None
+    """That record of the round before. A warning says if samples have changed their split since."""
 
 
 def convert(spec: ConvertSpec, job: Conversion) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
 from hpcdl.data.convert.metadata import Metadata, reference_of
+from hpcdl.data.convert.moves import compare_splits
 from hpcdl.data.convert.packing import ShardPacking
 from hpcdl.data.convert.plan import Piece, plan
 from hpcdl.data.convert.publish import Done, check_like, name_classes, publish
@@ -73,6 +74,7 @@ class ConversionDriver:
         found.timeline.warnings += metadata.warnings(layout)
         end = SeriesEnd.of(recipe, metadata.static, metadata.time) if like else None
         pieces, at_gaps = plan(spec, layout, inputs, end)
+        found.timeline.warnings[:0] = compare_splits(pieces, files, self._job)
         classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
         design = Design(recipe, layout, classes, spec.format, spec.compression)
         if spec.format == "hdf5" and (
@@ -93,7 +95,7 @@ class ConversionDriver:
         return Metadata(found.reference, found.surveys, series, like, static_fields(recipe, found), companions)
 
     def _survey(self, inputs: list[Input], recipe: Recipe, like: dict[str, Description]) -> Collation:
-        identities = self._for_each("checking files", identify, inputs, recipe, recipe.identity)
+        identities = self._for_each("checking files", identify, inputs, recipe, recipe.identity, self._job.aliases)
         contents = [self._content(each, recipe) or identity for each, identity in zip(inputs, identities, strict=True)]
         identities = self._cached("identities", contents, list, identities)
         stamps = ([self._job.stamp(path) for path in each.paths] for each in inputs)

@@ -32,6 +32,13 @@ class Input:
         return self.companions[field][0].name if self.companions.get(field) else self.name
 
 
+def lasting_name(path: Path | str, aliases: Mapping[str, str]) -> str:
+    """The path, with its folder's alias if it has one."""
+    text = str(path)
+    folder = next((folder for folder in aliases if text.startswith(f"{folder}/")), None)
+    return aliases[folder] + text.removeprefix(folder) if folder else text
+
+
 def find_inputs(spec: ConvertSpec, base: Path, item_values: Callable[[Path], Mapping[str, Any] | None]) -> list[Input]:
     inputs: dict[object, Input] = {}
     seen: dict[str, FileSet] = {}

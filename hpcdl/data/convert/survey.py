@@ -15,7 +15,7 @@ from hpcdl.data.convert.alignment import Aligner, Finding
 from hpcdl.data.convert.columns import Column, Constant, Lacking, OpenInput
 from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.grid import Particles
-from hpcdl.data.convert.inputs import Input
+from hpcdl.data.convert.inputs import Input, lasting_name
 from hpcdl.data.convert.recipe import Recipe, digest
 from hpcdl.data.convert.times import (
     CompanionTime,
@@ -108,7 +108,7 @@ class Surveyed:
     ragged_bytes: int = 0
 
 
-def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str) -> list[str]:
+def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str, aliases: Mapping[str, str]) -> list[str]:
     """Changes when an input's data may have, and stays when its files are renamed or linked elsewhere."""
     used = sorted({source.attribute or "" for spec in recipe.fields.values() for source in _values_of(spec)})
     identities = []
@@ -116,7 +116,7 @@ def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str) -> list[
         prints = {path: _fingerprint(path) for path in each.paths}
         files = {name: [prints[path] for path in paths] for name, paths in {"": each.parts, **each.companions}.items()}
         # A user's reader may take a label from the path.
-        names = [str(path) for path in each.paths] if recipe.reader else []
+        names = [lasting_name(path, aliases) for path in each.paths] if recipe.reader else []
         identities.append(digest(recipe_identity, files, names, [each.values.get(key) for key in used]))
     return identities
 

@@ -1,0 +1,123 @@
+"""`repeat`: steps that run once in each round, and the values that one round carries to the next.
+
+A repeat is unrolled when the workflow is read. Its step `fit` becomes the ordinary steps `fit.1`, `fit.2`, ….
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from hpcdl.errors import suggest
+from hpcdl.spec.base import Count, Model, Texts
+from hpcdl.spec.document import Document, Place
+from hpcdl.spec.references import REFERENCE, BadReference, Lookup, in_round, references_in, substitute
+from hpcdl.spec.steps import StepName
+from hpcdl.spec.validation import Mistakes, validate
+
+MAX_ROUNDS = 1_000
+
+
+def _carried_name(name: str) -> str:
+    if name == "number":
+        raise ValueError("$(round.number) counts the rounds, so a carried value needs another name")
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError("a carried value's name has letters, digits, _ and -")
+    return name
+
+
+def _condition(value: Any) -> Any:
+    if not (value is None or isinstance(value, bool) or (isinstance(value, str) and REFERENCE.fullmatch(value))):
+        raise ValueError("expected one reference to a value that is true or false, as in $(steps.STEP.results.KEY)")
+    return value
+
+
+class Carried(Model):
+    first: Any = Field(default=None, description="The value in the first round.")
+    then: Any = Field(description="The value in each later round, as the round before it gives it.")
+
+
+class RepeatSpec(Model):
+    rounds: Annotated[Count, Field(le=MAX_ROUNDS)]
+    until: Annotated[str | bool | None, BeforeValidator(_condition)] = Field(
+        default=None, description="No round follows one in which this is true."
+    )
+    carry: dict[Annotated[str, AfterValidator(_carried_name)], Carried] = Field(default_factory=dict)
+    steps: Annotated[dict[StepName, dict[Any, Any]], Field(min_length=1)]
+
+
+class RepeatStep(Model):
+    repeat: RepeatSpec
+    after: Texts = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    name: str
+    spec: RepeatSpec
+    after: list[str]
+
+    @classmethod
+    def read(cls, name: str, document: Document, lookup: Lookup) -> "Repeat":
+        """Raises Mistakes."""
+        at, data = ("steps", name), dict(document.data["steps"][name])
+        try:
+            data["after"] = substitute(data.get("after", []), lookup, ("after",))
+            if isinstance(keys := data["repeat"], dict) and "rounds" in keys:
+                data["repeat"] = {**keys, "rounds": substitute(keys["rounds"], lookup, ("repeat", "rounds"))}
+        except BadReference as error:
+            raise Mistakes(document, [((*at, *error.place), str(error))]) from None
+        step = validate(RepeatStep, data, document, at)
+        return cls(name, step.repeat, step.after)
+
+    @property
+    def place(self) -> Place:
+        return ("steps", self.name, "repeat")
+
+    def own_references(self) -> Iterator[tuple[Place, str]]:
+        """Those in `until` and `carry`."""
+        yield from references_in(self.spec.until, (*self.place, "until"))
+        for name, carried in self.spec.carry.items():
+            yield from references_in(dict(carried), (*self.place, "carry", name))
+
+
+@dataclass(frozen=True)
+class Round:
+    repeat: Repeat
+    number: int
+
+    @property
+    def steps(self) -> list[str]:
+        return [in_round(step, self.number) for step in self.repeat.spec.steps]
+
+    @property
+    def previous(self) -> "Round | None":
+        return Round(self.repeat, self.number - 1) if self.number > 1 else None
+
+    def carried(self, reference: str) -> tuple[Any, "Round | None"]:
+        """The value that `$(round.NAME…)` stands for as it is written, and the round in which that is read."""
+        name, carry = reference.split(".")[1], self.repeat.spec.carry
+        if reference == "round.number":
+            return self.number, None
+        if name not in carry:
+            raise BadReference(f"$({reference}): the repeat carries no '{name}'{suggest(name, ['number', *carry])}")
+        return (carry[name].then, self.previous) if self.previous else (carry[name].first, None)
+
+
+def without_carried_nulls(value: Any, lookup: Lookup) -> Any:
+    """Leaves out each key whose whole value is a carried null."""
+    if isinstance(value, dict):
+        kept = (key for key in value if not is_carried_null(value[key], lookup))
+        return {key: without_carried_nulls(value[key], lookup) for key in kept}
+    return [without_carried_nulls(inner, lookup) for inner in value] if isinstance(value, list) else value
+
+
+def is_carried_null(value: Any, lookup: Lookup) -> bool:
+    if not (isinstance(value, str) and value.startswith("$(round.") and REFERENCE.fullmatch(value)):
+        return False
+    try:
+        return lookup(value[2:-1]) is None
+    except BadReference:  # it is reported, with its place, when the value is filled in
+        return False
