@@ -90,7 +90,8 @@ def make_recipe(spec: ConvertSpec, base: Path, like: tuple[Path, Manifest] | Non
     fields = {}
     if like:
         stored = like[1]["recipe"]["fields"]
-        fields = {name: located(FieldSpec.model_validate(each), like[0]) for name, each in stored.items()}
+        if stored.keys() - spec.fields.keys():  # or else the step's own order holds, as for the shards made without it
+            fields = {name: located(FieldSpec.model_validate(each), like[0]) for name, each in stored.items()}
     fields |= {name: located(each, base) for name, each in spec.fields.items()}
     try:
         order = check_fields(fields, spec.format)
