@@ -28,9 +28,10 @@ def run(
     from hpcdl.engine.planning import Order
     from hpcdl.report.write import reporting
     from hpcdl.spec.params import plain_values
+    from hpcdl.tracking.processes import tracking
 
     order = Order(Path(path), os.fspath(site) if site else None, Path(dir) if dir else None, plain_values(params or {}))
-    with reporting(driving(order)) as begun:
+    with tracking(reporting(driving(order))) as begun:
         return status(follow(begun, lambda _: None).dir.path)
 
 

@@ -19,6 +19,7 @@ from hpcdl.cli import (
     sites,
     stage,
     status,
+    sync,
     validate,
 )
 from hpcdl.cli.process import run_command
@@ -31,6 +32,7 @@ for command in (
     logs.logs,
     report.report,
     compare.compare,
+    sync.sync,
     cancel.cancel,
     clean.clean,
     validate.validate,

@@ -56,7 +56,7 @@ def compare(
 
 
 def _as_json(row: "ComparedRow", paths: Sequence[str]) -> dict[str, Any]:
-    from hpcdl.report.differences import NoValue
+    from hpcdl.engine.provenance import NoValue
 
     values = dict(zip(paths, row.values, strict=True))
     known = {path: value for path, value in values.items() if not isinstance(value, NoValue)}
@@ -82,7 +82,7 @@ def _print_rows(title: str, rows: Sequence["ComparedRow"], labels: Sequence[str]
 
 def _cells(row: "ComparedRow") -> list[str]:
     """As short as they can be while different values look different."""
-    from hpcdl.report.differences import NoValue
+    from hpcdl.engine.provenance import NoValue
 
     def exact(value: Any) -> str:
         return value.value if isinstance(value, NoValue) else _printable(json.dumps(value, ensure_ascii=False))

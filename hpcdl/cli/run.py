@@ -36,6 +36,7 @@ def run(
     from hpcdl.engine.planning import Order, draft_plan
     from hpcdl.engine.status import view_run
     from hpcdl.report.write import reporting
+    from hpcdl.tracking.processes import tracking
 
     if dry_run + detach + once > 1:
         raise HpcdlError("choose one of --dry-run, --detach and --once")
@@ -47,7 +48,8 @@ def run(
         return show_dry_run(draft)
     # A shell starts background commands with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with reporting(driving(order, once=once, detach=detach)) as current:
+    driven = reporting(driving(order, once=once, detach=detach))
+    with driven if detach else tracking(driven, print) as current:
         where = short_path(current.dir.path)
         print(f"{current.plan.name} on site {current.site.name}, in {where}")
         print_warnings(current.warnings)
@@ -62,6 +64,8 @@ def run(
                 print(f"Or stop them with: hpcdl cancel {where}", file=sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
         _conclude(view_run(current.dir, current.plan, current.states), where)
+        if detach and current.workflow.track.trackers:
+            print(f"Send its metrics to the trackers with: hpcdl sync {where}")
 
 
 def _conclude(view: "RunView", where: str) -> None:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from hpcdl.engine.run import Run
 from hpcdl.engine.status import RunView
 from hpcdl.engine.versions import describe
 from hpcdl.errors import HpcdlError
+from hpcdl.spec.base import Model
 from hpcdl.spec.hidden import hidden_variables
 from hpcdl.steps.code import SCRIPT_SUFFIXES
 from hpcdl.steps.table import kind_for
@@ -25,6 +27,12 @@ from hpcdl.store.secrets import Secrets
 
 _FILE = "the file "
 _OUT = r"([^/]+)/(?:versions/[0-9a-f]+-[0-9a-f]+/(out)(?:-\d+)?|(rounds))"
+_AWAITED = re.compile(r"\$\(steps\.[\w.-]+\.results\.")
+
+
+class NoValue(Enum):
+    ABSENT = "-"
+    UNKNOWN = "?"
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,12 @@ def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def set_keys(model: Model) -> dict[str, Any]:
+    """By dotted name: the keys that were given, and the defaults that are not empty."""
+    given, whole = dict(flatten(model.dump())), flatten(model.model_dump(mode="json", by_alias=True))
+    return {key: value for key, value in whole if key in given or value not in (None, "", [], {})}
+
+
 class RunProvenance:
     def __init__(self, view: RunView) -> None:
         self.view, self.run = view, Run(view.folder, view.plan)
@@ -97,6 +111,8 @@ class RunProvenance:
         return next((attempt for attempt in makers if attempt.token == commit.id), makers[-1] if makers else None)
 
     def of_step(self, name: str) -> Provenance:
+        if self.view.steps[name].state == "skipped":
+            return Provenance()
         attempt = self.attempt_of(name)
         try:
             task = self._task(name, attempt) if attempt else None
@@ -157,19 +173,18 @@ class RunProvenance:
             for function in filter(None, map(plan.functions.get, functions)):
                 code |= function.files
             keys = self._keys(describe(self.run, name, step, values), {})
+            for key, value in [*keys.items(), *((f"$({name})", value) for name, value in values.items())]:
+                is_command = key in ("run", "setup", "inputs", "search.run", "train.script") or key.startswith("env.")
+                if not is_command and _AWAITED.search(str(value)):
+                    keys[key] = NoValue.UNKNOWN
             note = f"{why}, so its items and input files are not known"
             return Provenance(keys, code=code if name in plan.scripts else None, notes=[note])
         return Provenance(notes=[f"{why}, so its keys, code and files are not known"])
 
     def _keys(self, resolved: Resolved, parts: Mapping[str, str]) -> dict[str, Any]:
         kind = kind_for(resolved, self.view.folder)
-
-        def flat(value: Any) -> dict[str, Any]:
-            return dict(flatten(self.portable(json.loads(kind.portable(value)))))
-
-        whole = flat(kind.step.model_dump(mode="json", by_alias=True))
-        keys = {key: value for key, value in whole.items() if value not in (None, "", [], {})}
-        keys |= {key: value for key, value in flat(resolved.spec).items() if key in whole and key != "foreach"}
+        keys = {key: self.portable(json.loads(kind.portable(value))) for key, value in set_keys(kind.step).items()}
+        keys.pop("foreach", None)
         for name, value in resolved.values.items():
             if name in resolved.hidden or (name.startswith("env.") and name[4:] not in self.variables):
                 keys[f"$({name})"] = HiddenValue(parts[name]) if name in parts else HiddenValue.of(value)

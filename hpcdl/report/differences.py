@@ -6,21 +6,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from hpcdl.engine.provenance import HiddenValue, Provenance, RunProvenance, flatten
+from hpcdl.engine.provenance import HiddenValue, NoValue, Provenance, RunProvenance, flatten
 from hpcdl.spec.scalars import as_text
 from hpcdl.store.hashes import UNKNOWN, canonical, hash_file
 from hpcdl.store.secrets import Secrets
 
 _PARTS_OF_A_STEP = ("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds")
-
-
-class NoValue(Enum):
-    ABSENT = "-"
-    UNKNOWN = "?"
 
 
 @dataclass(frozen=True)

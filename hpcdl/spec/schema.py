@@ -7,6 +7,7 @@ from pydantic import create_model
 from hpcdl.spec.base import Model
 from hpcdl.spec.repeat import RepeatSpec, RepeatStep
 from hpcdl.spec.steps import KIND_MODELS, Word
+from hpcdl.spec.track import TrackSpec
 
 _REFERENCE = {"$ref": "#/$defs/Reference"}
 
@@ -20,6 +21,7 @@ def workflow_schema() -> dict[str, Any]:
     fields: dict[str, Any] = {
         "name": (Word | None, None),
         "params": (dict[str, Any] | None, None),
+        "track": (TrackSpec | None, None),
         "steps": (dict[str, any_step], ...),
     }
     model = create_model("Workflow", __base__=Model, **fields)

@@ -29,6 +29,7 @@ from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import has_script
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import KIND_MODELS, STEP_MODELS, TEMPLATE_KEYS, Step, StepName, Word
+from hpcdl.spec.track import read_track
 from hpcdl.spec.validation import Mistakes, validate
 
 MAX_STEPS = 10_000
@@ -45,6 +46,7 @@ def _run_name(name: str) -> str:
 class Outline(Model):
     name: Annotated[Word, AfterValidator(_run_name)] | None = None
     params: dict[str, Any] | None = None
+    track: Any = None
     steps: Annotated[dict[StepName, dict[Any, Any]], Field(min_length=1)]
 
 
@@ -89,6 +91,7 @@ class Workflow:
         if total > MAX_STEPS:
             raise document.error(("steps",), f"{total:,} steps are more than the limit of {MAX_STEPS:,}")
         self.name = outline.name or (file.parent.name if file.stem == "workflow" else file.stem) or "workflow"
+        self.track = read_track(document, self.lookup)
         self.problems: list[Problem] = []
         self._written: dict[str, Repeat | None] = dict.fromkeys(outline.steps)
         """Every name in the file, with the repeat that it stands in."""

@@ -1,6 +1,7 @@
 """The layout of a run directory. Nothing else builds paths into it.
 
 plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/, software/
+tracking/TRACKER.json, tensorboard/, wandb/
 steps/NAME/state.json, identity.json, hashes.json, item-numbers.json
 steps/NAME/out                         → the committed folder of the current version
 steps/NAME.ROUND/rounds/0001, …        → the `out` of a repeated step in each round up to this one
@@ -181,6 +182,16 @@ class RunDir:
 
     def step(self, name: str) -> StepDir:
         return StepDir(self.path / "steps" / name)
+
+    def sent(self, tracker: str) -> Path:
+        """What the tracker is known to have."""
+        return self.path / "tracking" / f"{tracker}.json"
+
+    def tracker_files(self, tracker: str) -> Path:
+        return self.path / tracker
+
+    def tracker_lease(self, tracker: str) -> Path:
+        return self.path / "leases" / tracker
 
     def stored_steps(self) -> list[str]:
         """Also those that the workflow no longer has."""

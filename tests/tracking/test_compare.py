@@ -120,7 +120,7 @@ def test_hidden_values_are_told_apart_and_never_shown_also_to_a_colleague(projec
 def test_a_result_stands_beside_what_made_it_whatever_the_workflow_says_now(project):
     write_solver(project)
     project.edit("steps:", "steps:\n  later: {run: exit $(params.solver.order), after: solve}")
-    project.edit("steps:", "steps:\n  last: {run: echo $(params.scale), after: later}")
+    project.edit("steps:", "steps:\n  last: {run: echo $(params.scale) $(steps.solve.results.cells), after: later}")
     project.run("--dir", "a", "--set", "solver.order=0", env=FIRST)
     shutil.copytree(project.folder / "a", project.folder / "b", symlinks=True)
     project.run("--dir", "b", "--set", "scale=9", "--keep", "solve", env=FIRST, code=1)

@@ -1,0 +1,46 @@
+"""A workflow's `track`: the trackers that its metrics are sent to."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from hpcdl.spec.base import Duration, Model
+from hpcdl.spec.document import Document
+from hpcdl.spec.references import BadReference, Lookup, substitute
+from hpcdl.spec.validation import validate
+
+
+def _without_password(uri: str) -> str:
+    if re.match(r"[^/]*//[^/:]*:[^/]*@", uri) or re.search(r"(?i)[?&;](password|pwd|token)=", uri):
+        raise ValueError(
+            "the URI is stored and shown, so it cannot hold a password; set MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD, or use the database's own password file"
+        )
+    return uri
+
+
+def _project_name(name: str) -> str:
+    if len(name) > 128 or re.search(r"[/\\#?%:]", name):
+        raise ValueError("a W&B project's name has up to 128 characters, and none of / \\ # ? % :")
+    return name
+
+
+class TrackSpec(Model):
+    mlflow: Annotated[str, AfterValidator(_without_password)] | None = Field(default=None, description="A URI.")
+    tensorboard: bool = False
+    wandb: Annotated[str, AfterValidator(_project_name)] | None = Field(default=None, description="A project.")
+    every: Duration = Field(default=30.0, description="How often `hpcdl run` sends what is new.")
+    timeout: Duration = Field(default=120.0, description="How long a tracker may take to answer.")
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in ("mlflow", "tensorboard", "wandb") if getattr(self, name)]
+
+
+def read_track(document: Document, lookup: Lookup) -> TrackSpec:
+    try:
+        keys = substitute(document.data.get("track"), lookup, ("track",))
+    except BadReference as error:
+        raise document.error(error.place, str(error)) from None
+    return validate(TrackSpec, {} if keys is None else keys, document, ("track",))

@@ -1,0 +1,1 @@
+"""Sends a run's metrics to MLflow, TensorBoard and Weights & Biases, from the login node."""

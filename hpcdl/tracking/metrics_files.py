@@ -1,0 +1,69 @@
+"""Reads metrics.jsonl and results.json as numbers. Any command may have written them, and may still be writing."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from hpcdl.engine.provenance import flatten
+from hpcdl.tracking.tracker import MetricsRow
+
+_AXES = ("step", "iteration", "epoch")
+_LARGEST_STEP = 2**53
+
+
+def read_objects(path: Path) -> dict[int, dict[str, Any]]:
+    """The lines that hold a whole JSON object, by number."""
+    lines = enumerate(_read(path).splitlines(), 1)
+    return {number: found for number, line in lines if (found := _object(line))}
+
+
+def read_results(path: Path) -> dict[str, float]:
+    return {name: value for name, value in numbers_in(_object(_read(path))).items() if name != "format"}
+
+
+def numbers_in(record: dict[str, Any]) -> dict[str, float]:
+    """The finite ones, by dotted name."""
+    found = flatten(record)
+    return {name: float(v) for name, v in found if type(v) in (int, float) and abs(v) <= sys.float_info.max}
+
+
+def rows_of(lines: dict[int, dict[str, Any]], started: float, *, is_training: bool) -> list[MetricsRow]:
+    """A row depends only on the lines up to its own, so one that was sent stays as it is when the file grows."""
+    rows: list[MetricsRow] = []
+    seen: set[tuple[str, int]] = set()
+    clock, offset, last_step, last_epoch = started, 0, 0, 0.0
+    for number, line in lines.items():
+        values = numbers_in(line)
+        axis = next((name for name in _AXES if _is_count(values.get(name))), None)
+        step, axis = (int(values.pop(axis)), axis) if axis else (number, "line")
+        if axis in ("step", "iteration") and "epoch" in values:
+            if values["epoch"] > last_epoch and rows and step + offset <= last_step:  # it starts again in each epoch
+                offset = last_step + (step == 0)
+            step += offset
+            last_step, last_epoch = step, max(last_epoch, values["epoch"])
+        prefix = ""
+        if is_training:
+            clock += values.get("seconds", 0)
+            prefix = f"fit{fit:.0f}/" if (fit := values.pop("fit", 1)) > 1 else ""
+        values = {prefix + name: value for name, value in values.items() if (prefix + name, step) not in seen}
+        seen.update((name, step) for name in values)
+        if values:
+            rows.append(MetricsRow(prefix + axis, step, clock, values))
+    return rows
+
+
+def _is_count(value: float | None) -> bool:
+    return value is not None and value.is_integer() and 0 <= value < _LARGEST_STEP
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}

@@ -1,0 +1,57 @@
+"""What a tracker is given, and what it must do with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from hpcdl.spec.track import TrackSpec
+
+TrackedState = Literal["running", "done", "pruned", "failed", "cancelled", "replaced"]
+
+
+@dataclass(frozen=True)
+class MetricsRow:
+    """The numbers of one line of metrics.jsonl."""
+
+    axis: str
+    """The name of what `step` counts."""
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    """One run in a tracker: a step, a trial, a member or an item."""
+
+    key: str
+    """The same in every process and after every restart, so the tracker can be asked what it has."""
+    name: str
+    step: str
+    state: TrackedState
+    started: float
+    params: dict[str, Any]
+    rows: list[MetricsRow]
+    """They only grow at their end, apart from a restart. No name has two values at one step."""
+    results: dict[str, float]
+    """Empty until it has ended."""
+
+
+@dataclass(frozen=True)
+class TrackerSetup:
+    spec: TrackSpec
+    workflow: str
+    run_dir: Path
+    folder: Path
+    """In the run directory, for a tracker that keeps files there."""
+    progressed: Callable[[], None]
+    """Gives the tracker another `timeout`."""
+
+
+class Tracker(Protocol):
+    def send(self, run: TrackedRun) -> int:
+        """Adds what the tracker lacks, however an earlier call ended. Gives the number of new points."""
+
+    def end(self, key: str, state: TrackedState) -> None:
+        """For a run that was sent as running, and whose files are gone."""

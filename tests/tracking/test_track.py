@@ -1,0 +1,230 @@
+"""`track` and `hpcdl sync`, with real MLflow and TensorBoard stores, and W&B offline. The data is synthetic."""
+
+import json
+import os
+import shutil
+import socket
+from importlib.util import find_spec
+
+import pytest
+
+import hpcdl
+from tests.clusters import wait_until
+from tests.search.searches import trials_in, write_search
+from tests.tracking.stores import in_mlflow, in_tensorboard, in_wandb
+from tests.training import write_numpy_training
+
+ALL = "track: {mlflow: 'sqlite:///mlflow.db', tensorboard: true, wandb: study, timeout: 10m}\n"
+BOARD = "track: {tensorboard: true, every: 0.2s, timeout: 10m}\n"
+STORES = {"mlflow": in_mlflow, "tensorboard": in_tensorboard, "wandb": in_wandb}
+PAUSE = """
+import os, pathlib, time
+
+class Pause:
+    def on_epoch_begin(self, model, epoch, logs):
+        while epoch == 2 and not os.path.exists("go"):
+            pathlib.Path("paused").touch()
+            time.sleep(0.1)
+"""
+
+
+def needs(*trackers):
+    for name in (name for name in trackers if not find_spec(name)):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
+
+
+def add(project, track):
+    project.edit("steps:\n", f"{track}steps:\n")
+
+
+def pause_after_two_epochs(project):
+    project.write("pause.py", PAUSE)
+    project.edit("xla: false", "callbacks: pause.py:Pause")
+
+
+def wait_for_pause(project):
+    wait_until((project.folder / "paused").exists, "the training's third epoch", 400)
+
+
+def curve(out, name):
+    """TensorBoard keeps single precision."""
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [(line["epoch"], pytest.approx(line[name], rel=1e-6)) for line in lines]
+
+
+@pytest.mark.slow
+def test_no_point_is_repeated_after_a_restart_of_the_training_or_a_kill_of_the_sending(project, numpy_learner, faults):
+    needs(*STORES)
+    write_numpy_training(project)
+    project.edit("{nodes: 2}", "{nodes: 1}\n    env: {KEY: $(env.KEY)}\n    hang_timeout: 1h")
+    pause_after_two_epochs(project)
+    add(project, ALL)
+    env = {"KEY": "a-password"}
+
+    project.start("run", "w.yaml", "fit", env=env)
+    wait_for_pause(project)
+    project.cli("sync")
+    for name, read in STORES.items():
+        (held,) = read(project)["fit"]
+        assert [step for step, _ in held.points["loss"]] == [1, 2], name
+        assert held.state in ("RUNNING", "running", None)
+    project.kill_all()
+    (checkpoints,) = project.dir.glob("steps/fit/versions/*/work/checkpoints")
+    shutil.rmtree(checkpoints)  # so that it writes again the lines that were sent
+    project.write("go", "")
+
+    project.edit(ALL, "")
+    project.run("fit", env=env)
+    assert len(project.attempts("fit")) == 2
+    for name, setting in {"mlflow": "'sqlite:///mlflow.db'", "wandb": "study", "tensorboard": "true"}.items():
+        add(project, track := f"track: {{{name}: {setting}, timeout: 10m}}\n")
+        faults.arm("track.sent", "kill", tracker=name)
+        assert "Nothing to do" in project.run("fit", "--detach", env=env)
+        assert f"error: could not send to {name}" in project.cli("sync", code=1)
+        assert faults.fired("track.sent")
+        project.edit(track, "")
+    (events,) = project.dir.glob("tensorboard/*/*")
+    os.truncate(events, events.stat().st_size - 5)
+    add(project, ALL)
+    shutil.rmtree(project.dir / "tracking")
+    assert "could not" not in project.run("fit", env=env)
+    before = [read(project) for read in STORES.values()]
+    assert project.cli("sync", project.dir).splitlines() == [f"{name}: up to date" for name in STORES]
+    assert [read(project) for read in STORES.values()] == before
+
+    results = json.loads((project.out("fit") / "results.json").read_text())
+    for name, read in STORES.items():
+        runs = read(project)
+        assert runs.keys() == {"fit"}
+        (held,) = runs["fit"]
+        assert held.points["val_loss"] == curve(project.out("fit"), "val_loss"), name
+        assert [step for step, _ in held.points["seconds"]] == [1, 2, 3]
+        assert held.points["results/loss"] == [(0, pytest.approx(results["loss"], rel=1e-6))]
+        assert float(held.params["train.args.width"]) == float(held.params["params.width"]) == 8
+        assert held.params["train.data"] == "$(steps.dataset.out)" and "a-password" not in repr(held)
+        assert held.state in ("FINISHED", "done", None)
+
+
+@pytest.mark.slow
+def test_each_trial_is_a_run_with_its_params_and_more_trials_add_only_theirs(project, numpy_learner):
+    needs("tensorboard")
+    write_search(project)
+    project.edit("    resources:", "    hang_timeout: 1h\n    resources:")
+    add(project, BOARD)
+    pause_after_two_epochs(project)
+    driver = project.start("run", "w.yaml", "--set", "trials=3")
+    wait_for_pause(project)
+    project.cli("sync")
+    assert [step for step, _ in in_tensorboard(project)["tune/0000"][0].points["loss"]] == [1, 2]
+    project.write("go", "")
+    project.finish(driver)
+    project.run("--set", "trials=4")
+
+    runs, trials = in_tensorboard(project), trials_in(project.out("tune"))
+    assert sorted(runs) == [f"tune/000{number}" for number in range(4)]
+    for trial in trials:
+        (held,) = runs[f"tune/{trial['trial']:04}"]
+        assert held.params["train.args.rate"] == held.params["trial.args.rate"] == trial["params"]["args.rate"]
+        assert held.params["train.args.width"] == 4
+        assert held.points["loss"] == curve(project.out("tune") / f"trials/{trial['trial']:04}", "loss")
+        assert held.points["results/val_loss"] == [(0, pytest.approx(trial["value"], rel=1e-6))]
+
+
+@pytest.mark.slow
+def test_commands_are_sent_while_they_run_and_one_that_starts_over_is_another_run(project):
+    needs("mlflow", "tensorboard")
+    lines = [
+        {"epoch": 1, "step": 0, "loss": 4, "top@1": 0.5, "note": "text", "ok": True, "nested": {"a": 1}},
+        {"epoch": 1, "step": 1, "loss": 3},
+        {"epoch": 2, "step": 0, "loss": float("nan"), "other": 1},
+        {"epoch": 2, "step": 1, "loss": 2},
+        {"epoch": 2, "step": 1, "loss": 2},
+    ]
+    project.write("lines", "\n".join([*map(json.dumps, lines), "[1]", '{"epoch": 3, "lo']))
+    project.workflow("""
+        track: {mlflow: 'sqlite:///mlflow.db', tensorboard: true, every: 0.2s, timeout: 10m}
+        steps:
+          odd: {run: cp lines $(self.out)/metrics.jsonl}
+          sweep: {foreach: {n: [5, 6]}, run: 'echo "{\\"x\\": $(item.n)}" > $(self.out)/metrics.jsonl'}
+          live:
+            after: [odd, sweep]
+            retries: 1
+            run: |
+              echo . >> tries
+              echo "{\\"loss\\": $(wc -l < tries)}" > $(self.out)/metrics.jsonl
+              until test -e go; do sleep 0.1; done
+              test $(wc -l < tries) = 2
+    """)
+    driver = project.start("run", "w.yaml")
+    sent = [project.dir / "tracking" / f"{name}.json" for name in ("mlflow", "tensorboard")]
+    project.wait_for_file("tries")
+    wait_until(lambda: sent[1].exists() and '"live"' in sent[1].read_text(), "the running step to be sent", 400)
+    project.cli("sync")
+    project.write("go", "")
+    assert "could not" not in project.finish(driver)
+
+    assert [(held.state, held.points) for held in in_mlflow(project)["live"]] == [
+        ("KILLED", {"loss": [(1, 1)]}),
+        ("FINISHED", {"loss": [(1, 2)]}),
+    ]
+    for runs in (in_mlflow(project), in_tensorboard(project)):
+        (odd,) = runs["odd"]
+        assert odd.points["loss"] == [(0, 4), (1, 3), (3, 2)] and odd.points["nested.a"] == [(0, 1)]
+        assert len(odd.points) == 5 and any(name.startswith("top") for name in odd.points)
+        (item,) = runs["sweep/0001"]
+        assert float(item.params["item.n"]) == 6 and item.points == {"x": [(1, 6)]}
+
+
+@pytest.mark.slow
+def test_a_tracker_that_hangs_or_is_down_holds_up_no_step_and_no_other_tracker(project):
+    needs("mlflow", "tensorboard")
+    project.workflow("""
+        params: {uri: "", timeout: 10m}
+        track: {mlflow: $(params.uri), tensorboard: true, every: 0.2s, timeout: $(params.timeout)}
+        steps:
+          first: {run: 'echo {\\"loss\\":1} > $(self.out)/metrics.jsonl'}
+          wait: {run: 'until test -e go; do sleep 0.1; done', after: first}
+          last: {run: 'true', after: wait}
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        uri = f"uri=http://127.0.0.1:{silent.getsockname()[1]}"
+        driver = project.start("run", "w.yaml", "--set", uri, env={"MLFLOW_HTTP_REQUEST_TIMEOUT": "600"})
+        silent.settimeout(400)
+        with silent.accept()[0]:
+            project.write("go", "")
+            project.wait_for_state("done", seconds=400)
+            assert driver.poll() is None
+            silent.close()
+        assert "could not send to mlflow" in (output := project.finish(driver)) and "hpcdl sync" in output
+    assert in_tensorboard(project)["first"][0].points == {"loss": [(1, 1)]}
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        uri = f"uri=http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "mlflow: it gave no answer for 2s" in project.run("--set", uri, "--set", "timeout=2s")
+    project.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    ("track", "problem"),
+    [
+        ("{mlfow: x}", "did you mean 'mlflow'"),
+        ("{mlflow: 'https://me:hunter22@127.0.0.1'}", "cannot hold a password"),
+        ("{wandb: a/b}", "project's name"),
+        ("{mlflow: $(steps.a.out)}", "is not known here"),
+    ],
+)
+def test_a_mistake_in_track_is_named(project, track, problem):
+    project.workflow(f"track: {track}\nsteps: {{a: {{run: 'true'}}}}")
+    with pytest.raises(hpcdl.HpcdlError, match=problem) as raised:
+        hpcdl.run(project.folder / "w.yaml", dir=project.dir)
+    assert "w.yaml:1" in str(raised.value) and "hunter22" not in str(raised.value) and not project.dir.exists()
+
+
+def test_sync_says_how_to_add_a_tracker_and_python_sends_too(project):
+    needs("tensorboard")
+    project.workflow("""steps:\n  a: {run: 'echo {\\"score\\":3} > $(self.out)/results.json'}""")
+    project.run()
+    assert "was run without a tracker" in project.cli("sync", code=2)
+    add(project, BOARD)
+    assert len(hpcdl.run(project.folder / "w.yaml", dir=project.dir)["steps"]["a"]["attempts"]) == 1
+    assert in_tensorboard(project)["a"][0].points == {"results/score": [(0, 3)]}
