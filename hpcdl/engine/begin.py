@@ -71,7 +71,7 @@ def _superseded(old: Run, new: Run) -> list[str]:
         # A job that seems gone already has nothing to lose.
         if not new.plan.force and attempt.missing_since is None and attempt.job is not None:
             why = "the site changed" if moves else verdict.reason if verdict else "the step is gone"
-            keep = f", --keep {name} to let it go on" if verdict and not moves else ""
+            keep = f", --keep {name} to let it go on" if verdict and verdict.action != "skip" and not moves else ""
             raise HpcdlError(
                 f"job {attempt.job} is still working on step {name}, and this run would replace it: {why}.\n"
                 f"Add --force {name if verdict else 'STEP'} to cancel the job{keep}, "
