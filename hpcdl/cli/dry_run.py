@@ -25,7 +25,7 @@ def show_dry_run(draft: Draft) -> None:
     for name in run.plan.targets:
         verdict, before = verdicts[name], heading
         if (heading := _round_of(run.workflow.steps[name])) != before:
-            print(f"\n{heading}" if heading else "")
+            print(heading if name == run.plan.targets[0] or not heading else f"\n{heading}")
         print(f"{name:<{width}}  {_WORDS[verdict.action]}{': ' * bool(verdict.reason)}{verdict.reason}")
         if verdict.action == "run":
             wish = verdict.wish or draft.wishes.get(name)

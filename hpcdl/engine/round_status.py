@@ -22,6 +22,7 @@ _SHOWN = {
     "ensemble": _OF_TRAINING,
     "predict": r"errors\..*",
     "search": r"best\.value",
+    "command search": r"best\.value",
 }
 """The keys of results.json that are followed through the rounds. A command's are all."""
 _MOST_OF_A_STEP, _DEEPEST = 50, 4
