@@ -8,7 +8,7 @@ from hpcdl.job.step_context import software_of
 from hpcdl.report.wording import count
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.references import split_round
-from hpcdl.spec.steps import TrainStep
+from hpcdl.spec.steps import EnsembleStep, TrainStep
 from hpcdl.spec.workflow import StepSource
 from hpcdl.steps.groups import planned_groups
 
@@ -64,7 +64,9 @@ def _resources(wish: Wish) -> str:
     if wish.demand.ranks:
         parts.append(count(wish.demand.ranks, "rank"))
     if items := wish.kind.resolved.items:
-        parts.append(count(len(items), "item"))
+        parts.append(count(len(items), "member" if isinstance(wish.kind.step, EnsembleStep) else "item"))
+    if wish.demand.slots:
+        parts.append(f"{wish.demand.slots:,} at a time")
     if isinstance(wish.kind.step, TrainStep):
         parts += planned_groups(wish.kind.step.train, wish.nodes, wish.ranks_per_node)
     if wish.fit.queue:

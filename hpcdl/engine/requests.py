@@ -134,13 +134,13 @@ def _node_request(site: Site, resources: Resources, demand: Demand) -> NodeReque
 
 
 def _check_launches(site: Site, kind: Kind[Any], demand: Demand) -> None:
-    if site.max_launches and isinstance(kind.step, SearchStep) and kind.step.search.ranks > 1:
-        search = kind.step.search
-        if (launches := min(search.count, demand.ranks // search.ranks)) > site.max_launches:
-            raise Refused(
-                f"the search would run {launches:,} trials at a time, each in a launch of its own, and {site.name} "
-                f"allows {site.max_launches:,} (max_launches); ask for fewer nodes, or raise search.ranks"
-            )
+    if site.max_launches and demand.slot_ranks > 1 and demand.slots > site.max_launches:
+        is_search = isinstance(kind.step, SearchStep)
+        step, runs, key = ("search", "trials", "search.ranks") if is_search else ("ensemble", "members", "ranks")
+        raise Refused(
+            f"the {step} would run {demand.slots:,} {runs} at a time, each in a launch of its own, and {site.name} "
+            f"allows {site.max_launches:,} (max_launches); ask for fewer nodes, or raise {key}"
+        )
 
 
 @cache

@@ -11,9 +11,11 @@ from hpcdl.engine.integrity import Checker, accept_as_it_is, damaged_files, desc
 from hpcdl.engine.rounds import gather_rounds, last_made
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.foreach import Generated, expand
+from hpcdl.spec.ensemble import problems_of_members
+from hpcdl.spec.foreach import Generated
 from hpcdl.spec.references import BadReference, descend, split_reference
-from hpcdl.spec.steps import RunStep, Step
+from hpcdl.spec.steps import EnsembleStep, ItemStep, Step
+from hpcdl.spec.validation import Mistakes
 from hpcdl.steps.kind import Kind
 from hpcdl.steps.repair import undo_repair
 from hpcdl.steps.table import kind_for
@@ -62,9 +64,13 @@ def resolve(run: Run, name: str, scratch: Callable[[], Path] | None = None) -> K
 
     step, values = run.workflow.resolve(name, from_steps, note_function)
     try:
-        items = expand(step.foreach, run.workflow.folder) if isinstance(step, RunStep) and step.foreach else None
+        items = step.items(run.workflow.folder) if isinstance(step, ItemStep) else None
     except HpcdlError as error:
         raise run.workflow.document.error((*source.place, "foreach"), str(error)) from None
+    if isinstance(step, EnsembleStep) and (
+        found := problems_of_members(step.train, values, items or [], note_function)
+    ):
+        raise Mistakes(run.workflow.document, [((*source.place, *place), text) for place, text in found.items()])
     known = {"outs": outs, "commits": {need: commit.id for need, commit in commits.items()}, "functions": functions}
     known["rounds"] = from_steps.rounds
     return kind_for(describe(run, name, step, values).model_copy(update={"items": _as_stored(items), **known}), run.dir)
@@ -73,8 +79,8 @@ def resolve(run: Run, name: str, scratch: Callable[[], Path] | None = None) -> K
 def describe(run: Run, name: str, step: Step, values: Mapping[str, Any]) -> Resolved:
     """The step by itself, without its items and what it takes from other steps."""
     spec = step.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"foreach"})
-    axes = step.foreach if isinstance(step, RunStep) and isinstance(step.foreach, dict) else {}
-    if isinstance(step, RunStep) and step.foreach is not None:
+    axes = step.foreach if isinstance(step, ItemStep) and isinstance(step.foreach, dict) else {}
+    if isinstance(step, ItemStep) and step.foreach is not None:
         spec["foreach"] = []
     return Resolved(
         name=name,

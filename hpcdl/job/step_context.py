@@ -17,7 +17,7 @@ from hpcdl.spec.references import texts_in
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.site import Site
 from hpcdl.spec.software import Software
-from hpcdl.spec.steps import RunStep, ScriptStep, SearchStep, Step, TrainStep
+from hpcdl.spec.steps import RunStep, ScriptStep, Step, TrainStep
 from hpcdl.steps.job import StepFailed
 from hpcdl.steps.kind import Kind
 from hpcdl.store.records import Identity
@@ -79,7 +79,6 @@ def _paths_of(kind: Kind[Any], identity: Identity) -> Iterator[Path]:
 def framework_of_step(kind: Kind[Any]) -> str | None:
     """None if it has none, or only its model's folder would tell."""
     step = kind.step
-    if isinstance(step, TrainStep | SearchStep):
-        train = step.train if isinstance(step, TrainStep) else step.search.examples[0]
-        return framework_of(train, kind.folder)
+    if trainings := [step.train] if isinstance(step, TrainStep) else kind.trainings:
+        return framework_of(trainings[0], kind.folder)
     return "keras" if isinstance(step, ScriptStep) else None

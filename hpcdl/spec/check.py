@@ -1,10 +1,11 @@
 """Finds the mistakes in a workflow's steps before anything runs."""
 
 import ast
+import json
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -14,14 +15,25 @@ from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.collate import SUFFIXES
 from hpcdl.spec.document import Place
+from hpcdl.spec.ensemble import member_keys, problems_of_members
 from hpcdl.spec.feedback import Feedback
-from hpcdl.spec.foreach import Item, expand, table_warnings
+from hpcdl.spec.foreach import Item, describe_item, table_warnings
 from hpcdl.spec.framework import framework_of, misplaced_keys
 from hpcdl.spec.references import REFERENCE, BadReference, descend, is_deferred, references_in
 from hpcdl.spec.shell import compile_script
-from hpcdl.spec.steps import ConvertStep, PredictStep, RunStep, ScriptStep, SearchStep, Step, TrainStep
+from hpcdl.spec.steps import (
+    ConvertStep,
+    EnsembleStep,
+    ItemStep,
+    PredictStep,
+    RunStep,
+    ScriptStep,
+    SearchStep,
+    Step,
+    TrainStep,
+)
 from hpcdl.spec.train import TrainSpec, field_names
-from hpcdl.spec.validation import Mistakes
+from hpcdl.spec.validation import Mistakes, problems_with
 from hpcdl.spec.workflow import Problem, StepSource, Workflow
 
 _CAN_BE_UNBALANCED = re.compile(r"""['"`(){}\[]|\b(if|for|while|until|case|then|do|fi|done|esac)\b|[|&<>]\s*$""")
@@ -92,6 +104,8 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
         yield ("train", "script"), problem
     if isinstance(step, RunStep):
         yield from _check_run(workflow, source, step, checked)
+    elif isinstance(step, EnsembleStep):
+        yield from _check_ensemble(workflow, source, step, checked, cache(check_function))
     elif isinstance(step, TrainStep | PredictStep):
         yield from _check_data(workflow, step, checked)
     elif isinstance(step, SearchStep):
@@ -136,6 +150,8 @@ def _check_own_reference(source: StepSource, place: Place, name: str) -> str | N
     if name.startswith("item."):
         if "foreach" not in source.data:
             return " needs foreach"
+        if source.kind in ("ensemble", "script"):
+            return None if place[0] in ("train", "env") else " can only stand in train and env"
         return None if place[0] in ("run", "env", "inputs") else " can only stand in run, env and inputs"
     if name not in ("self.out", "self.data"):
         return f" is unknown{suggest(name, ['self.out', 'self.data'])}"
@@ -156,20 +172,24 @@ def _check_run(workflow: Workflow, source: StepSource, step: RunStep, checked: C
             yield ("run",), str(error)
     if step.foreach is None:
         return
-    reads_files = isinstance(step.foreach, str) or "glob" in str(source.data["foreach"])
-    if not is_deferred(step.model_dump(include={"foreach"})):
-        try:
-            checked.items[source.name] = expand(step.foreach, workflow.folder)
-            checked.warnings += table_warnings(step.foreach, workflow.folder) if isinstance(step.foreach, str) else []
-        except HpcdlError as error:
-            if not (reads_files and source.name in checked.late):
-                yield ("foreach",), str(error)
+    yield from _check_items(workflow, source, step, checked)
     for name in (name for name in script.variables if name.startswith("item.")):
         try:
             for item in checked.items.get(source.name, ()):
                 script.word(name, partial(descend, item, start=1))
         except BadReference as error:
             yield ("run",), str(error)
+
+
+def _check_items(workflow: Workflow, source: StepSource, step: ItemStep, checked: Checked) -> Iterator[Problem]:
+    reads_files = isinstance(step.foreach, str) or "glob" in str(source.data["foreach"])
+    if not is_deferred(step.model_dump(include={"foreach"})):
+        try:
+            checked.items[source.name] = step.items(workflow.folder) or []
+            checked.warnings += table_warnings(step.foreach, workflow.folder) if isinstance(step.foreach, str) else []
+        except HpcdlError as error:
+            if not (reads_files and source.name in checked.late):
+                yield ("foreach",), str(error)
     example = checked.items.get(source.name, [step.foreach])[0]
     for place, name in source.references:
         if name.startswith("item.") and isinstance(example, dict):
@@ -177,6 +197,36 @@ def _check_run(workflow: Workflow, source: StepSource, step: RunStep, checked: C
                 descend(example, ".".join(name.split(".")[:2]), 1)
             except BadReference as error:
                 yield place, str(error)
+
+
+def _check_ensemble(
+    workflow: Workflow, source: StepSource, step: EnsembleStep, checked: Checked, function: Callable[[str], str]
+) -> Iterator[Problem]:
+    yield from _check_items(workflow, source, step, checked)
+    items, values = checked.items.pop(source.name, []), checked.values[source.name]
+    if problems := problems_of_members(step.train, values, items, function):
+        yield from problems.items()
+        return
+    members = [member_keys(step.train, values, item) for item in items]
+    if not items or any(problems_with(TrainSpec, keys) for keys in members):
+        return  # they are known, or take their types, only once other steps have run
+    checked.items[source.name] = items
+    found: dict[Problem, list[Item]] = {}
+    parameters = cache(partial(_parameters, folder=workflow.folder))
+    check = cache(lambda keys: list(_check_model(workflow, TrainSpec.model_validate_json(keys), checked, parameters)))
+    for item, keys in zip(items, members, strict=True):
+        train = TrainSpec.model_validate(keys)
+        alike = train.model_copy(update={"seed": 0, "args": dict.fromkeys(train.args)})
+        for problem in check(json.dumps(alike.dump())):
+            found.setdefault(problem, []).append(item)
+    for (place, text), those in found.items():
+        yield ("train", *place), text if len(those) == len(items) else f"with {describe_item(those[0])}: {text}"
+    init = members[0].get("init")
+    if init and isinstance(_maker(init, checked), EnsembleStep) and all(keys["init"] == init for keys in members):
+        theirs = len(checked.items.get(init.removeprefix("$(steps.").removesuffix(".out)"), items))
+        if theirs < len(items):
+            text = f"each of the {len(items)} members would start from its own in {init}, which has only {theirs}"
+            yield ("train", "init"), text
 
 
 @cache
@@ -198,6 +248,8 @@ def _maker(path: str, checked: Checked) -> Step | None:
 def _check_data(workflow: Workflow, step: TrainStep | PredictStep, checked: Checked) -> Iterator[Problem]:
     """Compares the names that a step uses with those that the steps before it will make."""
     if isinstance(step, TrainStep):
+        if step.train.init and isinstance(_maker(step.train.init, checked), EnsembleStep):
+            yield ("train", "init"), f"this is an ensemble; name one of its members, as in {step.train.init}/0000"
         yield from ((("train", key), text) for key, text in _check_training(workflow, step.train, checked))
         return
     maker = _maker(step.predict.model, checked)
@@ -206,7 +258,7 @@ def _check_data(workflow: Workflow, step: TrainStep | PredictStep, checked: Chec
     if isinstance(maker, ConvertStep | PredictStep | SearchStep):
         hint = f"; a search's best model is {step.predict.model}/best" if isinstance(maker, SearchStep) else ""
         yield ("predict", "model"), f"this is not the output of a train step{hint}"
-    if isinstance(_maker(step.predict.data, checked), TrainStep | PredictStep | SearchStep):
+    if isinstance(_maker(step.predict.data, checked), TrainStep | EnsembleStep | PredictStep | SearchStep):
         yield ("predict", "data"), "this is not a converted dataset"
 
 
@@ -214,7 +266,7 @@ def _check_training(workflow: Workflow, train: TrainSpec, checked: Checked) -> I
     if not is_deferred(train.model):
         yield from misplaced_keys(train, framework_of(train, workflow.folder))
     dataset = _maker(train.data, checked)
-    if isinstance(dataset, TrainStep | PredictStep | SearchStep):
+    if isinstance(dataset, TrainStep | EnsembleStep | PredictStep | SearchStep):
         yield "data", "this is not a converted dataset"
     if isinstance(dataset, ConvertStep) and not dataset.convert.like:
         stored = [name for name, spec in dataset.convert.fields.items() if spec.store]
@@ -250,11 +302,18 @@ def _check_search(workflow: Workflow, step: SearchStep, checked: Checked) -> Ite
 
     parameters = cache(partial(_parameters, folder=workflow.folder))
     for train in step.search.examples:
-        yield from ((place(key), text) for key, text in _check_training(workflow, train, checked))
-        known = None if is_deferred(train.model) or is_installed(train.model) else parameters(train.model)
-        for name in train.args:
-            if known is not None and name not in known:
-                yield place("args", name), f"{train.model} takes no '{name}'{suggest(name, known)}"
+        yield from ((place(*keys), text) for keys, text in _check_model(workflow, train, checked, parameters))
+
+
+def _check_model(
+    workflow: Workflow, train: TrainSpec, checked: Checked, parameters: Callable[[str], list[str] | None]
+) -> Iterator[Problem]:
+    """One of a step's many trainings, with the names in its `args`."""
+    yield from (((key,), text) for key, text in _check_training(workflow, train, checked))
+    known = None if is_deferred(train.model) or is_installed(train.model) else parameters(train.model)
+    for name in train.args:
+        if known is not None and name not in known:
+            yield ("args", name), f"{train.model} takes no '{name}'{suggest(name, known)}"
 
 
 def _parameters(reference: str, folder: Path) -> list[str] | None:

@@ -16,7 +16,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec import globs
 from hpcdl.spec.base import Integer, Model, as_list
 from hpcdl.spec.document import read_text
-from hpcdl.spec.scalars import as_text
+from hpcdl.spec.scalars import as_text, parse_scalar
 
 MAX_ITEMS = 1_000_000
 
@@ -73,7 +73,8 @@ Foreach = Annotated[
 ]
 
 
-def expand(foreach: dict[str, Any] | list[Item] | str, base: Path) -> list[Item]:
+def expand(foreach: dict[str, Any] | list[Item] | str, base: Path, *, typed: bool = False) -> list[Item]:
+    """With `typed`, the cells of a CSV file are read as YAML scalars."""
     if isinstance(foreach, dict):
         axes = {name: _values(name, axis, base) for name, axis in foreach.items()}
         _check_count(math.prod(map(len, axes.values())) if axes else 0)
@@ -82,9 +83,15 @@ def expand(foreach: dict[str, Any] | list[Item] | str, base: Path) -> list[Item]
                 _refuse_repeats(values, f"{name} has the value")
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     items = [*_read_table(base / os.path.expanduser(foreach)).values()] if isinstance(foreach, str) else foreach
+    if typed and isinstance(foreach, str):
+        items = [{key: parse_scalar(cell) for key, cell in item.items()} for item in items]
     _check_count(len(items))
     _refuse_repeats([dict(sorted(item.items())) for item in items], "it has the item")
     return items
+
+
+def describe_item(item: Item) -> str:
+    return ", ".join(f"{key}={as_text(value)}" for key, value in item.items())
 
 
 def _values(name: str, axis: list[Any] | Generated, base: Path) -> Sequence[Any]:

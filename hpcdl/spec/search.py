@@ -6,13 +6,12 @@ from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
-from pydantic_core import InitErrorDetails
 
 from hpcdl.spec.base import Count, Model, Natural
 from hpcdl.spec.document import Place
 from hpcdl.spec.space import Axis, NoRoom, Point, Space, count_points, describe_point, example_points, with_point
 from hpcdl.spec.train import TrainSpec, more_is_better
-from hpcdl.spec.validation import problems_with
+from hpcdl.spec.validation import problems_with, refusal
 
 MAX_TRIALS = 100_000
 
@@ -47,7 +46,7 @@ class SearchSpec(Model):
         if not (isinstance(data, dict) and isinstance(data.get("train"), dict) and isinstance(data.get("space"), dict)):
             return data
         if "script" in data["train"]:
-            raise _refusal({("train", "script"): "a search needs a model; to vary a script, use a run step's foreach"})
+            raise refusal({("train", "script"): "a search needs a model; to vary a script, use a run step's foreach"})
         try:
             space = {str(key): Axis.model_validate(axis) for key, axis in data["space"].items()}
         except ValidationError:
@@ -55,15 +54,15 @@ class SearchSpec(Model):
         try:
             function = (info.context or {}).get("function")
             if problems := _problems_of_space(data["train"], space, function and cache(function)):
-                raise _refusal(problems)
+                raise refusal(problems)
             return {**data, "train": with_point(data["train"], next(example_points(space)))}
         except NoRoom as error:
-            raise _refusal({("train", *error.place): str(error)}) from None
+            raise refusal({("train", *error.place): str(error)}) from None
 
     @model_validator(mode="after")
     def _check(self) -> "SearchSpec":
         if problems := dict(self._problems()):
-            raise _refusal(problems)
+            raise refusal(problems)
         return self
 
     def _problems(self) -> Iterator[tuple[Place, str]]:
@@ -137,12 +136,3 @@ def _problems_of_space(
 
 def _overlap(key: str, place: Place) -> bool:
     return bool(place) and all(part == str(other) for part, other in zip(key.split("."), place, strict=False))
-
-
-def _refusal(problems: Mapping[Place, str]) -> ValidationError:
-    """Unlike a ValueError, it says where inside the search each mistake is."""
-    details = [
-        InitErrorDetails(type="value_error", loc=place, input=None, ctx={"error": ValueError(text)})
-        for place, text in problems.items()
-    ]
-    return ValidationError.from_exception_data("search", details)

@@ -3,6 +3,7 @@
 import math
 import re
 import signal
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -10,7 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from hpcdl.errors import suggest
 from hpcdl.spec.base import Count, Duration, Model, Natural, Texts, as_list
 from hpcdl.spec.convert import ConvertSpec
-from hpcdl.spec.foreach import Foreach
+from hpcdl.spec.ensemble import Template
+from hpcdl.spec.foreach import Foreach, Item, expand
 from hpcdl.spec.predict import PredictSpec
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import ScriptSpec
@@ -18,6 +20,7 @@ from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.site import Size
 from hpcdl.spec.software import Software
 from hpcdl.spec.train import TrainSpec
+from hpcdl.spec.validation import refusal
 
 TEMPLATE_KEYS = ("run", "setup", "env", "inputs")
 """Their references are filled in inside the job, where `item` and `self` are known."""
@@ -98,9 +101,23 @@ class Step(Model):
     resources: Resources = Field(default_factory=Resources)
 
 
-class RunStep(Step):
-    run: Word | list[Word]
+class ItemStep(Step):
+    """A step that can have items."""
+
     foreach: Foreach | None = None
+    allow_failures: Natural | Annotated[str, AfterValidator(_share)] = 0
+
+    def items(self, folder: Path) -> list[Item] | None:
+        return None if self.foreach is None else expand(self.foreach, folder, typed=isinstance(self, EnsembleStep))
+
+    def failures_allowed(self, items: int) -> int:
+        if isinstance(self.allow_failures, int):
+            return self.allow_failures
+        return math.floor(items * float(self.allow_failures[:-1]) / 100 + 1e-9)
+
+
+class RunStep(ItemStep):
+    run: Word | list[Word]
     inputs: Texts = Field(default_factory=list)
     data: str | None = None
     ranks: Count | Literal["all"] | None = None
@@ -108,7 +125,6 @@ class RunStep(Step):
     gpus: Natural | None = None
     gpu_binding: Literal["own", "local_rank"] | None = None
     timeout: Duration | None = None
-    allow_failures: Natural | Annotated[str, AfterValidator(_share)] = 0
     resumable: bool = False
     signal: Annotated[str, AfterValidator(_signal_name)] | None = None
     show: bool = False
@@ -131,11 +147,6 @@ class RunStep(Step):
             raise ValueError("launcher starts ranks, so it needs ranks")
         return self
 
-    def failures_allowed(self, items: int) -> int:
-        if isinstance(self.allow_failures, int):
-            return self.allow_failures
-        return math.floor(items * float(self.allow_failures[:-1]) / 100 + 1e-9)
-
     @property
     def signal_number(self) -> int | None:
         return int(signal.Signals[f"SIG{self.signal}"]) if self.signal else None
@@ -155,9 +166,23 @@ class TrainStep(Step):
     train: TrainSpec
 
 
+class EnsembleStep(ItemStep):
+    train: Template
+    foreach: Foreach
+    ranks: Count | Literal["all"] = Field(default=1, description="Of one member.")
+    isolate: bool = Field(default=False, description="Start new processes for every member.")
+
+
 class ScriptStep(Step):
     train: ScriptSpec
     inputs: Texts = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_items(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "foreach" in data:
+            raise refusal({("foreach",): "an ensemble needs a model; to vary a script, use a run step's foreach"})
+        return data
 
 
 class PredictStep(Step):
@@ -176,5 +201,5 @@ STEP_MODELS: dict[str, type[Step]] = {
     "search": SearchStep,
 }
 """By the key that names the kind."""
-KIND_MODELS: dict[str, type[Step]] = {**STEP_MODELS, "script": ScriptStep}
-"""A train step with `script` is a kind of its own."""
+KIND_MODELS: dict[str, type[Step]] = {**STEP_MODELS, "script": ScriptStep, "ensemble": EnsembleStep}
+"""A train step with `script` is a kind of its own, and so is one with `foreach`."""

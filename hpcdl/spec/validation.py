@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import InitErrorDetails
 
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.document import Document, Place
@@ -12,6 +13,7 @@ from hpcdl.spec.document import Document, Place
 M = TypeVar("M", bound=BaseModel)
 
 _MOST_SHOWN = 20
+_REQUIRED = "this key is required"
 _EXPECTED = {
     "string_type": "text",
     "int_type": "a whole number",
@@ -62,6 +64,15 @@ def problems_with(model: type[M], data: Any, function: Callable[[str], str] | No
     return {}
 
 
+def refusal(problems: Mapping[Place, str]) -> ValidationError:
+    """For a validator to raise. Unlike a ValueError, it says where inside the value each mistake is."""
+    details = [
+        InitErrorDetails(type="value_error", loc=place, input=None, ctx={"error": ValueError(text)})
+        for place, text in problems.items()
+    ]
+    return ValidationError.from_exception_data("refusal", details)
+
+
 def _problems(failure: ValidationError, data: Any, known_keys: Mapping[Any, list[str]]) -> dict[Place, str]:
     by_place: dict[Place, list[Any]] = {}
     for error in failure.errors(include_url=False):
@@ -87,7 +98,11 @@ def _place_of(error: Mapping[str, Any], data: Any) -> Place:
         if in_list or (isinstance(data, dict) and part in data):
             place.append(part)
             data = data[part]
-    return (*place, error["loc"][-1]) if error["type"] == "missing" else tuple(place)
+    return (*place, error["loc"][-1]) if _is_missing(error) else tuple(place)
+
+
+def _is_missing(error: Mapping[str, Any]) -> bool:
+    return bool(error["type"] == "missing" or (error["loc"] and error["msg"].endswith(_REQUIRED)))
 
 
 def _explain(place: Place, errors: Sequence[Any], known_keys: Mapping[Any, list[str]]) -> str:
@@ -96,7 +111,7 @@ def _explain(place: Place, errors: Sequence[Any], known_keys: Mapping[Any, list[
     if by_type.keys() & {"extra_forbidden", "invalid_key"}:
         return f"unknown key{suggest(place[-1], dict.fromkeys(known_keys.get(place[-1], [])), most=20)}"
     if "missing" in by_type:
-        return "this key is required"
+        return _REQUIRED
     choices = [
         choice.strip("'")
         for error in errors

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import Model, as_list
 from hpcdl.spec.document import Document, Place, as_typed
+from hpcdl.spec.ensemble import as_template
 from hpcdl.spec.params import resolve_params
 from hpcdl.spec.references import (
     BadReference,
@@ -126,6 +127,8 @@ class Workflow:
             # A whole list or mapping may come from one param. Its entries become references of their own.
             if key == "train" and source.kind == "script":
                 return {k: v if k == "script" else substitute(v, lookup, (key, k)) for k, v in value.items()}
+            if key == "train" and source.kind == "ensemble":
+                return as_template(value, lookup)
             if key not in TEMPLATE_KEYS:
                 return substitute(value, lookup, (key,))
             if key != "setup" and isinstance(value, str) and (whole := _whole_collection(value, lookup)):
@@ -138,7 +141,7 @@ class Workflow:
             written = without_carried_nulls(source.data, lookup) if source.round else source.data
             data = {key: fill(key, value) for key, value in written.items()}
             values = {}
-            templates = (*TEMPLATE_KEYS, "train") if source.kind == "script" else TEMPLATE_KEYS
+            templates = (*TEMPLATE_KEYS, "train") if source.kind in ("script", "ensemble") else TEMPLATE_KEYS
             for place, reference in _step_references({key: data[key] for key in templates if key in data}):
                 if not reference.startswith(("item.", "self.")):
                     values[reference] = substitute(f"$({reference})", lookup, place)
@@ -319,6 +322,7 @@ class Workflow:
             needs += [self._seen_from(step, round) for step in self._steps_of(other)]
         needs += [need for _, text in references for need in self.steps_behind(text, round)]
         kind = "" if len(kinds) != 1 else "script" if has_script(data) else kinds[0]
+        kind = "ensemble" if kind == "train" and "foreach" in data else kind
         after = [other for _, other in named]
         return StepSource(name, kind, data, references, tuple(after), tuple(dict.fromkeys(needs)), at, round)
 

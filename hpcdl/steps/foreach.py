@@ -1,28 +1,24 @@
 """A `run` step with items, packed into one job."""
 
 import collections
-import os
 import queue
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hpcdl.faults import fault_point
 from hpcdl.spec.references import substitute
 from hpcdl.spec.scalars import as_text
 from hpcdl.steps.code import kind_of_code
 from hpcdl.steps.commands import Exit
-from hpcdl.steps.items import Item, ItemFolders
+from hpcdl.steps.items import Item, ItemFolders, extent_of_items
 from hpcdl.steps.job import CommandPool, Job, OutOfTime, StepFailed
 from hpcdl.steps.kind import Demand
 from hpcdl.steps.retry import MOST_TRIES
-from hpcdl.steps.run import RunKind, SavedWork
-from hpcdl.store.hashes import FileHashes, hash_file, hash_value
-
-_HOPELESS_STREAK = 10
+from hpcdl.steps.run import RunKind, SavedWork, ScriptWatch
+from hpcdl.steps.tally import Tally
+from hpcdl.store.hashes import FileHashes, hash_value
 
 
 class ForeachKind(RunKind):
@@ -33,11 +29,7 @@ class ForeachKind(RunKind):
         return self.resolved.items or []
 
     def extent(self, hashes: FileHashes) -> dict[str, str]:
-        parts = {
-            "the number of items": str(len(self.items)),
-            "the set of items": hash_value(sorted(map(self.portable, self.items))),
-            "allow_failures": str(self.step.allow_failures),
-        }
+        parts = extent_of_items([self.portable(values) for values in self.items], self.step.allow_failures)
         for values in self.items if self._reads_own_files else ():
             parts |= self._own_files(values, hashes)
         return parts
@@ -58,21 +50,18 @@ class ForeachKind(RunKind):
         files = [self._own_files(values, hashes) if self._reads_own_files else None for values in self.items]
         folders = ItemFolders(job.folders, self.folder, self.step.resumable)
         items = folders.register(self.items, keys, files)
-        todo = folders.unfinished(items)
-        tally = _ItemRunner(self, job, folders, len(items), len(items) - len(todo))
-        ran, given_up = len(todo), folders.given_up()
-        tally.failed = [item for item in todo if item.name in given_up]
-        todo = [item for item in todo if item.name not in given_up]
-        if todo:
+        tally = Tally(self.step, job, folders, items, "item")
+        runner = _ItemRunner(self, job, folders, tally)
+        if tally.todo:
             self.stage(job)
             job.enter("working")
             watch = SavedWork(job.folders.version.work, job, self.step.resumable, once=True)
             try:
-                with job.pool(self.shape(job.ranks), len(todo)) as pool:
-                    tally.work_through(todo, pool, watch)
+                with job.pool(self.shape(job.ranks), len(tally.todo)) as pool:
+                    runner.work_through(pool, watch)
             finally:
                 watch.look()
-        summary = tally.conclude(ran)
+        summary = tally.conclude(runner.remark)
         return folders.complete(), summary
 
     @cached_property
@@ -113,20 +102,14 @@ class _Try:
 class _ItemRunner:
     """Feeds a pool with items, and keeps the ones that finish."""
 
-    def __init__(self, kind: ForeachKind, job: Job, folders: ItemFolders, total: int, done: int) -> None:
-        self.kind, self.job, self.folders, self.total, self.done = kind, job, folders, total, done
-        self.allowed = kind.step.failures_allowed(total)
-        self.failed: list[Item] = []
-        self.first_failure: StepFailed | None = None
-        self.errors: collections.Counter[str] = collections.Counter()
+    def __init__(self, kind: ForeachKind, job: Job, folders: ItemFolders, tally: Tally) -> None:
+        self.kind, self.job, self.folders, self.tally = kind, job, folders, tally
         self.remark = ""
-        self.streak = 0
-        self.halt: StepFailed | None = None
-        self.waiting: collections.deque[tuple[Item, int]] = collections.deque()
-        self.scripts = {name: (_stamp(kind.path(name)), hash_file(kind.path(name))) for name in kind.scripts()}
+        self.waiting = collections.deque((item, 1) for item in tally.todo)
+        self.scripts = ScriptWatch(kind)
 
-    def work_through(self, todo: list[Item], pool: CommandPool, watch: SavedWork) -> None:
-        self.waiting.extend((item, 1) for item in todo)
+    def work_through(self, pool: CommandPool, watch: SavedWork) -> None:
+        tally = self.tally
         self.job.folders.attempt.item_logs.mkdir(exist_ok=True)
         running: dict[Future[Exit], _Try] = {}
         ended: queue.SimpleQueue[Future[Exit]] = queue.SimpleQueue()
@@ -138,7 +121,7 @@ class _ItemRunner:
                 future = pool.submit(self.kind.command(self.kind.lookup(this.folder, item.values), log))
                 running[future] = this
                 future.add_done_callback(ended.put)
-            self.job.report(f"{len(self.failed)} failed" if self.failed else "", self.done, self.total)
+            self.job.report(f"{len(tally.failed)} failed" if tally.failed else "", tally.done, tally.total)
             if not running:
                 return
             watch.look_now_and_then()
@@ -151,80 +134,33 @@ class _ItemRunner:
             self._settle(running.pop(future), future.result())
 
     def _may_start(self) -> bool:
+        tally = self.tally
         self.job.check()
         if self.job.warned and self.kind.step.signal:
-            self.halt = self.halt or OutOfTime()
-        for name, (stamp, digest) in self.scripts.items():
-            path = self.kind.path(name)
-            if _stamp(path) != stamp and not self.halt:
-                self.scripts[name] = (_stamp(path), digest)
-                if not path.is_file() or hash_file(path) != digest:
-                    self.halt = StepFailed(f"{name} changed while the items ran; run again to use it", final=True)
-        return self.halt is None
+            tally.halt = tally.halt or OutOfTime()
+        if not tally.halt and (name := self.scripts.changed()):
+            tally.halt = StepFailed(f"{name} changed while the items ran; run again to use it", final=True)
+        return tally.halt is None
 
     def _settle(self, this: _Try, exit: Exit) -> None:
+        tally = self.tally
         if exit.ok:
             self.job.check()  # it may have answered the scheduler's SIGTERM with 0
-            self.folders.keep(this.item, this.folder)
-            self.done, self.streak = self.done + 1, 0
-            self.job.saved += 1
             self.remark = self.remark or (exit.remark and f"; in item {this.item.name}, {exit.remark}")
-            fault_point("item.kept", done=self.done)
+            tally.keep(this.item, this.folder)
             return
         if exit.stopped:
-            self.halt = self.halt or OutOfTime()
+            tally.halt = tally.halt or OutOfTime()
             return
         self.job.check_blame(exit)
         subject = f"item {this.item.name} ({this.item.label})"
         problem = StepFailed.of(exit, subject, ours=False)
         if problem.final:
-            self.halt = problem
+            tally.halt = problem
         elif exit.is_from_outside and self.job.retries.spend(subject, exit) < MOST_TRIES:
             self.job.recover(exit, subject, ours=False)
             self.waiting.appendleft((this.item, this.number + 1))
-        elif self.errors[this.item.name] < self.kind.step.retries:
-            self.errors[this.item.name] += 1
+        elif tally.may_retry(this.item):
             self.waiting.appendleft((this.item, this.number + 1))
         else:
-            self.failed.append(this.item)
-            if len(self.failed) <= self.allowed:
-                self.folders.give_up(this.item)
-                self.job.saved += 1
-            self.first_failure = self.first_failure or problem
-            self.streak += 1
-            if len(self.failed) > self.allowed and self.streak >= _HOPELESS_STREAK and self.waiting:
-                self.halt = self._too_many(f"; the rest were not started, as {self.streak} failed in a row")
-
-    def conclude(self, ran: int) -> str:
-        if self.halt and not isinstance(self.halt, OutOfTime):
-            raise self.halt
-        if len(self.failed) > self.allowed:
-            raise self._too_many()
-        if self.halt:
-            raise self.halt
-        kept = f", {self.total - ran} of them from before" if ran < self.total else ""
-        return f"{self.done} item{'s' * (self.done != 1)}{kept}{self.remark}" + (
-            f"; {self._failures()}" if self.failed else ""
-        )
-
-    def _failures(self) -> str:
-        names = sorted(item.name for item in self.failed)
-        listed = ", ".join(names[:10]) + (", …" if len(names) > 10 else "")
-        allowed = f", {self.allowed} allowed" if self.allowed else ""
-        return f"{len(names)} of {self.total} items failed{allowed} ({listed})"
-
-    def _too_many(self, remark: str = "") -> StepFailed:
-        first = self.first_failure or StepFailed("")
-        # Each item has had its retries.
-        failure = StepFailed(
-            f"{self._failures()}{remark}\n{first}", "oom" if first.cause == "oom" else "error", final=True
-        )
-        failure.cause, failure.rank, failure.node = first.cause, first.rank, first.node
-        return failure
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with suppress(FileNotFoundError):
-        stat = os.stat(path)
-        return stat.st_size, stat.st_ctime_ns
-    return None
+            tally.fail(this.item, problem, others_wait=bool(self.waiting))

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.faults import fault_point
-from hpcdl.spec.scalars import as_text
+from hpcdl.spec.foreach import describe_item
 from hpcdl.steps.job import Folders
 from hpcdl.steps.repair import set_aside
 from hpcdl.store.atomic import link_or_copy, point_link, read_record, write_record
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.inventory import Files, Inventory, list_files
 from hpcdl.store.records import Commit, Repair
-from hpcdl.store.run_dir import VersionDir, items_record_of
+from hpcdl.store.run_dir import StepDir, VersionDir, items_record_of
 
 _FILES_TO_LINK = 200
 """An output with no more is always linked, as it then stays committed, and comes back without a job."""
@@ -35,7 +35,26 @@ class Item:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{key}={as_text(value)}" for key, value in self.values.items())
+        return describe_item(self.values)
+
+
+def extent_of_items(items: Sequence[str], allow_failures: int | str) -> dict[str, str]:
+    """`items` are their values as text."""
+    return {
+        "the number of items": str(len(items)),
+        "the set of items": hash_value(sorted(items)),
+        "allow_failures": str(allow_failures),
+    }
+
+
+def names_of_items(step: StepDir, keys: Sequence[str], *, store: bool = False) -> list[str]:
+    """New items get the next numbers. A stored number is never given again, even after its item is dropped."""
+    numbers = (read_record(step.item_numbers) or {}).get("numbers", {})
+    known = len(numbers)
+    names = [f"{numbers.setdefault(key, len(numbers)):04}" for key in keys]
+    if store and len(numbers) > known:
+        write_record(step.item_numbers, {"numbers": numbers})
+    return names
 
 
 class ItemFolders:
@@ -58,15 +77,11 @@ class ItemFolders:
     def register(
         self, values: Sequence[dict[str, Any]], keys: Sequence[str], files: Sequence[Mapping[str, str] | None]
     ) -> list[Item]:
-        """Gives new items the next numbers. A number is never given again, even after its item is dropped."""
-        numbers = (read_record(self.folders.step.item_numbers) or {}).get("numbers", {})
-        known = len(numbers)
+        names = names_of_items(self.folders.step, keys, store=True)
         items = [
-            Item(f"{numbers.setdefault(key, len(numbers)):04}", own_values, hash_value([key, own]) if own else key)
-            for own_values, key, own in zip(values, keys, files, strict=True)
+            Item(name, own_values, hash_value([key, own]) if own else key)
+            for name, own_values, key, own in zip(names, values, keys, files, strict=True)
         ]
-        if len(numbers) > known:
-            write_record(self.folders.step.item_numbers, {"numbers": numbers})
         listed = {item.name: {"values": item.values, "fingerprint": item.fingerprint} for item in items}
         write_record(self.folders.version.items, {"items": listed, "lists_files": True})
         return items
@@ -103,6 +118,11 @@ class ItemFolders:
             fault_point("items.moved")
             self._finish_move()
         return self.out
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        """Those of the whole step, beside its items."""
+        write_record(self.out / "results.json", results)
+        self._inventory.add(dict(list_files(self.out, self.project, ["results.json"])))
 
     def _finish_move(self) -> None:
         """Also after a kill. Files and links may mention the earlier versions' folders, so those lead here."""

@@ -14,9 +14,10 @@ from hpcdl.spec import globs
 from hpcdl.spec.references import REFERENCE, BadReference, Lookup, descend, in_round, split_round, substitute
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.steps import KIND_MODELS, Step
+from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.job import Job
 from hpcdl.store.hashes import FileHashes, canonical
-from hpcdl.store.records import Identity, Resolved
+from hpcdl.store.records import FrozenFunction, Identity, Resolved
 from hpcdl.store.run_dir import RunDir, round_folder
 from hpcdl.store.secrets import Secrets
 
@@ -39,6 +40,9 @@ class Demand:
     """Of one command."""
     steady: bool = False
     """Sums depend on the number of threads, so a resumed attempt gets the cores of the one before."""
+    slots: int = 0
+    """The trainings that run side by side, each on `slot_ranks` of the ranks."""
+    slot_ranks: int = 0
 
 
 class Kind(ABC, Generic[S]):
@@ -72,6 +76,15 @@ class Kind(ABC, Generic[S]):
     def perform(self, job: Job) -> tuple[Path, str]:
         """The folder to commit, and a few words on what it holds. Raises StepFailed."""
 
+    @cached_property
+    def trainings(self) -> list[TrainSpec]:
+        """Of a step that has several: all of them, or enough to reach all their extremes."""
+        return []
+
+    def shared_functions(self) -> Iterable[FrozenFunction]:
+        """Those that all of its work depends on."""
+        return self.resolved.functions.values()
+
     def ranks_in(self, ranks: int) -> int:
         """How many of so many ranks it can use, once the job has shrunk. 0 if they are too few."""
         return ranks
@@ -104,7 +117,7 @@ class Kind(ABC, Generic[S]):
         }
         parts |= {name: self.portable(value) for name, value in self.resolved.values.items()}
         parts |= {f"the output of {name}": commit for name, commit in self.resolved.commits.items()}
-        for function in self.resolved.functions.values():
+        for function in self.shared_functions():
             parts |= {f"the file {name}": digest for name, digest in function.files.items()}
         image = self.step.software and self.step.software.container
         images = [image] if image and self.path(image).is_file() else []

@@ -6,8 +6,10 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.base import format_duration
@@ -20,6 +22,7 @@ from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.steps.ranks import keep_running, set_aside
 from hpcdl.steps.repair import start_anew_if_damaged
+from hpcdl.store.hashes import hash_file
 from hpcdl.train.watchdog import Silence
 from hpcdl.usercode import with_local_imports
 
@@ -151,6 +154,30 @@ class RunKind(Kind[RunStep]):
 
 def _size(log: Path) -> int:
     return log.stat().st_size if log.exists() else 0
+
+
+class ScriptWatch:
+    """Scripts are not frozen, so a job that starts its command many times must notice an edit."""
+
+    def __init__(self, kind: Kind[Any]) -> None:
+        self._paths = {name: kind.path(name) for name in kind.scripts()}
+        self._seen = {name: (_stamp(path), hash_file(path)) for name, path in self._paths.items()}
+
+    def changed(self) -> str | None:
+        """The name of one whose content is no longer the same."""
+        for name, (stamp, digest) in self._seen.items():
+            if (now := _stamp(path := self._paths[name])) != stamp:
+                if not path.is_file() or hash_file(path) != digest:
+                    return name
+                self._seen[name] = (now, digest)
+        return None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        stat = os.stat(path)
+        return stat.st_size, stat.st_ctime_ns
+    return None
 
 
 class SavedWork:

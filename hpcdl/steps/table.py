@@ -12,6 +12,7 @@ _KINDS = {
     "foreach": "foreach:ForeachKind",
     "convert": "convert:ConvertKind",
     "train": "train:TrainKind",
+    "ensemble": "ensemble:EnsembleKind",
     "script": "script:ScriptKind",
     "predict": "train:PredictKind",
     "search": "search.step:SearchKind",
@@ -19,5 +20,6 @@ _KINDS = {
 
 
 def kind_for(resolved: Resolved, run: RunDir) -> Kind[Any]:
-    module, name = _KINDS[resolved.kind if resolved.items is None else "foreach"].split(":")
+    has_items = resolved.kind == "run" and resolved.items is not None
+    module, name = _KINDS["foreach" if has_items else resolved.kind].split(":")
     return getattr(importlib.import_module(f"hpcdl.steps.{module}"), name)(resolved, run)

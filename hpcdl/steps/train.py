@@ -18,6 +18,7 @@ from hpcdl.steps.kind import Demand, Kind, S
 from hpcdl.steps.ranks import Relaunch, Watch, keep_running, set_aside
 from hpcdl.store.atomic import write_record
 from hpcdl.store.hashes import FileHashes
+from hpcdl.train.members import members_in
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.task import EXIT_STOPPED, Task, rank_environment
 
@@ -32,6 +33,11 @@ class OnRanks(Kind[S]):
             if not (self.path(folder) / MANIFEST).is_file():
                 raise HpcdlError(f"{key}: {self.path(folder)} is not a converted dataset: it has no {MANIFEST}")
             yield f"{folder}/{MANIFEST}"
+
+    def one_model(self, init: str, key: str) -> list[str]:
+        if not init.startswith("$(") and (members := members_in(self.path(init))):
+            raise HpcdlError(f"{key}: {init} is an ensemble; name one of its members, as in {init}/{min(members)}")
+        return self.existing(init, key)
 
     def needs_all_data(self, job: Job) -> bool:
         """Whether every node must have the whole dataset."""
@@ -110,8 +116,8 @@ class TrainKind(OnRanks[TrainStep]):
 
     def inputs(self) -> Iterable[str]:
         yield from self.dataset_files(self.step.train.data, "train.data")
-        if self.step.train.init:
-            yield from self.existing(self.step.train.init, "train.init")
+        if init := self.step.train.init:
+            yield from self.one_model(init, "train.init")
 
     def data(self) -> Path:
         return self.path(self.step.train.data)

@@ -1,20 +1,17 @@
 """The decisions of a search: which trial comes next, which goes on, and when all is in vain."""
 
 import collections
-import json
 import logging
 import math
-import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hpcdl.spec.search import SearchSpec
 from hpcdl.spec.space import describe_point
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.search.halving import cost, goes_on
 from hpcdl.steps.search.trial_store import State, Trial, TrialStore
-from hpcdl.store.atomic import read_record
 
 if TYPE_CHECKING:
     from hpcdl.steps.search.sampler import TrialSampler
@@ -22,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HOPELESS = 5
+_STATES: dict[str, State] = {"oom": "oom", "nan": "nan"}
 
 
 class Study:
@@ -38,42 +36,38 @@ class Study:
 
         return TrialSampler(self.spec, self.trial_store.all())
 
-    def next_trial(self) -> Trial:
-        number = self.waiting.popleft()
+    def trial(self, number: int) -> Trial:
+        """One that is about to run. It gets its values the first time."""
         if number not in self.trial_store.begun:
             self.trial_store.remember(Trial(number, self._sampler.propose(number)))
         return self.trial_store.begun[number]
 
-    def judge(self, trial: Trial, curve: list[float | None], out: Path) -> bool:
-        """Whether the trial goes on from the rung at which `curve` ends. If not, it has ended."""
+    def passes(self, trial: Trial, curve: list[float | None]) -> bool:
+        """Whether the trial goes on from the rung at which `curve` ends. If not, the caller ends it."""
         value, others = curve[-1], (other for other in self.trial_store.all() if other is not trial)
-        passes = value is not None and goes_on(self.spec, len(curve), value, others)
         trial.curve = curve
-        if passes:
+        if passes := value is not None and goes_on(self.spec, len(curve), value, others):
             self.trial_store.remember(trial)
-        else:
-            self.end(trial, "pruned", out)
         return passes
 
-    def end(self, trial: Trial, state: State, out: Path | None, message: str = "") -> None:
-        """`out` holds what its last run wrote, if it had one."""
-        history, metric = _history(out) if out else [], self.spec.metric
-        trial.curve = max([line.get(metric) for line in history], trial.curve, key=len)
-        trial.epochs, trial.seconds = len(trial.curve), round(sum(line["seconds"] for line in history), 3)
+    def fail(self, trial: Trial, failure: StepFailed, out: Path | None) -> None:
+        self.end(trial, _STATES.get(failure.cause, "crashed"), out, str(failure))
+
+    def end(self, trial: Trial, state: State, out: Path | None, message: str = "", value: float | None = None) -> None:
+        """`out` holds what its last run wrote, if it had one. The curve and the seconds are the caller's to set."""
+        metric, trial.epochs = self.spec.metric, len(trial.curve)
+        after = f" after epoch {trial.epochs}" if trial.epochs else ""
         if state in ("complete", "pruned"):
-            # Under early_stopping a trial's model is that of its best epoch, and so is its value.
-            results = read_record(out / "results.json") if out and state == "complete" else None
-            last = results.get(metric) if results else trial.curve[-1]
-            if last is not None and math.isfinite(last):
-                trial.value = last
+            if value is not None and math.isfinite(value):
+                trial.value = value
             else:
-                state, message = "nan", f"{metric} is not finite after epoch {trial.epochs}"
+                state, message = "nan", f"{metric} is not finite{after}"
         trial.state, trial.message = state, message
         sampler = self._sampler  # made from the trial store as it was
         self.trial_store.close(trial, out)
         sampler.learn(trial)
         self._job.saved += 1
-        how = message.partition("\n")[0] or f"{metric} {trial.value:.4g} after epoch {trial.epochs}"
+        how = message.partition("\n")[0] or f"{metric} {trial.value:.4g}{after}"
         log.info("trial %d (%s): %s; %s", trial.trial, describe_point(trial.params), state, how)
         self.check_early_failures()
 
@@ -100,9 +94,7 @@ class Study:
     def states(self) -> dict[str, int]:
         return dict(sorted(collections.Counter(trial.state for trial in self.trial_store.ended.values()).items()))
 
-
-def _history(out: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl."""
-    if "metrics.jsonl" not in os.listdir(out):  # listing makes a network file system drop what it has cached
-        return []
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().split("\n")[:-1]]
+    def report(self, running: int) -> None:
+        parts = [f"best {self.spec.metric} {best.value:.4g}"] if (best := self.best()) else []
+        parts += [f"{count} {state}" for state, count in self.states().items() if state != "complete"]
+        self._job.report(", ".join([*parts, f"{running} running"]), len(self.trial_store.ended), self.spec.count)

@@ -1,1 +1,1 @@
-"""The ranks of a search, which train one trial after another."""
+"""The ranks of a search or an ensemble, which train one trial after another."""

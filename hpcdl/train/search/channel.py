@@ -17,6 +17,7 @@ class Assignment:
     task: str
     log: str
     metric: str
+    """Empty for a training that is compared with no other."""
     rungs: list[int]
     """The epochs after which the trial must still ask whether it may go on."""
 

@@ -32,7 +32,7 @@ class PruningHook(StopRequest):
         fault_point("search.epoch", trial=self._order.trial, epoch=len(history))
         metric = self._order.metric
         numbers = [name for name, value in history[-1].items() if isinstance(value, int | float | None)]
-        if metric not in numbers:
+        if metric and metric not in numbers:
             self._is_out, self.complaint = True, f"the training has no number '{metric}'{suggest(metric, numbers)}"
         # A rung lies behind if the job ended before its verdict came.
         while self._rungs and self._rungs[0] <= len(history) and not self._is_out:

@@ -2,16 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, even_parts, log_tail
 from hpcdl.steps.job import Job, Launches, Running
 from hpcdl.steps.ranks import Watch
-from hpcdl.steps.search.trial_store import Trial
+from hpcdl.steps.trials.source import Training
 from hpcdl.store.atomic import write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
 from hpcdl.train.search.channel import Assignment, Mailbox
@@ -29,25 +30,24 @@ class SlotContext:
     folder: Path
     """For the files of each run."""
     command: Command
-    """A worker's, without the arguments that name its mailbox."""
+    """A worker's, without its variables and the arguments that name its mailbox."""
     numbers: Iterator[int]
     """For workers and runs. None is used twice in a job."""
 
 
 @dataclass(frozen=True)
 class TrialRun:
-    """One go at a trial."""
+    """A training, and what a worker is told of it."""
 
-    trial: Trial
-    train: TrainSpec
+    training: Training
     task: Task
     order: Assignment
 
 
 class TrialSlot:
-    def __init__(self, number: int, ranks: range, workshop: SlotContext) -> None:
-        self.number, self._ranks, self._context = number, ranks, workshop
-        self._node_of_rank = workshop.launches.node_of_rank[ranks.start : ranks.stop]
+    def __init__(self, number: int, ranks: range, context: SlotContext) -> None:
+        self.number, self._ranks, self._context = number, ranks, context
+        self._node_of_rank = context.launches.node_of_rank[ranks.start : ranks.stop]
         self.nodes = list(dict.fromkeys(self._node_of_rank))
         self.run: TrialRun | None = None
         self.watch: Watch | None = None
@@ -56,6 +56,7 @@ class TrialSlot:
         self.environment: dict[str, str] = {}
         """What a trial has asked for. Later workers get it too, as their trials are likely to want the same."""
         self._sizes: list[int] = []
+        self._env: Mapping[str, str] = {}
         self._groups: list[Running] = []
         self._helpers: dict[str, Running] = {}
         self._leaving: list[Running] = []
@@ -73,16 +74,17 @@ class TrialSlot:
             running.abandon()
         return not self._leaving
 
-    def warm_up(self) -> None:
+    def warm_up(self, env: Mapping[str, str]) -> None:
         """Starts a worker for synchronous trials before the first is known."""
-        self.mailbox = self._start_worker([len(self._ranks)])
+        self.mailbox = self._start_worker([len(self._ranks)], env)
 
     def advance(self) -> None:
         """Hands the run to a worker as soon as there can be one."""
         if not self.run or self.watch:
             return
-        placed = self._place(self.run.train)
-        if [len(group) for group in placed] != self._sizes:
+        train, env = self.run.training.train, self.run.training.env
+        placed = self._place(train)
+        if [len(group) for group in placed] != self._sizes or env != self._env:
             self.dismiss()
         if not self.mailbox and not self.is_vacated():
             return
@@ -90,16 +92,18 @@ class TrialSlot:
         task, task_file = run.task, Path(run.order.task)
         assert task.progress
         self.watch = Watch(job, task.progress, reports=False)
-        write_record(task.out / "layout.json", {"groups": [list(dict.fromkeys(group)) for group in placed]})
-        if run.train.strategy == "sync":
+        layout: dict[str, Any] = {"groups": [list(dict.fromkeys(group)) for group in placed]}
+        if train.strategy == "sync":
             task.write(task_file)
         else:
-            cluster = groups.form_cluster(job, run.train, placed, task_file.with_name("cluster"))
+            cluster = groups.form_cluster(job, train, placed, task_file.with_name("cluster"))
             replace(task, cluster=cluster.folder).write(task_file)
+            layout, command = groups.describe(cluster, placed), replace(self._context.command, env=env)
             self._helpers = groups.start_helpers(
-                self._context.launches, cluster, self._context.command, task_file, self._node_of_rank
+                self._context.launches, cluster, command, task_file, self._node_of_rank
             )
-        self.mailbox = self.mailbox or self._start_worker([len(group) for group in placed])
+        write_record(task.out / "layout.json", layout)
+        self.mailbox = self.mailbox or self._start_worker([len(group) for group in placed], env)
         self.mailbox.give(run.order)
 
     def look(self) -> None:
@@ -111,7 +115,7 @@ class TrialSlot:
         """How a process of the run has ended before its time, and whose it was."""
         if not (self.run and self.watch):
             return None
-        subject = f"trial {self.run.trial.trial}"
+        subject = self.run.training.subject
         for running in self._groups:
             if exit := running.exit():
                 is_chief = running is self._groups[0] and exit.rank in (None, self._ranks.start)
@@ -159,12 +163,12 @@ class TrialSlot:
         ends = itertools.accumulate((size * train.stages for size in sizes), initial=0)
         return [nodes[start:stop] for start, stop in itertools.pairwise(ends)]
 
-    def _start_worker(self, sizes: list[int]) -> Mailbox:
+    def _start_worker(self, sizes: list[int], own: Mapping[str, str]) -> Mailbox:
         context, first = self._context, self._ranks.start
-        mailbox, self._sizes = Mailbox(context.job.control / "worker" / next(context.numbers)), sizes
+        mailbox, self._sizes, self._env = Mailbox(context.job.control / "worker" / next(context.numbers)), sizes, own
         argv = [*context.command.argv, *mailbox.key]
         for number, size in enumerate(sizes):
-            env = {**context.command.env, **self.environment, GROUP_VARIABLE: str(number)}
+            env = {**own, **self.environment, GROUP_VARIABLE: str(number)}
             command = replace(context.command, argv=argv, env=env, first_rank=first)
             self._groups.append(context.launches.start(command, range(first, first + size)))
             first += size
