@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from hpcdl.report.charts import ChartSeries, chart
 from hpcdl.report.markup import facts, figure, note, tag
-from hpcdl.report.wording import number, percent, shortened
+from hpcdl.report.wording import count, number, percent, shortened
 
 _NARROW_CLASSES, _MOST_LEAD_CHARTS = 3, 12
 _FORECASTS = {"rmse": "model", "persistence": "persistence", "climatology": "climatology"}
@@ -26,6 +26,8 @@ def prediction_facts(results: dict[str, Any]) -> Iterator[Element]:
             for key, value in of.items()
         ]
         yield facts([(f"samples, {split}", number(found["samples"])), *scores])
+    if members := results.get("members"):
+        yield note(f"The predictions are the mean of {count(members, 'member')}.")
     for target, label in weights.items():
         yield note(f"The scores of {target} are weighted by {label}, unless they are marked as unweighted.")
     for warning in results.get("warnings", []):

@@ -12,7 +12,7 @@ class ScoreWeightsSpec(Model):
 
 
 class PredictSpec(Model):
-    model: str = Field(description="A train step's output.")
+    model: str = Field(description="A train step's output: one model, or an ensemble.")
     data: str = Field(description="A converted dataset.")
     split: str | None = Field(default=None, description="Default: every split.")
     batch_size: Count | None = Field(

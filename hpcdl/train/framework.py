@@ -24,8 +24,8 @@ class Predictor(Protocol):
     device: str
     warnings: list[str]
     targets: list[dict[str, Any]]
-    """For each: its `field`, the path of its `output`, the rule for `classes` if it has any, their `class_axis`, and
-    the field of its `weights` in training."""
+    """For each: its `field`, the path of its `output`, the rule for `classes` if it has any, their `class_axis`,
+    whether their scores are known to be `logits`, and the field of its `weights` in training."""
 
     def predict(self, arrays: Mapping[str, Any]) -> dict[tuple, np.ndarray]:
         """The model's outputs for these fields, each by its path of keys and indices in what the model returns.

@@ -11,6 +11,7 @@ from hpcdl.train.control import Stopped, StopRequest
 from hpcdl.train.framework import load_framework
 from hpcdl.train.learner import Setup
 from hpcdl.train.loop import Training
+from hpcdl.train.members import first_model
 from hpcdl.train.outputs import read_card
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
 from hpcdl.train.predict import Prediction
@@ -23,7 +24,7 @@ def preload(task: Task) -> None:
         spec = TrainSpec.model_validate(task.spec)
         load_framework(framework_of(spec)).preload(spec.device, task)
     else:
-        card = read_card(task.spec["model"])
+        card = read_card(first_model(task.spec["model"]))
         load_framework(card["framework"]).preload(card["spec"].get("device", "auto"), task)
     importlib.import_module("hpcdl.train.param_server.member" if task.cluster else "hpcdl.control.client")
 
@@ -31,7 +32,7 @@ def preload(task: Task) -> None:
 def perform(task: Task, stop: StopRequest) -> int:
     """The exit code, which is the same on all ranks."""
     spec = TrainSpec.model_validate(task.spec) if task.kind == "train" else None
-    framework = load_framework(framework_of(spec) if spec else read_card(task.spec["model"])["framework"])
+    framework = load_framework(framework_of(spec) if spec else read_card(first_model(task.spec["model"]))["framework"])
     cluster = ClusterSpec.read(task.cluster) if task.cluster else None
     number = int(os.environ[GROUP_VARIABLE]) if cluster else 0
     group = framework.world(cluster.ranks_of(number).start, sum(cluster.group_sizes)) if cluster else framework.world()

@@ -12,3 +12,8 @@ def members_in(folder: Path) -> dict[str, dict[str, Any]] | None:
         return {str(member["name"]): dict(member["item"]) for member in members} or None
     except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def first_model(folder: str) -> str:
+    """The folder itself, or an ensemble's first member."""
+    return str(Path(folder, next(iter(members_in(Path(folder)) or [""]))))

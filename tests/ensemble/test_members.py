@@ -3,8 +3,11 @@
 import json
 import shutil
 
+import h5py
+import numpy as np
 import pytest
 
+import hpcdl
 from tests.clusters import wait_until
 from tests.search.searches import workers, write_search
 from tests.training import losses, weights
@@ -34,6 +37,12 @@ steps:
       xla: false
     allow_failures: $(params.allowed)
     resources: {nodes: $(params.nodes)}
+"""
+PLAIN_MODEL = """
+from tests.numpy_framework import Network, Sgd
+
+def build(shapes, width):
+    return Network([*shapes["x"], width, 1], Sgd(0.05))
 """
 GRID = "{seed: {range: $(params.seeds)}, width: [3, 5]}"
 
@@ -173,11 +182,19 @@ def test_members_on_two_ranks_with_models_of_their_own_from_an_earlier_step(proj
     assert "2 members, 1 of them from before" in project.run()
 
 
-def test_a_member_starts_from_the_one_with_its_item_whatever_their_order(project, numpy_learner):
+def test_a_member_starts_from_the_one_with_its_item_and_all_predict_together(project, numpy_learner):
     write_ensemble(
         project,
         "next: {foreach: {seed: [0], width: [5, 3]}, train: {<<: *training, init: $(steps.fit.out)}}",
         alone("after", 0, 5, ", init: $(steps.fit.out)/0001"),
+        "score: {predict: {model: $(steps.next.out), data: $(steps.dataset.out)}}",
     )
+    project.write("model.py", PLAIN_MODEL)
     project.run("--set", "seeds=1", "--set", "nodes=1")
     assert trained(project.out("next") / "0000") == trained(project.out("after"))
+    with h5py.File(project.folder / "data.h5") as data, h5py.File(project.out("score") / "predictions.h5") as file:
+        samples = {"x": data["x"][()][file["origin/index"][()]]}
+        each = [hpcdl.load_model(project.out("next") / name).predict(samples)["y"] for name in ("0000", "0001")]
+        for found in (file, hpcdl.load_model(project.out("next")).predict(samples)):
+            np.testing.assert_allclose(found["y"], np.mean(each, axis=0), atol=1e-6)
+            np.testing.assert_allclose(found["y_spread"], np.abs(each[0] - each[1]) / 2, atol=1e-6)

@@ -1,7 +1,9 @@
 """Trainings and predictions in PyTorch, all in one launch of three ranks."""
 
+import json
 from types import SimpleNamespace
 
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -131,9 +133,53 @@ def plan_rollouts(folder):
     return SimpleNamespace(**made, folder=folder, file=file, source=xr.load_dataset(file), data=data)
 
 
+def plan_ensembles(folder):
+    made = {}
+    write_ocean(file := folder / "ocean.nc", HOURS[:16])
+    with netCDF4.Dataset(file, "a") as ocean:
+        ocean["wind"][:] = np.abs(ocean["wind"][:])
+    logged = {"source": ["sst", "wind"], "missing": "mask", "normalize": ["log1p", "standardize"], "channel_axis": -1}
+    stacked = converted(folder / "stacked_data", file, {"now": logged, "next": logged | {"shift": 1}})
+    plain = {"source": "sst", **MASKED}
+    fields = {"now": plain, "next": plain | {"shift": 1}, "warm": {"source": "warm"}, "next_spread": plain}
+    data = converted(folder / "data", file, fields)
+    fewer = converted(folder / "fewer_data", file, fields, split={"train": 0.5, "test": 0.5})
+
+    def ensemble(name, trainings, alone=False, **keys):
+        """Lays the trainings' outputs out as a step with foreach does."""
+        (model := folder / f"{name}_model").mkdir()
+        members = [{"name": f"{number:04}", "item": {}} for number in range(len(trainings))]
+        (model / "results.json").write_text(json.dumps({"members": members}))
+        keys["data"] = trainings[0]["data"]
+        for number, training in enumerate(trainings):
+            fit = made[f"fit_{name}{number}"] = Launch.of(folder / f"fit_{name}{number}", training)
+            (model / f"{number:04}").symlink_to(fit.out)
+            if alone:
+                spec = {"model": str(fit.out), **keys}
+                made[f"{name}{number}"] = Launch.of(folder / f"{name}{number}", spec, "predict")
+        made[name] = Launch.of(folder / name, {"model": str(model), **keys}, "predict")
+
+    def members(factors, data=data, targets="next", scores=0, **keys):
+        return [
+            untrained(data, "Member", "now", targets, args={"factor": f, "scores": scores}, **keys) for f in factors
+        ]
+
+    ensemble("rolled", members([0.3, 0.9, 1.4], stacked), alone=True, rollout=3, format="netcdf")
+    both = {"targets": ["next", "warm"], "scores": 2}
+    ensemble("classes", members([0.3, -2.0], **both, loss=["mse", "cross_entropy"]), alone=True, format="zarr")
+    binary = members([0.3, -2.0], targets=["next", "warm"], scores=1, loss=["mse", "binary_cross_entropy"])
+    ensemble("binary", binary, alone=True, format="zarr")
+    ensemble("unknown_scores", members([0.3], **both, loss=["mse", f"{CODE}:own_cross_entropy"]))
+    ensemble("other_targets", members([0.3]) + members([0.3], targets="next_spread"))
+    ensemble("other_statistics", members([0.3]) + members([0.3], fewer))
+    ensemble("same_name", members([0.3], targets=["next", "next_spread"], scores=1))
+    ensemble("single", members([0.3]))
+    return SimpleNamespace(**made, folder=folder, file=file, source=xr.load_dataset(file))
+
+
 @pytest.fixture(scope="session")
 def launched(tmp_path_factory):
-    plans = {"weights": plan_weights, "rollouts": plan_rollouts}
+    plans = {"weights": plan_weights, "rollouts": plan_rollouts, "ensembles": plan_ensembles}
     made = {name: plan(tmp_path_factory.mktemp(name)) for name, plan in plans.items()}
     run_together(3, [each for runs in made.values() for each in vars(runs).values() if isinstance(each, Launch)])
     return made

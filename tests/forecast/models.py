@@ -16,6 +16,24 @@ class Damped(nn.Module):
         return values.flatten(1) if self.layout == "flat" else values.mT if self.layout == "transposed" else values
 
 
+class Member(nn.Module):
+    """`scores` adds an output for two classes: a logit for each, or one for both."""
+
+    def __init__(self, factor, scores=0):
+        super().__init__()
+        self.factor, self.scores = nn.Parameter(torch.tensor(factor)), scores
+
+    def forward(self, now):
+        values = self.factor * now
+        if self.scores == 2:
+            return values, torch.stack([values, -now], dim=1) + 10 * self.factor
+        return (values, values) if self.scores else values
+
+
+def own_cross_entropy(output, target):
+    return nn.functional.cross_entropy(output, target.long())
+
+
 class Smoothed(Damped):
     """What it is given on land reaches the sea."""
 

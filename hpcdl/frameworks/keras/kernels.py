@@ -31,9 +31,10 @@ def asked_for() -> bool | None:
 
 def expected(task: Task) -> bool | None:
     """The setting that the next launch of a running task will want."""
+    from hpcdl.train.members import first_model
     from hpcdl.train.outputs import read_card
 
-    known = read_record(task.work / _RECORD) if task.kind == "train" else read_card(task.spec["model"])
+    known = read_record(task.work / _RECORD) if task.kind == "train" else read_card(first_model(task.spec["model"]))
     return known.get("onednn") if known else asked_for()
 
 

@@ -136,13 +136,17 @@ class KerasLearner(Learner):
     def export(self, out: Path) -> dict[str, Any]:
         self.replica.save(out / MODEL_FILE)
         sync(out / MODEL_FILE)
-        rules = losses.class_rules(self._model)
+        rules, logits = losses.class_rules(self._model), losses.logit_outputs(self._model)
         targets = keras.tree.flatten_with_path(self._wiring.targets) if self._spec.targets else []
         return {
             "xla": self.choices["xla"],
             "onednn": self.choices["onednn"],
             "inputs": self._wiring.inputs,
-            "targets": [{"output": path, "field": name, "classes": rules.get(path)} for path, name in targets if name],
+            "targets": [
+                {"output": path, "field": name, "classes": rules.get(path), "logits": path in logits}
+                for path, name in targets
+                if name
+            ],
         }
 
     def seeds(self) -> list[float]:

@@ -70,3 +70,14 @@ def class_rules(model: Any) -> dict[tuple, float | str]:
         elif "binary" in name:
             rules[path] = 0.0 if getattr(loss, "from_logits", False) else 0.5
     return rules
+
+
+def logit_outputs(model: Any) -> list[tuple]:
+    """The paths of the outputs that their losses take as logits."""
+
+    def takes_logits(loss: Any) -> bool:
+        if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):  # it alone lacks the attribute
+            return bool(loss.get_config().get("from_logits"))
+        return bool(getattr(loss, "from_logits", False))
+
+    return [path for path, loss in compiled.losses_by_output(model) if takes_logits(loss)]

@@ -83,5 +83,5 @@ class TorchPredictor:
         is_label = ":" in loss and np.dtype(card["dtypes"][field]).kind in "iu" and has_labels(output, truth)
         target = {"output": [key], "field": field, "weights": self._wiring.for_target(self._spec.weights, key)}
         if loss == "cross_entropy" or is_label:
-            return target | {"classes": "argmax", "class_axis": 1}
+            return target | {"classes": "argmax", "class_axis": 1, "logits": loss == "cross_entropy"}
         return target | {"classes": 0.0 if loss == "binary_cross_entropy" else None}

@@ -14,7 +14,7 @@ from hpcdl.train.predict.layout import FileLayout, ReservedArrays
 from hpcdl.train.predict.parts import OutputColumn
 from hpcdl.train.predict.samples import PredictedSamples
 from hpcdl.train.predict.stores import PredictionStore
-from hpcdl.train.predict.trained_model import TrainedModel
+from hpcdl.train.predict.trained_model import SPREAD, TrainedModel
 
 
 @dataclass
@@ -40,7 +40,7 @@ class CfFile:
         """`geometry` is by the name of a target's predictions."""
         self._store, self._samples, self._rollout = store, samples, forecaster.rollout
         self._model, self._geometry, self._steps = model, geometry, forecaster.steps
-        self._own_names = {*model.targets, *(f"{name}_class" for name in model.targets)} - {"time", "lead"}
+        self._own_names = {name + end for name in model.targets for end in ("", "_class", SPREAD)} - {"time", "lead"}
         self._taken = {*self._own_names, "lead"}
         self._shared: dict[tuple, str] = {}
         self._leading: dict[int | None, _Axes] = {}
@@ -68,7 +68,8 @@ class CfFile:
 
     def _reserve(self, name: str, column: OutputColumn) -> ReservedArrays:
         """Stacked sources get a variable each, for their units."""
-        target = name if name in self._model.targets else name.removesuffix("_class")
+        end = "" if name in self._model.targets else next(filter(name.endswith, ("_class", SPREAD)), "")
+        target = name.removesuffix(end)
         geometry, shape = self._geometry.get(target), column.shape
         axes = self._leading_axes(geometry.shift if geometry else self._shift)
         if column.lengths is not None:
@@ -77,13 +78,13 @@ class CfFile:
         parts = {name if name in self._own_names else self._free(name): ""}
         if geometry and without_ones(shape) == without_ones(geometry.shape):
             if rule is None and geometry.channels:
-                names = (self._free(f"{name}_{channel}") for channel in geometry.channels)
+                names = (self._free(f"{target}_{channel}{end}") for channel in geometry.channels)
                 parts = {each: geometry.units(at) for at, each in enumerate(names)}
             elif rule is None:
                 parts = dict.fromkeys(parts, geometry.units())
             own = self._field_axes(target, geometry, rule is None and bool(geometry.channels))
-        elif geometry and rule == "argmax" and name == target and len(shape) == len(geometry.shape) + 1:
-            come_first = self._model.targets[name].get("class_axis") == 1  # of a batch
+        elif geometry and rule == "argmax" and end != "_class" and len(shape) == len(geometry.shape) + 1:
+            come_first = self._model.targets[target].get("class_axis") == 1  # of a batch
             classes = _Axes({self._dimension("class", shape[0 if come_first else -1]): 0})
             own = self._field_axes(target, geometry, False)
             own = classes + own if come_first else own + classes
@@ -93,6 +94,11 @@ class CfFile:
         axes += own
         attributes: dict[str, Any] = {"coordinates": " ".join(axes.coordinates)}
         attributes |= {"_FillValue": np.nan} if column.dtype.kind == "f" else {}
+        if end == SPREAD:
+            attributes["long_name"] = "standard deviation over the members of the ensemble"
+            parts = {
+                each: units.partition(" since ")[0] for each, units in parts.items()
+            }  # that of dates is a duration
         chunk_rows = [
             self._store.reserve(each, axes.dims, column.dtype, attributes | ({"units": units} if units else {}))
             for each, units in parts.items()

@@ -23,12 +23,12 @@ from hpcdl.spec.validation import problems_with
 from hpcdl.train.framework import load_framework
 from hpcdl.train.inputs import pick
 from hpcdl.train.model_dataset import find_description
-from hpcdl.train.outputs import read_card
-from hpcdl.train.predict.forecaster import Forecaster, Lead
+from hpcdl.train.predict.forecaster import Lead
 from hpcdl.train.predict.geometry import geometry_of
 from hpcdl.train.predict.given_arrays import are_samples, load_samples, write_sources
+from hpcdl.train.predict.model_source import ModelSource
 from hpcdl.train.predict.samples import PredictedSamples
-from hpcdl.train.predict.trained_model import Columns, TrainedModel, batch_size_of, checked_fields, input_fields
+from hpcdl.train.predict.trained_model import Columns, TrainedModel, input_fields
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -41,15 +41,16 @@ class LoadedModel:
     def __init__(self, folder: Path) -> None:
         # Resolved, so that a rerun that repoints a step's `out` cannot swap the model.
         self._folder = folder.expanduser().resolve()
-        self._card = read_card(str(folder.expanduser()))
-        if not (described := find_description(self._folder, self._card)):
+        self._source = ModelSource(self._folder)
+        self._card = self._source.card
+        if not (described := find_description(self._source.folder, self._card)):
             raise HpcdlError(
                 f"{folder} is from an older hpcdl and needs its dataset, which is no longer at "
                 f"{self._card['spec']['data']}; train again with --force"
             )
         self._like, self._manifest = open_dataset(described), read_manifest(described)
         self._model: TrainedModel | None = None
-        self._batch_size = batch_size_of(self._card)
+        self._batch_size = self._source.batch_size
         self._inputs = input_fields(self._card)
 
     def __repr__(self) -> str:
@@ -62,6 +63,7 @@ class LoadedModel:
         a mapping of the model's inputs to samples. With `rollout`, the second axis has so many steps from each sample.
         `keys` are those of a convert step, such as `reader`. Dated data also gives `time`, when a prediction is valid.
         The samples of a ragged field, whether given or predicted, are a list of arrays.
+        An ensemble gives its members' mean, and their standard deviation as `TARGET_spread`.
         """
         if rollout is not None and (type(rollout) is not int or rollout < 1):
             raise HpcdlError(f"rollout: expected a number of steps from 1, not {rollout!r}")
@@ -91,22 +93,25 @@ class LoadedModel:
     def _built(self, samples: Share) -> TrainedModel:
         if not self._model:
             with _keeping_global_state():
-                self._model = TrainedModel(load_framework(self._card["framework"]), self._folder, self._card, samples)
+                self._model = self._source.load(load_framework(self._card["framework"]), samples)
         return self._model
 
     def _from_samples(self, arrays: Columns) -> Columns:
         count = len(next(iter(arrays.values())))
         everything = Share(arrays, np.arange(count), count)
-        model = self._built(pick(everything, range(min(count, 3))))
-        forecaster = Forecaster(model, self._like, None)
+        self._source.checked_fields(
+            self._like, str(self._like.path)
+        )  # the samples are normalized once, for all members
+        self._built(pick(everything, range(min(count, 3))))
+        forecaster = self._source.forecaster(self._like, None)
         batches = (range(count)[at : at + self._batch_size] for at in range(0, count, self._batch_size))
         shares = (pick(everything, batch) for batch in batches)
         found = _collect(count, None, ((share.indices, forecaster.without_truth(share.arrays)) for share in shares))
-        _warn(model.warnings)
+        _warn(self._source.warnings)
         return found
 
     def _from_dataset(self, dataset: Dataset, label: str, steps: int | None) -> Columns:
-        fields = checked_fields(self._card, dataset, label)
+        fields = self._source.checked_fields(dataset, label)
         indices = PredictedSamples([dataset], self._inputs or fields).indices(0)
         if not len(indices):
             raise HpcdlError(f"{label} has too few rows for the model's inputs, {', '.join(self._inputs)}")
@@ -116,7 +121,7 @@ class LoadedModel:
         indices = indices[np.lexsort((places, np.argsort(in_order)[np.searchsorted(sorted(in_order), files)]))]
         first = Share(dataset.take(indices[:3], dataset.sources_of(fields)), indices[:3], len(indices[:3]))
         model = self._built(Feed(dataset, fields, 0, [0]).unlike_samples() or first)
-        forecaster = Forecaster(model, dataset, steps)
+        forecaster = self._source.forecaster(dataset, steps)
 
         def leads() -> Iterator[tuple[np.ndarray, Lead]]:
             for rows in np.split(np.arange(len(indices)), range(self._batch_size, len(indices), self._batch_size)):
@@ -124,7 +129,7 @@ class LoadedModel:
                 yield from ((rows, lead) for lead in forecaster.leads(indices[rows], arrays))
 
         found = _collect(len(indices), steps, leads())
-        _warn([*model.warnings, *(forecaster.rollout.warnings if forecaster.rollout else [])])
+        _warn([*self._source.warnings, *(forecaster.rollout.warnings if forecaster.rollout else [])])
         if dataset.time_units is not None and model.targets:
             target = geometry_of(next(iter(model.targets.values()))["field"], dataset.path, self._like.path)
             rows = forecaster.rollout.rows if forecaster.rollout else 0

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.data.feed import Feed, read_ahead
@@ -26,10 +25,11 @@ from hpcdl.train.model_dataset import find_description, find_training_data
 from hpcdl.train.predict.assembly import Assembly
 from hpcdl.train.predict.cf_file import CfFile
 from hpcdl.train.predict.climatology import Climatology
-from hpcdl.train.predict.forecaster import Arrays, Forecaster
+from hpcdl.train.predict.forecaster import Arrays
 from hpcdl.train.predict.geometry import geometry_of
 from hpcdl.train.predict.layout import FileLayout, check_names, create_hdf5
 from hpcdl.train.predict.lead_scores import LeadScores
+from hpcdl.train.predict.model_source import ModelSource
 from hpcdl.train.predict.parts import PartReader, PartWriter, PredictedPart, find_parts
 from hpcdl.train.predict.reporter import SAVE_INTERVAL, Reporter
 from hpcdl.train.predict.samples import PredictedSamples, batches_of
@@ -37,7 +37,7 @@ from hpcdl.train.predict.scoring import Scoring
 from hpcdl.train.predict.stores import PredictionStore, store_in
 from hpcdl.train.predict.summary import log_results
 from hpcdl.train.predict.totals import Totals
-from hpcdl.train.predict.trained_model import TrainedModel, batch_size_of, checked_fields, input_fields
+from hpcdl.train.predict.trained_model import input_fields
 from hpcdl.train.task import Task
 
 log = logging.getLogger(__name__)
@@ -52,18 +52,18 @@ class Prediction:
     def __init__(self, framework: Framework, task: Task, group: Group, stop: StopRequest) -> None:
         self._out, self._group = task.out, group
         self._spec = spec = PredictSpec.model_validate(task.spec)
-        self._card = card = outputs.read_card(spec.model)
-        self._batch_size = -(-(spec.batch_size or batch_size_of(card)) // group.size)
+        self._source = source = ModelSource(Path(spec.model))
+        self._batch_size = -(-(spec.batch_size or source.batch_size) // group.size)
         """Of one rank."""
-        self._work = task.work / group.broadcast(_name_of_work(spec) if group.leads else None)
-        self._samples, self._warnings = _open_samples(spec, card, data_folder(spec.data))
+        self._work = task.work / group.broadcast(_name_of_work(spec, source) if group.leads else None)
+        self._samples, self._warnings = _open_samples(spec, source, data_folder(spec.data))
         datasets = self._samples.datasets
-        feed = Feed(datasets[0], checked_fields(card, datasets[0], spec.data), group.rank, group.node_of_rank)
-        self._model = model = TrainedModel(framework, Path(spec.model), card, first_samples(feed, group))
+        feed = Feed(datasets[0], source.checked_fields(datasets[0], spec.data), group.rank, group.node_of_rank)
+        self._model = model = source.load(framework, first_samples(feed, group))
         log.info("predicting on %s", model.device)
         if spec.format == "hdf5":
             check_names(list(model.targets), has_ragged=bool(datasets[0].ragged))
-        self._forecasters = [Forecaster(model, dataset, spec.rollout) for dataset in datasets]
+        self._forecasters = [source.forecaster(dataset, spec.rollout) for dataset in datasets]
         self._scoring = Scoring(spec, model, self._samples)
         self._leads = LeadScores(self._scoring, spec.rollout) if spec.rollout else None
         self._reporter = Reporter(group, Progress(task.progress if group.leads else None, self._samples.total), stop)
@@ -138,7 +138,7 @@ class Prediction:
                 fault_point("predict.batch", row=rows.start)
                 is_full = len(writer.rows) >= most or rows.stop == run.stop
                 if is_full or time.monotonic() >= due or self._reporter.stopping:
-                    writer.totals.notes |= {("warning", text): True for text in self._model.warnings}
+                    writer.totals.notes |= {("warning", text): True for text in self._source.warnings}
                     parts.append(writer.close())
                     self._reporter.count_saved()
                     writer = None
@@ -166,10 +166,15 @@ class Prediction:
     def _score_climatology(self, leads: LeadScores) -> Totals:
         """On all ranks."""
         data, totals = self._samples.datasets[0], Totals()
-        folder = find_training_data(Path(self._spec.model), self._card, data.path)
+        if not self._source.has_one_training_set:
+            self._warnings.append(
+                "there is no climatology to compare with, as the members were trained on different data"
+            )
+            return totals
+        folder = find_training_data(self._source.folder, self._source.card, data.path)
         training = open_dataset(folder, "train", raw=True) if folder else None
         if not training or any(training.shapes[name] != data.shapes[name] for name in self._scoring.targets.values()):
-            cause = "has another shape" if training else f"is no longer at {self._card['spec']['data']}"
+            cause = "has another shape" if training else f"is no longer at {self._source.card['spec']['data']}"
             self._warnings.append(f"there is no climatology to compare with, as the training's data {cause}")
             return totals
         for split, (dataset, forecaster) in enumerate(zip(self._samples.datasets, self._forecasters, strict=True)):
@@ -184,10 +189,10 @@ class Prediction:
     def _create(self, store: PredictionStore, reader: PartReader) -> FileLayout:
         """On the leader, which needs every sample's origin, and whose node may hold only some of the shards."""
         spec, data = self._spec, Path(self._spec.data)
-        samples, _ = _open_samples(spec, self._card, data)
+        samples, _ = _open_samples(spec, self._source, data)
         if spec.format == "hdf5":
             return create_hdf5(store, samples, reader.columns, spec.rollout)
-        described = find_description(Path(spec.model), self._card)
+        described = find_description(self._source.folder, self._source.card)
         geometry = {name: geometry_of(each["field"], data, described) for name, each in self._model.targets.items()}
         known = {name: each for name, each in geometry.items() if each}
         return CfFile(store, samples, self._forecasters[0], self._model, known).create(reader.columns)
@@ -201,17 +206,18 @@ class Prediction:
             results["step"], axis = {"rows": rollout.rows}, read_manifest(self._samples.datasets[0].path).get("time")
             if axis and "step" in axis and "seconds" in axis:
                 results["step"]["seconds"] = round(rollout.rows * axis["step"] * axis["seconds"][0], 6)
+        results |= {"members": len(self._source.folders)} if self._source.is_ensemble else {}
         write_record(folder / "comparison.json", comparison)
         outputs.write_results(folder, results, self._model.device, list(dict.fromkeys(warnings)))
         return ["comparison.json", "results.json"]
 
 
-def _open_samples(spec: PredictSpec, card: dict[str, Any], folder: Path) -> tuple[PredictedSamples, list[str]]:
+def _open_samples(spec: PredictSpec, source: ModelSource, folder: Path) -> tuple[PredictedSamples, list[str]]:
     """With the samples that have no target yet, unless that would add rows to a plain predictions.h5. And warnings."""
     splits = [spec.split] if spec.split else list(read_manifest(folder)["splits"])
     datasets = [open_dataset(folder, split, forecasts=True) for split in splits]
-    fields = checked_fields(card, datasets[0], spec.data)
-    inputs = input_fields(card) or fields
+    fields = source.checked_fields(datasets[0], spec.data)
+    inputs = input_fields(source.card) or fields
     samples = PredictedSamples(datasets, inputs)
     if not samples.total:
         raise HpcdlError(f"data: {spec.data} has too few rows for the model's inputs, {', '.join(inputs)}")
@@ -226,10 +232,10 @@ def _open_samples(spec: PredictSpec, card: dict[str, Any], folder: Path) -> tupl
     return plain, [warning] if left_out else []
 
 
-def _name_of_work(spec: PredictSpec) -> str:
+def _name_of_work(spec: PredictSpec, source: ModelSource) -> str:
     """After `--keep`, a step may resume with another model, data or keys, and must not mix its parts with the old."""
     read_manifest(Path(spec.data))
-    model = Path(spec.model)
-    files = [Path(spec.data, MANIFEST), *sorted([*model.glob("model.*"), *model.glob("code/**/*.py")])]
+    own = (sorted([*model.glob("model.*"), *model.glob("code/**/*.py")]) for model in source.folders.values())
+    files = [Path(spec.data, MANIFEST), *chain(*own)]
     keys = spec.model_dump(mode="json", exclude={"model", "data", "batch_size"}, exclude_defaults=True)
     return f"prediction-{hash_value([keys, [hash_file(file) for file in files if file.is_file()]])[:12]}"

@@ -22,6 +22,8 @@ from hpcdl.train.predict.ragged_outputs import RaggedOutputs, output_name
 
 Columns = dict[str, Any]
 """Predictions by name: an array with a row for each sample, or a `Ragged`."""
+SPREAD = "_spread"
+"""Follows an output's name in that of its standard deviation over an ensemble's members."""
 
 
 @dataclass(frozen=True)
@@ -41,24 +43,25 @@ class ModelOutput:
     """In the target's shape. Elsewhere, `columns` has NaN, or the class -1."""
     counts: np.ndarray | None = None
     """If it is ragged: the rows of each sample. The arrays then have these rows in the place of samples."""
+    spread: np.ndarray | None = None
+    """If `values` are the mean of an ensemble: the standard deviation."""
 
     def columns(self) -> Columns:
         counts = self.counts
         return {name: each if counts is None else Ragged(each, counts) for name, each in self._arrays().items()}
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        values, valid = self.values, self.valid
-        if self.rule is None:
-            return {self.name: values if valid is None else np.where(valid, values, np.nan)}
-        classes = scores.classes_of(np.moveaxis(values, self.class_axis, -1), self.rule)
-        if valid is not None:
-            is_one_hot = self.rule == "argmax" and valid.shape == values.shape
-            valid = np.asarray(valid.any(axis=self.class_axis)) if is_one_hot else valid.reshape(classes.shape)
-            classes = np.where(valid, classes, -1)
-            values = np.where(
-                np.expand_dims(valid, self.class_axis) if self.rule == "argmax" else valid, values, np.nan
-            )
-        return {self.name: values, f"{self.name}_class": classes}
+        values, valid, classes = self.values, self.valid, None
+        if self.rule is not None:
+            classes = scores.classes_of(np.moveaxis(values, self.class_axis, -1), self.rule)
+            if valid is not None:
+                is_one_hot = self.rule == "argmax" and valid.shape == values.shape
+                valid = np.asarray(valid.any(axis=self.class_axis)) if is_one_hot else valid.reshape(classes.shape)
+                classes = np.where(valid, classes, -1)
+                valid = np.expand_dims(valid, self.class_axis) if self.rule == "argmax" else valid
+        numbers = {self.name: values} | ({} if self.spread is None else {self.name + SPREAD: self.spread})
+        arrays = {name: each if valid is None else np.where(valid, each, np.nan) for name, each in numbers.items()}
+        return arrays if classes is None else arrays | {f"{self.name}_class": classes}
 
     def beside(self, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values and the truth, with any classes on the last axis. PyTorch has them on the second."""
