@@ -24,6 +24,8 @@ class ChartSeries:
     points: Sequence[tuple[Any, Any]]
     """Those that are not two finite numbers are left out."""
     mark: Literal["line", "dots", "guide"] = "line"
+    colour: int | None = None
+    """By default, that of its place among the series."""
 
 
 def chart(
@@ -36,7 +38,7 @@ def chart(
 ) -> Element | None:
     """None if there is nothing to draw. `x_names` stand for the values 0, 1, … of the x axis."""
     drawn = [
-        (colour(place), one, points)
+        (colour(place if one.colour is None else one.colour), one, points)
         for place, one in enumerate(series)
         if (points := [(x, y) for x, y in one.points if is_number(x) and is_number(y)])
     ]
@@ -52,7 +54,7 @@ def chart(
     return figure(
         title + " (log scale)" * y_axis.is_log,
         picture(_WIDTH, _HEIGHT, title, frame.axes(x_name + " (log scale)" * x_axis.is_log), marks),
-        legend(names) if names else None,
+        legend(dict.fromkeys(names)) if names else None,
     )
 
 

@@ -1,6 +1,7 @@
 """Finds and reads what a step has written, also while it is still writing."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ class Outputs:
         step, folder = view.steps[name], view.folder.step(name)
         self._task = folder.attempt(step.attempts[-1]).task if step.attempts else None
         self.folders = [folder.out] if step.state == "done" else []
+        self._items: Path | None = None
         if step.state != "done" and step.ran and (version := step.ran[-1].version):
             set_aside = folder.attempt(step.ran[-1]).scratch.glob("out-*")  # by a restart within the job
             self.folders = [*folder.version(version).outs(), *set_aside]
+            self._items = folder.version(version).items
 
     def keys(self) -> dict[str, Any]:
         """Those that the step's last job was given."""
@@ -30,13 +33,32 @@ class Outputs:
         path = self._newest(name)
         return (read_record(path) if path else None) or {}
 
+    def value(self, name: str) -> Any:
+        """Of a JSON file that a command wrote. None if it is not there, or not whole."""
+        with suppress(ValueError):
+            return json.loads(path.read_bytes()) if (path := self._newest(name)) else None
+        return None
+
+    def planned_items(self) -> dict[str, dict[str, Any]]:
+        """Of a step that is not done: the values of all its items, by name."""
+        items = (read_record(self._items) if self._items else None) or {}
+        return {name: item["values"] for name, item in items.get("items", {}).items()}
+
+    def items_with(self, name: str, among: int) -> list[str]:
+        """Those of the first finished items that have this file."""
+        found = {item for folder in self.folders if folder.is_dir() for item in os.listdir(folder) if item.isdecimal()}
+        return [item for item in sorted(found, key=int)[:among] if self.has(f"{item}/{name}")]
+
+    def has(self, name: str) -> bool:
+        return self._newest(name) is not None
+
     def lines(self, name: str) -> list[dict[str, Any]]:
         """Of a JSON Lines file, without one that is cut off."""
         path, lines = self._newest(name), []
         for line in path.read_bytes().splitlines() if path else ():
             with suppress(ValueError):
                 lines.append(json.loads(line))
-        return lines
+        return [line for line in lines if isinstance(line, dict)]
 
     def _newest(self, name: str) -> Path | None:
         found = [folder / name for folder in self.folders if (folder / name).is_file()]

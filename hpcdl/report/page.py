@@ -15,7 +15,7 @@ from hpcdl.report.graph import step_graph
 from hpcdl.report.history import JobHistory, read_history
 from hpcdl.report.markup import badge, note, tag
 from hpcdl.report.outputs import Outputs
-from hpcdl.report.results import DRAWERS
+from hpcdl.report.results import DRAWERS, has_results
 from hpcdl.report.rounds import rounds
 from hpcdl.report.timeline import timeline
 from hpcdl.report.wording import count, moment, shortened
@@ -66,9 +66,10 @@ def _rounds(repeat: RepeatView, jobs: Callable[[], list[JobHistory]]) -> Element
 
 def _results(view: RunView, kinds: dict[str, str]) -> Iterator[Element | None]:
     found = [(name, Outputs(view, name)) for name in view.steps if kinds[name] in DRAWERS]
-    found = [(name, outputs) for name, outputs in found if outputs.folders]
+    found = [(name, outputs) for name, outputs in found if has_results(kinds[name], outputs)]
     latest = {split_round(name)[0]: split_round(name)[1] for name, _ in found}
     by_age = sorted(dict(found), key=lambda name: latest[split_round(name)[0]] - split_round(name)[1])
+    by_age.sort(key=lambda name: kinds[name] == "run")  # commands make way for trainings and predictions
     for name, outputs in (entry for entry in found if entry[0] in by_age[:_MOST_RESULTS]):
         title = [name, tag("span.note", kinds[name]), badge(view.steps[name].state)]
         yield _section(title, partial(DRAWERS[kinds[name]], outputs))

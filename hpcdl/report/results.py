@@ -1,9 +1,13 @@
 """What a step has left to draw, by its kind."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from hpcdl.report.commands import curve_figures, result_facts
+from hpcdl.report.ensemble import EnsembleView, failed_members
 from hpcdl.report.maps import map_figures
 from hpcdl.report.markup import facts, note, tag
 from hpcdl.report.outputs import Outputs
@@ -12,6 +16,8 @@ from hpcdl.report.predictions import lead_figures, prediction_facts, prediction_
 from hpcdl.report.search import SearchView
 from hpcdl.report.training import training_facts, training_figures
 from hpcdl.report.wording import is_number
+
+_MOST_ITEMS = 48
 
 
 def _device(record: dict[str, Any]) -> Iterator[Element]:
@@ -30,6 +36,33 @@ def _training(outputs: Outputs) -> Iterator[Element]:
     yield tag("div.figures", lines and training_figures(lines), groups_on_switches(layout), pipeline_stages(layout))
 
 
+def _ensemble(outputs: Outputs) -> Iterator[Element]:
+    results, planned = outputs.record("results.json"), outputs.planned_items()
+    finished = [(name, item, outputs.record(f"{name}/results.json")) for name, item in planned.items()]
+    members = results.get("members") or [
+        {"name": name, "item": item, "results": own} for name, item, own in finished if own
+    ]
+    if planned:
+        yield note(f"{len(members):,} of {len(planned):,} members have finished.")
+    if failed := results.get("failed"):
+        yield failed_members(failed)
+    if members:
+        ensemble = EnsembleView(members, outputs.keys().get("train", {}))
+        yield ensemble.facts()
+        yield tag("div.figures", ensemble.figures(lambda name: outputs.lines(f"{name}/metrics.jsonl")))
+
+
+def _command(outputs: Outputs) -> Iterator[Element]:
+    if (numbers := result_facts(outputs.value("results.json"))) is not None:
+        yield numbers
+    names = [""] if outputs.has("metrics.jsonl") else outputs.items_with("metrics.jsonl", _MOST_ITEMS)
+    files = {name: outputs.lines(os.path.join(name, "metrics.jsonl")) for name in names}
+    if figures := [figure for figure in curve_figures(files) if figure is not None]:
+        yield tag("div.figures", figures)
+        if len(names) == _MOST_ITEMS:
+            yield note(f"Only the first {_MOST_ITEMS} items are drawn.")
+
+
 def _search(outputs: Outputs) -> Iterator[Element]:
     search = SearchView(outputs.lines("trials.jsonl"), outputs.record("results.json") or outputs.keys()["search"])
     yield search.facts()
@@ -46,9 +79,20 @@ def _prediction(outputs: Outputs) -> Iterator[Element]:
         yield from map_figures(comparison.get("maps", []))
 
 
+def has_results(kind: str, outputs: Outputs) -> bool:
+    if kind != "run":
+        return bool(outputs.folders)
+    with suppress(OSError):
+        is_written = outputs.has("metrics.jsonl") or result_facts(outputs.value("results.json")) is not None
+        return is_written or bool(outputs.items_with("metrics.jsonl", _MOST_ITEMS))
+    return False
+
+
 DRAWERS: dict[str, Callable[[Outputs], Iterator[Element]]] = {
     "train": _training,
     "script": _training,
+    "ensemble": _ensemble,
+    "run": _command,
     "search": _search,
     "predict": _prediction,
 }

@@ -13,7 +13,7 @@ from hpcdl.spec.search import SearchSpec
 
 Trial = dict[str, Any]
 
-_MOST_PARAMS, _MOST_CHOICES, _LISTED = 12, 8, 10
+_MOST_PARAMS, _MOST_CHOICES, _LISTED, _MOST_CURVES = 12, 8, 10, 48
 _SCORED = {"complete": "complete", "pruned": "stopped early"}
 _STATES = {**_SCORED, "nan": "scored NaN", "oom": "out of memory", "crashed": "crashed"}
 
@@ -42,6 +42,7 @@ class SearchView:
         stairs = [(edge, best) for both, best in zip(edges, bests, strict=True) for edge in both]
         series.append(ChartSeries("best so far", stairs, "guide"))
         yield chart(f"{self._metric} by trial", series, "trial")
+        yield self._curves()
         yield from map(self._by_param, self._params)
         if best := self._best()[:_LISTED]:
             rows = ([str(t["trial"]), *map(number, [t["value"], t["epochs"]]), self._values(t)] for t in best)
@@ -64,6 +65,17 @@ class SearchView:
             )
             for state, name in _SCORED.items()
         ]
+
+    def _curves(self) -> Element | None:
+        drawn = {trial["trial"]: trial for trial in [*self._best()[:_LISTED], *self._scored]}
+        series = [
+            ChartSeries(name, list(enumerate(trial.get("curve", []), 1)), colour=place)
+            for place, (state, name) in enumerate(_SCORED.items())
+            for trial in list(drawn.values())[:_MOST_CURVES]
+            if trial["state"] == state
+        ]
+        some = f", {_MOST_CURVES} trials" * (len(drawn) > _MOST_CURVES)
+        return chart(f"{self._metric} by epoch{some}", series, "epoch")
 
     def _by_param(self, key: str) -> Element | None:
         title, values = f"{self._metric} by {key}", [trial["params"].get(key) for trial in self._scored]

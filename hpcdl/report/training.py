@@ -58,7 +58,7 @@ def training_figures(lines: Lines) -> Iterator[Element | None]:
     if all(is_number(line.get("seconds")) for line in lines):
         clock = list(accumulate(line["seconds"] for line in lines))
         yield chart("Loss by time", both("loss", clock), "time in epochs", "time")
-    metrics = list(dict.fromkeys(key.removeprefix("val_") for key in lines[-1] if _is_metric(key, lines[-1][key])))
+    metrics = list(dict.fromkeys(key.removeprefix("val_") for key in lines[-1] if is_metric(key, lines[-1][key])))
     for metric in metrics[:_MOST_METRICS]:
         yield chart(metric, both(metric), "epoch")
     yield chart("Samples per second", [series("", "samples_per_second")], "epoch", y_scale="amount")
@@ -74,7 +74,7 @@ def training_figures(lines: Lines) -> Iterator[Element | None]:
     yield _step_time(lines)
 
 
-def _is_metric(key: str, value: Any) -> bool:
+def is_metric(key: str, value: Any) -> bool:
     is_timing = key.endswith(("_seconds", "_per_second")) or key.startswith("staleness_")
     return is_number(value) and not is_timing and key.removeprefix("val_") not in _NOT_METRICS
 

@@ -151,6 +151,8 @@ def test_a_failed_member_stops_no_other_and_is_all_that_runs_again(project, nump
     output = project.run("--set", "nodes=1", code=1)
     assert "2 of 3 members failed (0000, 0002)" in output and "member 0000 (fate=diverge): " in output
     assert len(project.lines("builds")) == 2 + 1 + 2
+    page = (project.dir / "report.html").read_text()
+    assert "1 of 3 members have finished" in page and "<td>0001</td><td>ok</td>" in page
 
     project.edit(", {fate: greedy}]\n    retries: 1", "]")
     assert "1 member, 1 of them from before; 1 of 2 members failed, 1 allowed" in project.run("--set", "allowed=1")

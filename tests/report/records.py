@@ -11,6 +11,7 @@ from hpcdl.store.run_dir import RunDir
 
 BEGIN, HOUR = 1.7e9, 3600
 KINDS = {"run": {"run": "true"}, "script": {"train": {"script": "train.py"}}}
+KINDS["ensemble"] = {"train": {}, "foreach": []}
 
 
 class WrittenRun:
@@ -30,6 +31,7 @@ class WrittenRun:
         if files:
             out.mkdir(parents=True)
         for file, content in (files or {}).items():
+            (out / file).parent.mkdir(exist_ok=True)
             if isinstance(content, dict):
                 write_record(out / file, content, durable=False)
             else:
