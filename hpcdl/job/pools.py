@@ -27,7 +27,7 @@ class SlotPool:
         self._slots = cut_slots(launcher.resources, shape, self._count)
         self._free = deque(self._slots)
         self._lost: frozenset[str] = frozenset()
-        self._running: set[WorkerGroup] = set()
+        self._running: dict[Future[Exit], WorkerGroup] = {}
 
     def __enter__(self) -> "SlotPool":
         nodes = {node for slot in self._slots for node, _, _ in slot.bindings}
@@ -36,7 +36,7 @@ class SlotPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        end_all(self._running.copy())
+        end_all(self._running.copy().values())
 
     @property
     def size(self) -> int:
@@ -55,11 +55,11 @@ class SlotPool:
             pass
         command = self._launcher.in_software(replace(command, own_log=not self._shape.ranks))
         group = self._launcher.start(WorkerSpec(command, slot, bool(self._shape.ranks), self._launcher_name))
-        self._running.add(group)
         ended: Future[Exit] = Future()
+        self._running[ended] = group
 
         def free(done: Future[Exit]) -> None:
-            self._running.discard(group)
+            del self._running[ended]
             self._free.append(slot)
             if error := done.exception():
                 ended.set_exception(error)
@@ -68,6 +68,10 @@ class SlotPool:
 
         group.future.add_done_callback(free)
         return ended
+
+    def abandon(self, submitted: Future[Exit]) -> None:
+        if group := self._running.get(submitted):
+            group.abandon()
 
     def _is_whole(self, slot: Slot) -> bool:
         return self._lost.isdisjoint(node for node, _, _ in slot.bindings)

@@ -17,7 +17,7 @@ from hpcdl.spec.references import texts_in
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.site import Site
 from hpcdl.spec.software import Software
-from hpcdl.spec.steps import RunStep, ScriptStep, Step, TrainStep
+from hpcdl.spec.steps import CommandStep, ScriptStep, Step, TrainStep
 from hpcdl.steps.job import StepFailed
 from hpcdl.steps.kind import Kind
 from hpcdl.store.records import Identity
@@ -50,9 +50,12 @@ def enter_step(
         log.info("software: %s", software)
         visible = _paths_of(kind, identity) if software.container else ()
         use_software(launcher, software, kind.folder, visible, shared, job_log)
-        if not isinstance(step, RunStep):
+        if not isinstance(step, CommandStep):
             require(launcher, software, (*ALWAYS, *OF_FRAMEWORK.get(framework_of_step(kind) or "", ())))
-    elif not isinstance(step, RunStep) and (python := _python_on_path(launcher)) not in (python_before, sys.executable):
+    elif not isinstance(step, CommandStep) and (python := _python_on_path(launcher)) not in (
+        python_before,
+        sys.executable,
+    ):
         warning = (
             f"setup activates {python}, but this step runs in hpcdl's own Python; name the environment in software"
         )

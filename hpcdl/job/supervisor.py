@@ -35,7 +35,7 @@ from hpcdl.job.supervisor_watchdog import supervisor_watchdog
 from hpcdl.job.worker_group import WorkerSpec
 from hpcdl.spec.references import BadReference
 from hpcdl.spec.site import Site
-from hpcdl.spec.steps import RunStep
+from hpcdl.spec.steps import CommandStep
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import CommandPool, Folders, OutOfTime, StepFailed, chained
 from hpcdl.steps.kind import Kind
@@ -172,7 +172,7 @@ class Supervisor:
 
     def _explained(self, result: Result) -> str:
         software = software_of(self.kind.step, self.site)
-        if software and result.outcome != "ok" and not isinstance(self.kind.step, RunStep):
+        if software and result.outcome != "ok" and not isinstance(self.kind.step, CommandStep):
             return self.kind.secrets.hide(explained(result.message, software))
         return self.kind.secrets.hide(result.message)
 

@@ -94,5 +94,6 @@ DRAWERS: dict[str, Callable[[Outputs], Iterator[Element]]] = {
     "ensemble": _ensemble,
     "run": _command,
     "search": _search,
+    "command search": _search,
     "predict": _prediction,
 }

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from hpcdl.report.charts import ChartSeries, chart
 from hpcdl.report.markup import facts, figure, table
 from hpcdl.report.wording import is_number, number, shortened
-from hpcdl.spec.search import SearchSpec
+from hpcdl.spec.search import BaseSearch
 
 Trial = dict[str, Any]
 
@@ -21,7 +21,7 @@ _STATES = {**_SCORED, "nan": "scored NaN", "oom": "out of memory", "crashed": "c
 class SearchView:
     def __init__(self, trials: list[Trial], keys: dict[str, Any]) -> None:
         self._trials, self._space = trials, keys["space"]
-        self._metric = keys.get("metric", SearchSpec.model_fields["metric"].default)
+        self._metric = keys.get("metric", BaseSearch.model_fields["metric"].default)
         self._is_more_better = keys.get("goal") == "max"
         self._scored = [trial for trial in trials if trial["state"] in _SCORED and is_number(trial.get("value"))]
         self._complete = [trial for trial in self._scored if trial["state"] == "complete"]

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from hpcdl.spec.scalars import as_text
+
 
 class Model(BaseModel):
     """Frozen, closed to unknown keys, and built on first use so that commands start quickly.
@@ -95,6 +97,10 @@ def check_callable(reference: str, info: ValidationInfo) -> str:
     return _check_function(reference, info)
 
 
+def _word(value: Any) -> Any:
+    return as_text(value) if isinstance(value, int | float) else value
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -111,6 +117,7 @@ Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)]
 
+Word = Annotated[str, BeforeValidator(_word, json_schema_input_type=str | float | bool)]
 Texts = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 """One text or a list of them."""
 

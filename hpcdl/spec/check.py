@@ -22,6 +22,7 @@ from hpcdl.spec.framework import framework_of, misplaced_keys
 from hpcdl.spec.references import REFERENCE, BadReference, descend, is_deferred, references_in
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import (
+    CommandSearchStep,
     ConvertStep,
     EnsembleStep,
     ItemStep,
@@ -84,7 +85,7 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
         unknown = [
             place
             for place, name in source.references
-            if place[0] != "run" and place not in dict(bad_references) and _takes_results(workflow, source, name)
+            if not _is_command(place) and place not in dict(bad_references) and _takes_results(workflow, source, name)
         ]
         for place, text in mistakes.problems:
             inner = place[len(source.place) :]
@@ -95,7 +96,7 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
     checked.steps[source.name], checked.values[source.name] = step, values
     for key in ("setup", "run"):
         if isinstance(script := getattr(step, key, None), str) and (problem := _bash_syntax(script)):
-            yield (key,), problem
+            yield ("search", key) if key == "run" and isinstance(step, CommandSearchStep) else (key,), problem
     if (
         isinstance(step, ScriptStep)
         and isinstance(words := step.train.script, str)
@@ -110,6 +111,8 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
         yield from _check_data(workflow, step, checked)
     elif isinstance(step, SearchStep):
         yield from _check_search(workflow, step, checked)
+    elif isinstance(step, CommandSearchStep):
+        yield from _check_command_search(source, step, checked)
     elif isinstance(step, ConvertStep) and source.round:
         checked.warnings += _shifting_splits(workflow, source, step)
 
@@ -129,9 +132,13 @@ def _shifting_splits(workflow: Workflow, source: StepSource, step: ConvertStep) 
         yield workflow.document.describe((*at, "files"), problem)
 
 
+def _is_command(place: Place) -> bool:
+    return place[0] == "run" or place[:2] == ("search", "run")
+
+
 def _check_references(workflow: Workflow, source: StepSource) -> Iterator[Problem]:
     for place, name in source.references:
-        if name.startswith(("item.", "self.")):
+        if name.startswith(("item.", "self.", "trial.")):
             if problem := _check_own_reference(source, place, name):
                 yield place, f"$({name}){problem}"
         else:
@@ -147,6 +154,10 @@ def _takes_results(workflow: Workflow, source: StepSource, name: str) -> bool:
 
 
 def _check_own_reference(source: StepSource, place: Place, name: str) -> str | None:
+    if name.startswith("trial."):
+        if source.kind != "command search":
+            return " needs a search with run"
+        return None if _is_command(place) or place[0] == "env" else " can only stand in search.run and env"
     if name.startswith("item."):
         if "foreach" not in source.data:
             return " needs foreach"
@@ -157,28 +168,41 @@ def _check_own_reference(source: StepSource, place: Place, name: str) -> str | N
         return f" is unknown{suggest(name, ['self.out', 'self.data'])}"
     if place[:2] == ("train", "script"):
         return None if name == "self.out" or "data" in source.data["train"] else " needs a folder in train.data"
-    if name == "self.data" and (place[0] != "run" or "data" not in source.data):
+    if name == "self.data" and (not _is_command(place) or "data" not in source.data):
         return " can only stand in run, in a step that names a folder in data"
-    return None if place[0] in ("run", "env") else " can only stand in run and env"
+    return None if _is_command(place) or place[0] == "env" else " can only stand in run and env"
 
 
 def _check_run(workflow: Workflow, source: StepSource, step: RunStep, checked: Checked) -> Iterator[Problem]:
-    script, values = compile_script(step.run), checked.values[source.name]
-    for name in script.variables.keys() & values.keys():
+    if step.foreach is not None:
+        yield from _check_items(workflow, source, step, checked)
+    items = checked.items.get(source.name, [])
+    yield from ((("run",), text) for text in _check_words(step.run, checked.values[source.name], "item.", items))
+
+
+def _check_words(command: str | list[str], values: dict[str, Any], scope: str, items: list[Item]) -> Iterator[str]:
+    """Whether the command can take the shared values, and those that references in `scope` find in each item."""
+    script = compile_script(command)
+    for name in script.variables:
         try:
-            if not is_deferred(values[name]):
+            if name in values and not is_deferred(values[name]):
                 script.word(name, values.__getitem__)
-        except BadReference as error:
-            yield ("run",), str(error)
-    if step.foreach is None:
-        return
-    yield from _check_items(workflow, source, step, checked)
-    for name in (name for name in script.variables if name.startswith("item.")):
-        try:
-            for item in checked.items.get(source.name, ()):
+            for item in items if name.startswith(scope) else ():
                 script.word(name, partial(descend, item, start=1))
         except BadReference as error:
-            yield ("run",), str(error)
+            yield str(error)
+
+
+def _check_command_search(source: StepSource, step: CommandSearchStep, checked: Checked) -> Iterator[Problem]:
+    points = step.search.examples
+    for problem in _check_words(step.run, checked.values[source.name], "trial.", points):
+        yield ("search", "run"), problem
+    used = [(place, name) for place, name in source.references if name.startswith("trial.")]
+    for place, name in (each for each in used if each[0][0] == "env"):
+        yield from ((place, problem) for problem in _check_words([f"$({name})"], {}, "trial.", points))
+    for key in step.search.space:
+        if not any(f"{name}.".startswith(f"trial.{key}.") for _, name in used):
+            yield ("search", "space", key), f"the command never gets it; use $(trial.{key}) in search.run or env"
 
 
 def _check_items(workflow: Workflow, source: StepSource, step: ItemStep, checked: Checked) -> Iterator[Problem]:
@@ -255,7 +279,7 @@ def _check_data(workflow: Workflow, step: TrainStep | PredictStep, checked: Chec
     maker = _maker(step.predict.model, checked)
     if isinstance(maker, ScriptStep):
         yield ("predict", "model"), "a script does not say which fields its model takes; predict in a run step instead"
-    if isinstance(maker, ConvertStep | PredictStep | SearchStep):
+    if isinstance(maker, ConvertStep | PredictStep | SearchStep | CommandSearchStep):
         hint = f"; a search's best model is {step.predict.model}/best" if isinstance(maker, SearchStep) else ""
         yield ("predict", "model"), f"this is not the output of a train step{hint}"
     if isinstance(_maker(step.predict.data, checked), TrainStep | EnsembleStep | PredictStep | SearchStep):

@@ -51,7 +51,7 @@ def _uses(workflow: Workflow) -> Iterator[tuple[Place, str]]:
 def _stays_a_variable(place: Place) -> bool:
     """Anywhere else, the value becomes part of the step, which is stored and shown."""
     keys = _in_step(place)
-    return keys[:1] in (("env",), ("run",), ("setup",)) or keys[:2] == ("train", "script")
+    return keys[:1] in (("env",), ("run",), ("setup",)) or keys[:2] in (("train", "script"), ("search", "run"))
 
 
 def _in_step(place: Place) -> Place:

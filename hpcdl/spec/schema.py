@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import create_model
 
-from hpcdl.spec.base import Model
+from hpcdl.spec.base import Model, Word
 from hpcdl.spec.repeat import RepeatSpec, RepeatStep
-from hpcdl.spec.steps import KIND_MODELS, Word
+from hpcdl.spec.steps import KIND_MODELS
 from hpcdl.spec.track import TrackSpec
 
 _REFERENCE = {"$ref": "#/$defs/Reference"}

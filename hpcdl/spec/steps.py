@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from hpcdl.errors import suggest
-from hpcdl.spec.base import Count, Duration, Model, Natural, Texts, as_list
+from hpcdl.spec.base import Count, Duration, Model, Natural, Texts, Word, as_list
 from hpcdl.spec.convert import ConvertSpec
+from hpcdl.spec.document import Place
 from hpcdl.spec.ensemble import Template
 from hpcdl.spec.foreach import Foreach, Item, expand
 from hpcdl.spec.predict import PredictSpec
-from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import ScriptSpec
-from hpcdl.spec.search import SearchSpec
+from hpcdl.spec.search import CommandSearchSpec, SearchSpec
 from hpcdl.spec.site import Size
 from hpcdl.spec.software import Software
 from hpcdl.spec.train import TrainSpec
@@ -26,10 +26,6 @@ TEMPLATE_KEYS = ("run", "setup", "env", "inputs")
 """Their references are filled in inside the job, where `item` and `self` are known."""
 
 _WARNING_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "XCPU")
-
-
-def _word(value: Any) -> Any:
-    return as_text(value) if isinstance(value, int | float) else value
 
 
 def _variable_name(name: str) -> str:
@@ -61,7 +57,6 @@ def _lines(value: Any) -> Any:
     return "\n".join(value) if isinstance(value, list) and all(isinstance(line, str) for line in value) else value
 
 
-Word = Annotated[str, BeforeValidator(_word, json_schema_input_type=str | float | bool)]
 StepName = Annotated[str, AfterValidator(_step_name)]
 
 
@@ -116,15 +111,26 @@ class ItemStep(Step):
         return math.floor(items * float(self.allow_failures[:-1]) / 100 + 1e-9)
 
 
-class RunStep(ItemStep):
-    run: Word | list[Word]
+class CommandStep(Step):
+    """A step that runs a command of the user's."""
+
     inputs: Texts = Field(default_factory=list)
     data: str | None = None
-    ranks: Count | Literal["all"] | None = None
     cores: Count | None = None
     gpus: Natural | None = None
     gpu_binding: Literal["own", "local_rank"] | None = None
     timeout: Duration | None = None
+
+    def _check_ranks(self, ranks: object) -> None:
+        if self.gpu_binding == "local_rank" and not ranks:
+            raise ValueError("gpu_binding: local_rank is for a command with ranks")
+        if self.launcher and not ranks:
+            raise ValueError("launcher starts ranks, so it needs ranks")
+
+
+class RunStep(CommandStep, ItemStep):
+    run: Word | list[Word]
+    ranks: Count | Literal["all"] | None = None
     resumable: bool = False
     signal: Annotated[str, AfterValidator(_signal_name)] | None = None
     show: bool = False
@@ -141,10 +147,7 @@ class RunStep(ItemStep):
             raise ValueError("hang_timeout is for a single command; `timeout` limits an item")
         if self.signal and not self.resumable:
             raise ValueError("signal needs resumable: true, or what the command saves would not be kept")
-        if self.gpu_binding == "local_rank" and not self.ranks:
-            raise ValueError("gpu_binding: local_rank is for a command with ranks")
-        if self.launcher and not self.ranks:
-            raise ValueError("launcher starts ranks, so it needs ranks")
+        self._check_ranks(self.ranks)
         return self
 
     @property
@@ -193,6 +196,41 @@ class SearchStep(Step):
     search: SearchSpec
 
 
+class CommandSearchStep(CommandStep):
+    search: CommandSearchSpec
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_are_in_place(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(search := data.get("search"), dict):
+            problems: dict[Place, str] = {
+                ("search", key): "this is a key of the step; move it beside search"
+                for key in search.keys() & CommandStep.model_fields.keys()
+            }
+            if problems := problems | ({("ranks",): "a trial's ranks go in search.ranks"} if "ranks" in data else {}):
+                raise refusal(problems)
+        return data
+
+    @model_validator(mode="after")
+    def _check(self) -> "CommandSearchStep":
+        if self.hang_timeout:
+            raise ValueError("hang_timeout is for a single command; `timeout` limits a trial")
+        self._check_ranks(self.ranks)
+        return self
+
+    @property
+    def run(self) -> str | list[str]:
+        return self.search.run
+
+    @property
+    def ranks(self) -> int | None:
+        return self.search.ranks
+
+    @property
+    def signal_number(self) -> None:
+        """A trial that is interrupted starts again, so it gets no warning."""
+
+
 STEP_MODELS: dict[str, type[Step]] = {
     "run": RunStep,
     "convert": ConvertStep,
@@ -201,5 +239,10 @@ STEP_MODELS: dict[str, type[Step]] = {
     "search": SearchStep,
 }
 """By the key that names the kind."""
-KIND_MODELS: dict[str, type[Step]] = {**STEP_MODELS, "script": ScriptStep, "ensemble": EnsembleStep}
-"""A train step with `script` is a kind of its own, and so is one with `foreach`."""
+KIND_MODELS: dict[str, type[Step]] = {
+    **STEP_MODELS,
+    "script": ScriptStep,
+    "ensemble": EnsembleStep,
+    "command search": CommandSearchStep,
+}
+"""A train step with `script` is a kind of its own, and so are one with `foreach` and a search with `run`."""

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.base import Model, as_list
+from hpcdl.spec.base import Model, Word, as_list
 from hpcdl.spec.document import Document, Place, as_typed
 from hpcdl.spec.ensemble import as_template
 from hpcdl.spec.params import resolve_params
@@ -28,8 +28,9 @@ from hpcdl.spec.references import (
 from hpcdl.spec.repeat import Repeat, Round, is_carried_null, without_carried_nulls
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import has_script
+from hpcdl.spec.search import has_command
 from hpcdl.spec.shell import compile_script
-from hpcdl.spec.steps import KIND_MODELS, STEP_MODELS, TEMPLATE_KEYS, Step, StepName, Word
+from hpcdl.spec.steps import KIND_MODELS, STEP_MODELS, TEMPLATE_KEYS, Step, StepName
 from hpcdl.spec.track import read_track
 from hpcdl.spec.validation import Mistakes, validate
 
@@ -108,9 +109,9 @@ class Workflow:
             return descend(self.params, name, 1)
         if scope == "env":
             return from_environment(name, self.environ)
-        if scope in ("steps", "rounds", "round", "item", "self"):
+        if scope in ("steps", "rounds", "round", "item", "self", "trial"):
             raise BadReference(f"$({name}) is not known here; use $(params.X) or $(env.X)")
-        hint = suggest(scope, ["params", "item", "env", "self", "steps", "round", "rounds"])
+        hint = suggest(scope, ["params", "item", "env", "self", "steps", "round", "rounds", "trial"])
         raise BadReference(f"$({name}) is no reference{hint} (for the shell's own, add spaces: $( {name} ))")
 
     def resolve(
@@ -129,6 +130,8 @@ class Workflow:
                 return {k: v if k == "script" else substitute(v, lookup, (key, k)) for k, v in value.items()}
             if key == "train" and source.kind == "ensemble":
                 return as_template(value, lookup)
+            if key == "search" and source.kind == "command search":
+                return {k: fill(k, v) if k == "run" else substitute(v, lookup, (key, k)) for k, v in value.items()}
             if key not in TEMPLATE_KEYS:
                 return substitute(value, lookup, (key,))
             if key != "setup" and isinstance(value, str) and (whole := _whole_collection(value, lookup)):
@@ -142,8 +145,10 @@ class Workflow:
             data = {key: fill(key, value) for key, value in written.items()}
             values = {}
             templates = (*TEMPLATE_KEYS, "train") if source.kind in ("script", "ensemble") else TEMPLATE_KEYS
-            for place, reference in _step_references({key: data[key] for key in templates if key in data}):
-                if not reference.startswith(("item.", "self.")):
+            unfilled = {key: data[key] for key in templates if key in data}
+            unfilled |= {"search": {"run": data["search"]["run"]}} if source.kind == "command search" else {}
+            for place, reference in _step_references(unfilled):
+                if not reference.startswith(("item.", "self.", "trial.")):
                     values[reference] = substitute(f"$({reference})", lookup, place)
         except BadReference as error:
             raise Mistakes(self.document, [((*source.place, *error.place), str(error))]) from None
@@ -303,6 +308,8 @@ class Workflow:
 
     def _read_step(self, name: str, data: dict[str, Any], at: Place, round: Round | None) -> StepSource:
         data = {key: as_typed(value) if key in ("run", "env") else value for key, value in data.items()}
+        if has_command(data):
+            data["search"] = {**data["search"], "run": as_typed(data["search"]["run"])}
         kinds = [key for key in data if key in STEP_MODELS]
         if len(kinds) != 1:
             self.problems.append(_kind_problem(at, data, kinds))
@@ -323,6 +330,7 @@ class Workflow:
         needs += [need for _, text in references for need in self.steps_behind(text, round)]
         kind = "" if len(kinds) != 1 else "script" if has_script(data) else kinds[0]
         kind = "ensemble" if kind == "train" and "foreach" in data else kind
+        kind = "command search" if kind == "search" and has_command(data) else kind
         after = [other for _, other in named]
         return StepSource(name, kind, data, references, tuple(after), tuple(dict.fromkeys(needs)), at, round)
 
@@ -346,6 +354,8 @@ def _step_references(data: Mapping[str, Any]) -> Iterator[tuple[Place, str]]:
     for key, value in data.items():
         if key in ("run", "setup") and isinstance(value, str):
             yield from (((key,), name) for name in compile_script(value).variables)
+        elif key == "search" and isinstance(value, dict):
+            yield from (((key, *place), name) for place, name in _step_references(value))
         else:
             yield from references_in(value, (key,))
 

@@ -89,6 +89,9 @@ class CommandPool(Protocol):
 
     def submit(self, command: Command) -> Future[Exit]: ...
 
+    def abandon(self, submitted: Future[Exit]) -> None:
+        """Has a command ended, without waiting for that."""
+
 
 class Running(Protocol):
     def exit(self) -> Exit | None:

@@ -23,7 +23,7 @@ from hpcdl.store.secrets import Secrets
 
 S = TypeVar("S", bound=Step)
 
-_OWN_REFERENCE = re.compile(r"\$\((item|self)\.")
+_OWN_REFERENCE = re.compile(r"\$\((item|self|trial)\.")
 _UNMADE = re.compile(r"\$\(steps\.([\w-]+(?:\.\d+)?)\.(out|rounds)\)/?(.*)")
 _HOW_NOT_WHAT = ("resources", "stage", "retries", "hang_timeout", "after", "launcher", "secrets")
 
@@ -197,10 +197,12 @@ class Kind(ABC, Generic[S]):
                     yield os.path.normpath(os.path.join(name, os.path.relpath(folder, root), file))
 
     def lookup(self, out: Path | None = None, item: Mapping[str, Any] | None = None) -> Lookup:
+        """`item` has the values of an item, or of a trial."""
+
         def find(name: str) -> Any:
             if name == "self.out":
                 return str(out)
-            return descend(item, name, 1) if name.startswith("item.") else self.resolved.values[name]
+            return descend(item, name, 1) if name.startswith(("item.", "trial.")) else self.resolved.values[name]
 
         return find
 

@@ -1,4 +1,4 @@
-"""A `run` step with one command."""
+"""A `run` step with one command, and what all steps that run a command share."""
 
 import itertools
 import logging
@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.references import Lookup
 from hpcdl.spec.shell import Script, compile_script
-from hpcdl.spec.steps import RunStep
+from hpcdl.spec.steps import CommandSearchStep, RunStep
 from hpcdl.steps.code import command_words, kind_of_code
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job, StepFailed
@@ -38,18 +38,11 @@ _PICKS_ITS_GPU = re.compile(
 log = logging.getLogger(__name__)
 
 
-class RunKind(Kind[RunStep]):
-    outside_lineage = (
-        "foreach",
-        "cores",
-        "gpus",
-        "gpu_binding",
-        "timeout",
-        "allow_failures",
-        "resumable",
-        "signal",
-        "show",
-    )
+C = TypeVar("C", bound=RunStep | CommandSearchStep)
+
+
+class CommandKind(Kind[C]):
+    """Knows a command's inputs, its code and its shape."""
 
     def inputs(self) -> Iterable[str]:
         for pattern in self.step.inputs:
@@ -70,39 +63,6 @@ class RunKind(Kind[RunStep]):
         least = max(shape.processes, shape.cores or 1)
         gpus = shape.gpus_each if shape.ranks else shape.gpus or 0
         return Demand(least, least if shape.cores else None, gpus, shape.ranks)
-
-    def perform(self, job: Job) -> tuple[Path, str]:
-        self.stage(job)
-        start_anew_if_damaged(job.folders.version)
-        out = job.folders.version.lasting_out if self.step.resumable else job.folders.new_out()
-        out.mkdir(parents=True, exist_ok=True)
-        log, launches = job.folders.attempt.output, itertools.count()
-
-        def once() -> tuple[Exit, str]:
-            if earlier := next(launches):
-                job.enter("starting")
-                if not self.step.resumable:
-                    set_aside(out, job.folders.attempt.scratch / f"out-{earlier}")
-            job.enter("working")
-            watch, silence = SavedWork(out, job, self.step.resumable), Silence()
-
-            def look() -> str | None:
-                watch.look_now_and_then()
-                if (limit := job.hang_timeout) and silence.look(_size(log)) > limit:
-                    return f"printed nothing for {format_duration(limit)} (hang_timeout of the step)"
-                return None
-
-            try:
-                exit = job.run(self.command(self.lookup(out), log), self.shape(job.ranks), look)
-            finally:
-                watch.look()
-            # Repeating hours of work for a kill that nothing explains is left to `retries`.
-            is_explained = exit.lost or exit.hung or (self.step.data and exit.met_damaged_copy)
-            if not (exit.ok or exit.stopped or (exit.is_from_outside and (self.step.resumable or is_explained))):
-                raise StepFailed.of(exit, "the command", ours=False)
-            return exit, "the command"
-
-        return out, keep_running(job, once, ours=False).remark
 
     def shape(self, all_ranks: int) -> Shape:
         return Shape(all_ranks if self.step.ranks == "all" else self.step.ranks or 0, self.step.cores, self.step.gpus)
@@ -150,6 +110,53 @@ class RunKind(Kind[RunStep]):
     def _code(self, kind: str) -> list[str]:
         outside = [word for word in self.words if not self.is_made_upstream(word)]
         return [os.path.normpath(word) for word in outside if kind_of_code(word, self.folder) == kind]
+
+
+class RunKind(CommandKind[RunStep]):
+    outside_lineage = (
+        "foreach",
+        "cores",
+        "gpus",
+        "gpu_binding",
+        "timeout",
+        "allow_failures",
+        "resumable",
+        "signal",
+        "show",
+    )
+
+    def perform(self, job: Job) -> tuple[Path, str]:
+        self.stage(job)
+        start_anew_if_damaged(job.folders.version)
+        out = job.folders.version.lasting_out if self.step.resumable else job.folders.new_out()
+        out.mkdir(parents=True, exist_ok=True)
+        log, launches = job.folders.attempt.output, itertools.count()
+
+        def once() -> tuple[Exit, str]:
+            if earlier := next(launches):
+                job.enter("starting")
+                if not self.step.resumable:
+                    set_aside(out, job.folders.attempt.scratch / f"out-{earlier}")
+            job.enter("working")
+            watch, silence = SavedWork(out, job, self.step.resumable), Silence()
+
+            def look() -> str | None:
+                watch.look_now_and_then()
+                if (limit := job.hang_timeout) and silence.look(_size(log)) > limit:
+                    return f"printed nothing for {format_duration(limit)} (hang_timeout of the step)"
+                return None
+
+            try:
+                exit = job.run(self.command(self.lookup(out), log), self.shape(job.ranks), look)
+            finally:
+                watch.look()
+            # Repeating hours of work for a kill that nothing explains is left to `retries`.
+            is_explained = exit.lost or exit.hung or (self.step.data and exit.met_damaged_copy)
+            if not (exit.ok or exit.stopped or (exit.is_from_outside and (self.step.resumable or is_explained))):
+                raise StepFailed.of(exit, "the command", ours=False)
+            return exit, "the command"
+
+        return out, keep_running(job, once, ours=False).remark
 
 
 def _size(log: Path) -> int:

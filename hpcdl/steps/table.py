@@ -16,6 +16,7 @@ _KINDS = {
     "script": "script:ScriptKind",
     "predict": "train:PredictKind",
     "search": "search.step:SearchKind",
+    "command search": "search.command_step:CommandSearchKind",
 }
 
 

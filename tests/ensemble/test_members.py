@@ -44,6 +44,17 @@ from tests.numpy_framework import Network, Sgd
 def build(shapes, width):
     return Network([*shapes["x"], width, 1], Sgd(0.05))
 """
+ROUNDS = """\
+  learn:
+    repeat:
+      rounds: 2
+      carry: {model: {first: null, then: $(steps.fit.out)}}
+      steps:
+        fit:
+          foreach: {seed: [1, 2]}
+          train: {data: $(steps.dataset.out), model: "model.py:build", args: {width: 3}, inputs: x, targets: y,
+                  seed: $(item.seed), init: $(round.model)}
+"""
 GRID = "{seed: {range: $(params.seeds)}, width: [3, 5]}"
 
 
@@ -200,3 +211,14 @@ def test_a_member_starts_from_the_one_with_its_item_and_all_predict_together(pro
         for found in (file, hpcdl.load_model(project.out("next")).predict(samples)):
             np.testing.assert_allclose(found["y"], np.mean(each, axis=0), atol=1e-6)
             np.testing.assert_allclose(found["y_spread"], np.abs(each[0] - each[1]) / 2, atol=1e-6)
+
+
+def test_in_rounds_each_member_starts_from_its_own_of_the_round_before(project, numpy_learner):
+    write_search(project)
+    project.write("model.py", PLAIN_MODEL)
+    project.workflow(WORKFLOW.partition("  fit:")[0] + ROUNDS)
+    project.run()
+    for name in ("0000", "0001"):
+        first, second = (project.out(f"fit.{number}") / name for number in (1, 2))
+        assert json.loads((second / "model.json").read_text())["spec"]["init"] == str(first.resolve())
+        assert losses(second)[0][1] < losses(first)[0][1]

@@ -5,16 +5,16 @@ Optuna's pruner has the same rule, but keeps the reports in its own storage and 
 
 from collections.abc import Iterable
 
-from hpcdl.spec.search import SearchSpec
+from hpcdl.spec.search import BaseSearch
 from hpcdl.steps.search.trial_store import Trial
 
 
-def cost(spec: SearchSpec, value: float) -> float:
+def cost(spec: BaseSearch, value: float) -> float:
     """Less is better."""
     return -value if spec.goal == "max" else value
 
 
-def goes_on(spec: SearchSpec, rung: int, value: float, others: Iterable[Trial]) -> bool:
+def goes_on(spec: BaseSearch, rung: int, value: float, others: Iterable[Trial]) -> bool:
     """Whether `value` is among the best 1/factor of those that have reached the rung, or is the best so far."""
     assert spec.halving
     rivals = [other for other in others if len(other.curve) >= rung]

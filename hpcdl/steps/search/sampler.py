@@ -8,7 +8,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from hpcdl.spec.search import SearchSpec
+from hpcdl.spec.search import BaseSearch
 from hpcdl.spec.space import Axis, Point, as_key, count_points, grid_point
 from hpcdl.steps.search.trial_store import Trial
 from hpcdl.store.hashes import hash_value
@@ -17,7 +17,7 @@ _GUIDED_DRAWS, _DRAWS = 3, 20
 
 
 class TrialSampler:
-    def __init__(self, spec: SearchSpec, trials: Iterable[Trial]) -> None:
+    def __init__(self, spec: BaseSearch, trials: Iterable[Trial]) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._spec = spec
         self._distributions = {key: _distribution(spec.space[key]) for key in sorted(spec.space)}

@@ -3,11 +3,12 @@
 import collections
 import logging
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpcdl.spec.search import SearchSpec
+from hpcdl.spec.search import BaseSearch
 from hpcdl.spec.space import describe_point
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.search.halving import cost, goes_on
@@ -23,9 +24,10 @@ _STATES: dict[str, State] = {"oom": "oom", "nan": "nan"}
 
 
 class Study:
-    def __init__(self, spec: SearchSpec, job: Job) -> None:
+    def __init__(self, spec: BaseSearch, job: Job, left_out: Sequence[str] = ()) -> None:
+        """`left_out` are patterns of the files that are not kept of a trial."""
         self.spec, self._job = spec, job
-        self.trial_store = trial_store = TrialStore(job.folders, spec.count)
+        self.trial_store = trial_store = TrialStore(job.folders, spec.count, left_out)
         self.kept = len(trial_store.ended)
         self.waiting = collections.deque(number for number in range(spec.count) if number not in trial_store.ended)
         self.check_early_failures()

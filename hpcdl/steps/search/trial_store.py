@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal
@@ -50,10 +51,10 @@ class Trial:
 
 
 class TrialStore:
-    def __init__(self, folders: Folders, count: int) -> None:
+    def __init__(self, folders: Folders, count: int, left_out: Sequence[str]) -> None:
         """Takes over what the same search did with other numbers of trials. A trial that lacks files runs again."""
         self._version, self._siblings = version, siblings = folders.version, folders.siblings
-        self.out = version.lasting_out
+        self.out, self._left_out = version.lasting_out, shutil.ignore_patterns(*left_out)
         self._file = self.out / TRIALS_FILE
         (self.out / "trials").mkdir(parents=True, exist_ok=True)
         ended, whole_bytes = _read(self._file)
@@ -107,9 +108,10 @@ class TrialStore:
             shutil.rmtree(folder)  # of a job that ended before it had written the line
         folder.mkdir()
         if outputs and outputs.is_dir():
-            left_out = shutil.ignore_patterns(".*", "checkpoints")
-            shutil.copytree(outputs, folder, ignore=left_out, copy_function=link_or_copy, dirs_exist_ok=True)
-        for each in (*(path for path in folder.rglob("*") if path.is_dir()), folder):
+            shutil.copytree(
+                outputs, folder, symlinks=True, ignore=self._left_out, copy_function=link_or_copy, dirs_exist_ok=True
+            )
+        for each in (*(path for path in folder.rglob("*") if path.is_dir() and not path.is_symlink()), folder):
             sync(each)
         self._inventory.add(dict(list_files(self.out, self.out, [f"trials/{trial.name}"])))
         fault_point("search.recording", ended=len(self.ended))
