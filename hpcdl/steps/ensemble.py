@@ -19,7 +19,7 @@ from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.tally import Tally
 from hpcdl.steps.train import TrainKind
 from hpcdl.steps.trials.kind import OnSlots
-from hpcdl.steps.trials.source import Training
+from hpcdl.steps.trials.source import TrialTraining
 from hpcdl.store.atomic import read_record
 from hpcdl.store.hashes import FileHashes, hash_value
 from hpcdl.store.records import FrozenFunction
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Member:
+class EnsembleMember:
     name: str
     values: dict[str, Any]
     key: str
@@ -39,7 +39,7 @@ class Member:
     namesake: str = ""
     """In that case, the member that it starts from."""
 
-    def starting_from(self, name: str) -> "Member":
+    def starting_from(self, name: str) -> "EnsembleMember":
         return replace(self, train=self.train.model_copy(update={"init": f"{self.train.init}/{name}"}), namesake=name)
 
 
@@ -60,11 +60,11 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         return len(self.items)
 
     @cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[EnsembleMember]:
         """Raises HpcdlError if one has nothing to start from, or two are the same."""
         keys = [hash_value(self.portable(values)) for values in self.items]
         names = names_of_items(self.run.step(self.resolved.name), keys)
-        members = [Member(*each) for each in zip(names, self.items, keys, self.trainings, strict=True)]
+        members = [EnsembleMember(*each) for each in zip(names, self.items, keys, self.trainings, strict=True)]
         starts: dict[str, str] = {}
         for init in {train.init for train in self.trainings if train.init and not train.init.startswith("$(")}:
             if theirs := members_in(self.path(init)):
@@ -118,9 +118,10 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         if train.init and own == varies(self.step.train["init"]):
             yield from self.existing(train.init, "train.init")
 
-    def _own_files(self, member: Member, hashes: FileHashes) -> dict[str, str]:
+    def _own_files(self, member: EnsembleMember, hashes: FileHashes) -> dict[str, str]:
         """The files that only this member reads. A change in one trains it alone."""
-        names, code = list(self._inputs_of(member.train, own=True)), {}
+        code: dict[str, str] = {}
+        names = list(self._inputs_of(member.train, own=True))
         names += [member.values[key] for key in self.resolved.file_keys if self.path(member.values[key]).is_file()]
 
         def note(reference: str) -> str:
@@ -134,9 +135,9 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         TrainSpec.model_validate(member.train.dump(), context={"function": note})
         return code | (self.hash_files(names, hashes) if names else {})
 
-    def _refuse_twins(self, members: Sequence[Member]) -> None:
+    def _refuse_twins(self, members: Sequence[EnsembleMember]) -> None:
         """They would waste a training, and make the spread look smaller than it is."""
-        seen: dict[str, Member] = {}
+        seen: dict[str, EnsembleMember] = {}
         for member in members:
             if (member.train.init or "").startswith("$("):
                 continue  # it may turn out to be an ensemble
@@ -149,7 +150,7 @@ class EnsembleKind(OnSlots[EnsembleStep]):
                 )
 
 
-def _namesakes(members: Sequence[Member], init: str, theirs: Mapping[str, dict[str, Any]]) -> dict[str, str]:
+def _namesakes(members: Sequence[EnsembleMember], init: str, theirs: Mapping[str, dict[str, Any]]) -> dict[str, str]:
     """Pairs by item if all are found there: the same items get other numbers if they were added in another order."""
     by_item = {hash_value(item): name for name, item in theirs.items()}
     if all(hash_value(member.values) in by_item for member in members):
@@ -172,7 +173,7 @@ class _Members:
         self._tries: collections.Counter[int] = collections.Counter()
         self.waiting = collections.deque(self._open)
 
-    def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> Training | None:
+    def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> TrialTraining | None:
         item, kind, folders = self._open[number], self._kind, self._job.folders
         subject = f"member {item.name} ({item.label})"
         self._tries[number] += 1
@@ -181,12 +182,12 @@ class _Members:
         work.mkdir(exist_ok=True)
         train = kind.ready_to_run(self._trains[item.name].dump(), self._job)
         env = kind.environment(kind.lookup(out, item.values))
-        return Training(number, subject, train, env, out, work, tuple(earlier))
+        return TrialTraining(number, subject, train, env, out, work, tuple(earlier))
 
-    def passes(self, training: Training, curve: list[float | None]) -> bool:
+    def passes(self, training: TrialTraining, curve: list[float | None]) -> bool:
         return True
 
-    def end(self, training: Training, failure: StepFailed | None) -> None:
+    def end(self, training: TrialTraining, failure: StepFailed | None) -> None:
         item, tally = self._open[training.number], self._tally
         if failure is None:
             _drop_earlier_checkpoints(training.out / "checkpoints")
@@ -203,7 +204,7 @@ class _Members:
     def has_ended(self, number: int) -> bool:
         return number not in self._open
 
-    def discard(self, training: Training) -> None:
+    def discard(self, training: TrialTraining) -> None:
         """Its checkpoints stay, for more epochs or a repair."""
 
     def report(self, running: Sequence[str]) -> None:

@@ -25,7 +25,7 @@ _FILES_PER_SECOND = 100
 
 
 @dataclass
-class _Try:
+class _TrialTry:
     trial: Trial
     out: Path
     started: float = field(default_factory=time.monotonic)
@@ -35,7 +35,7 @@ class _Try:
 class CommandTrials:
     def __init__(self, kind: CommandKind[CommandSearchStep], job: Job, study: Study, pool: CommandPool) -> None:
         self._kind, self._job, self._study, self._pool = kind, job, study, pool
-        self._running: dict[Future[Exit], _Try] = {}
+        self._running: dict[Future[Exit], _TrialTry] = {}
         self._ended: queue.SimpleQueue[Future[Exit]] = queue.SimpleQueue()
         self._numbers = itertools.count(1)
         self._next_look = 0.0
@@ -72,7 +72,7 @@ class CommandTrials:
             return
         out.mkdir(parents=True)
         future = self._pool.submit(command)
-        self._running[future] = _Try(trial, out)
+        self._running[future] = _TrialTry(trial, out)
         future.add_done_callback(self._ended.put)
 
     def _look(self) -> None:
@@ -93,7 +93,7 @@ class CommandTrials:
                     this.has_lost = True
                     self._pool.abandon(future)
 
-    def _settle(self, this: _Try, exit: Exit) -> None:
+    def _settle(self, this: _TrialTry, exit: Exit) -> None:
         job, study, trial, subject = self._job, self._study, this.trial, f"trial {this.trial.trial}"
         trial.seconds, trial.nodes = round(time.monotonic() - this.started, 3), [exit.node] if exit.node else []
         if this.has_lost:
@@ -119,7 +119,7 @@ class CommandTrials:
             this.out.parent.mkdir(exist_ok=True)
             this.out.symlink_to(f"../../{study.trial_store.out.name}/trials/{trial.name}")
 
-    def _complete(self, this: _Try) -> None:
+    def _complete(self, this: _TrialTry) -> None:
         study, trial = self._study, this.trial
         try:
             trial.curve = read_curve(this.out, study.spec.metric, has_ended=True)

@@ -13,7 +13,7 @@ from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.job import StepFailed
 from hpcdl.steps.search.study import Study
 from hpcdl.steps.search.trial_store import Trial
-from hpcdl.steps.trials.source import Training
+from hpcdl.steps.trials.source import TrialTraining
 from hpcdl.store.atomic import read_record
 
 
@@ -23,7 +23,7 @@ class TrainingTrials:
     def __init__(self, study: Study, train_of: Callable[[Point], TrainSpec], env: Mapping[str, str]) -> None:
         self._study, self._train_of, self._env, self.waiting = study, train_of, env, study.waiting
 
-    def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> Training | None:
+    def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> TrialTraining | None:
         trial, spec = self._study.trial(number), self._study.spec
         try:
             train = self._train_of(trial.params)
@@ -34,16 +34,16 @@ class TrainingTrials:
         (out := scratch / "out").mkdir()
         work, earlier = self._study.trial_store.work(trial)
         rungs = [rung for rung in spec.rungs if len(trial.curve) < rung < train.epochs]
-        return Training(number, f"trial {number}", train, self._env, out, work, earlier, spec.metric, rungs)
+        return TrialTraining(number, f"trial {number}", train, self._env, out, work, earlier, spec.metric, rungs)
 
-    def passes(self, training: Training, curve: list[float | None]) -> bool:
+    def passes(self, training: TrialTraining, curve: list[float | None]) -> bool:
         if self._study.passes(self._study.trial(training.number), curve):
             return True
         trial = self._measured(training)
         self._study.end(trial, "pruned", training.out, value=trial.curve[-1])
         return False
 
-    def end(self, training: Training, failure: StepFailed | None) -> None:
+    def end(self, training: TrialTraining, failure: StepFailed | None) -> None:
         trial = self._measured(training)
         if failure:
             self._study.fail(trial, failure, training.out)
@@ -56,7 +56,7 @@ class TrainingTrials:
     def has_ended(self, number: int) -> bool:
         return number in self._study.trial_store.ended
 
-    def discard(self, training: Training) -> None:
+    def discard(self, training: TrialTraining) -> None:
         """Nothing resumes from an ended trial, and the checkpoints of a thousand would fill a quota."""
         for folder in (training.work, training.out):
             shutil.rmtree(folder, ignore_errors=True)
@@ -64,7 +64,7 @@ class TrainingTrials:
     def report(self, running: Sequence[str]) -> None:
         self._study.report(len(running))
 
-    def _measured(self, training: Training) -> Trial:
+    def _measured(self, training: TrialTraining) -> Trial:
         trial, history = self._study.trial(training.number), _history(training.out)
         trial.curve = max([line.get(training.metric) for line in history], trial.curve, key=len)
         trial.seconds = round(sum(line["seconds"] for line in history), 3)

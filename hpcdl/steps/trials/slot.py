@@ -12,7 +12,7 @@ from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, even_parts, log_tail
 from hpcdl.steps.job import Job, Launches, Running
 from hpcdl.steps.ranks import Watch
-from hpcdl.steps.trials.source import Training
+from hpcdl.steps.trials.source import TrialTraining
 from hpcdl.store.atomic import write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
 from hpcdl.train.search.channel import Assignment, Mailbox
@@ -39,7 +39,7 @@ class SlotContext:
 class TrialRun:
     """A training, and what a worker is told of it."""
 
-    training: Training
+    training: TrialTraining
     task: Task
     order: Assignment
 

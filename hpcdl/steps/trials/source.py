@@ -11,7 +11,7 @@ from hpcdl.steps.job import StepFailed
 
 
 @dataclass(frozen=True)
-class Training:
+class TrialTraining:
     """One go at a trial."""
 
     number: int
@@ -32,18 +32,18 @@ class Training:
 class TrialSource(Protocol):
     waiting: deque[int]
 
-    def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> Training | None:
+    def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> TrialTraining | None:
         """None if the trial cannot start, and so has ended. `scratch` is an empty folder for this go."""
 
-    def passes(self, training: Training, curve: list[float | None]) -> bool:
+    def passes(self, training: TrialTraining, curve: list[float | None]) -> bool:
         """Whether it goes on from the rung at which `curve` ends. If not, it has ended."""
 
-    def end(self, training: Training, failure: StepFailed | None) -> None:
+    def end(self, training: TrialTraining, failure: StepFailed | None) -> None:
         """A trial that has failed may be left open, to be tried again."""
 
     def has_ended(self, number: int) -> bool: ...
 
-    def discard(self, training: Training) -> None:
+    def discard(self, training: TrialTraining) -> None:
         """The trial has ended, and its processes no longer write."""
 
     def report(self, running: Sequence[str]) -> None:
