@@ -228,3 +228,65 @@ def test_sync_says_how_to_add_a_tracker_and_python_sends_too(project):
     add(project, BOARD)
     assert len(hpcdl.run(project.folder / "w.yaml", dir=project.dir)["steps"]["a"]["attempts"]) == 1
     assert in_tensorboard(project)["a"][0].points == {"results/score": [(0, 3)]}
+
+
+@pytest.mark.slow
+def test_members_of_each_round_and_trials_of_a_command_are_runs_and_compare(project, numpy_learner):
+    needs("tensorboard")
+    write_search(project)
+    project.write("pause.py", PAUSE)
+    project.workflow("""
+        params: {seeds: 1, rounds: 2}
+        track: {tensorboard: true, timeout: 10m}
+        steps:
+          dataset: {convert: {files: data.h5, fields: {x: {source: x}, y: {source: y}}, split: {train: 1}}}
+          tune:
+            search:
+              run: echo {\\"error\\":$(trial.x)} > $(self.out)/metrics.jsonl
+              space: {x: {choice: [5, 9]}}
+              sampler: grid
+              metric: error
+          learn:
+            repeat:
+              rounds: $(params.rounds)
+              steps:
+                fit:
+                  foreach: {seed: {range: $(params.seeds)}}
+                  hang_timeout: 1h
+                  train:
+                    data: $(steps.dataset.out)
+                    model: model.py:build
+                    callbacks: pause.py:Pause
+                    args: {width: $(round.number)}
+                    seed: $(item.seed)
+                    inputs: x
+                    targets: y
+                    epochs: 3
+    """)
+    driver = project.start("run", "w.yaml")
+    wait_for_pause(project)
+    project.cli("sync")
+    assert [step for step, _ in in_tensorboard(project)["fit.1/0000"][0].points["loss"]] == [1, 2]
+    project.write("go", "")
+    assert "could not" not in project.finish(driver)
+    shutil.copytree(project.dir, project.folder / "before", symlinks=True)
+    project.run("--set", "seeds=2", "--set", "rounds=1")
+
+    runs = in_tensorboard(project)
+    assert sorted(runs) == ["fit.1/0000", "fit.1/0001", "fit.2/0000", "tune/0000", "tune/0001"]
+    for round, seed in ((1, 0), (1, 1), (2, 0)):
+        (held,) = runs[f"fit.{round}/000{seed}"]
+        assert held.params["train.seed"] == held.params["item.seed"] == seed
+        assert held.params["train.args.width"] == round
+        assert held.points["loss"] == curve(project.out(f"fit.{round}") / f"000{seed}", "loss")
+    for (held,) in (runs["tune/0000"], runs["tune/0001"]):
+        assert held.points == {"error": [(1, held.params["trial.x"])], "results/error": [(0, held.params["trial.x"])]}
+
+    compared = json.loads(project.cli("compare", "before", project.dir, "--json"))
+    assert {(row["step"], row["what"], row["name"]) for row in compared["differences"]} == {
+        (None, "param", "seeds"),
+        (None, "param", "rounds"),
+        ("fit.1", "item", "seed=1"),
+        ("fit.2", "step", ""),
+    }
+    assert "members.0001.results.loss" in [row["name"] for row in compared["results"]]
