@@ -45,13 +45,16 @@ def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 15)
     if kind == "command":
         step = {"run": COMMAND, "ranks": "all", "resumable": True, "signal": "USR1", "resources": {"nodes": nodes}}
         (folder / "workflow.yaml").write_text(json.dumps({"steps": {"fit": step}}))
-    training.environ |= ON_NUMPY
+    training.environ |= ON_NUMPY | {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "MPIR_CVAR_POLLS_BEFORE_YIELD": "1"}
     to_file = f"|grep --line-buffered -F {shlex.quote(str(training.dir))} > {shlex.quote(str(trace))}"
     training.wrapper = ["strace", "-f", "-y", "-qq", "-s0", "--seccomp-bpf", f"-etrace={TRACED}", "-o", to_file]
 
     def output() -> list[str]:
         log = training.attempt_folder() / "output.log" if training.attempts() else folder / "none"
         return log.read_text().split() if log.exists() else []
+
+    def calls_so_far() -> int:
+        return sum("resumed>" not in line for line in trace.read_text().splitlines())
 
     def work_done() -> int:
         assert training.status()["state"] != "failed", training.status()
@@ -64,10 +67,10 @@ def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 15)
             lambda: work_done() >= least and (kind != "command" or output().count("started") == nodes), "work", 900
         )
         supervisor, done = training.supervisor(), work_done()
-        calls, cpu = trace.read_bytes().count(b"\n"), sum(supervisor.cpu_times()[:2])
+        calls, cpu = calls_so_far(), sum(supervisor.cpu_times()[:2])
         time.sleep(seconds)
         figures = {
-            "calls": (trace.read_bytes().count(b"\n") - calls) / seconds,
+            "calls": (calls_so_far() - calls) / seconds,
             "cpu": (sum(supervisor.cpu_times()[:2]) - cpu) / seconds,
             "memory": supervisor.memory_info().rss,
         }
@@ -90,6 +93,8 @@ def main() -> None:
     options = parser.parse_args()
     if not shutil.which("strace"):
         sys.exit("this benchmark needs strace")
+    # A rank that waits in MPI sleeps this long between looks. Otherwise 256 of them leave no core for the work.
+    Path("/proc/self/timerslack_ns").write_text("20000000")
     with tempfile.TemporaryDirectory() as scratch:
         data = synthetic(Path(scratch, "data"), validated=False, x=[[0.0] * 6] * SAMPLES, y=[[0.0]] * SAMPLES)
         for kind in options.kinds:
