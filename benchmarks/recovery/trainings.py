@@ -141,6 +141,8 @@ class Training:
         return supervisor
 
     def end(self):
+        if self.site["extends"] == "slurm":  # or else a queued successor would go on
+            subprocess.run([HPCDL, "cancel", self.dir], capture_output=True, timeout=300)
         while processes := self.processes():
             for process in processes:
                 with contextlib.suppress(psutil.Error):

@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import logging
+import signal
 import math
 import os
 import time
@@ -224,8 +225,9 @@ class Supervisor:
             raise _Ending
 
     def check_blame(self, exit: Exit) -> None:
-        # A rank's stub is signalled with it when the job ends, and then names no rank.
-        is_doubtful = exit.was_killed and exit.rank is None and not (self.site.is_local or exit.lost or exit.hung)
+        # When the job ends, a rank gets SIGTERM. If its stub gets it first, the exit names no rank.
+        is_like_the_end = exit.was_killed and (exit.rank is None or abs(exit.code) % 128 == signal.SIGTERM)
+        is_doubtful = is_like_the_end and not (self.site.is_local or exit.lost or exit.hung)
         if is_doubtful and time.monotonic() > self._waited_at + _SIGNAL_LAG:  # once for all the items of a node
             self.stop_signal.ending.wait(_SIGNAL_LAG)
             self._waited_at = time.monotonic()

@@ -1,15 +1,18 @@
 """The node agents: their loss, what they start without a launcher, the standbys, and who may talk to the supervisor."""
 
 import json
+import os
 import shutil
 import signal
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -207,3 +210,21 @@ def test_only_a_peer_with_the_key_is_heard(tmp_path):
     finally:
         client.close()
         server.close()
+
+
+@pytest.mark.slow
+def test_a_rank_that_the_end_of_its_job_reaches_first_is_not_blamed(project, pbs):
+    command = "test $RANK = 0 -o -e pid || { echo $$ > new; mv new pid; exec sleep 500; }"
+    step = {"run": command, "ranks": 2, "resumable": True, "resources": {"nodes": 2}}
+    project.workflow(json.dumps({"steps": {"a": step}}))
+    driver = project.start("run", "w.yaml", "--site", pbs.site)
+    (pid,) = wait_until(lambda: project.lines("pid"), "the rank")
+    token = Path(project.attempts("a")[0]["log"]).parent.name.partition("-")[2]
+    (supervisor,) = outermost(project.processes(lambda one: one.cmdline()[-2:] == ["a", token]))
+    launch = [int(pid), *(one.pid for one in psutil.Process(int(pid)).parents() if supervisor in one.parents())]
+    os.kill(int(pid), signal.SIGTERM)
+    wait_until(lambda: all(map(has_ended, launch)), "the end of the rank and its launcher")
+    time.sleep(0.5)
+    supervisor.terminate()
+    project.finish(driver)
+    assert [attempt["failures"] for attempt in project.attempts("a")] == [[], []]
