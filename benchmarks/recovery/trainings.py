@@ -71,7 +71,7 @@ class Training:
         self.site = site
         self.faults.mkdir(parents=True)
         self.environ = {**os.environ, "RECOVERY_BENCHMARK": str(folder), "HPCDL_FAULTS": str(self.faults)}
-        self.drivers, self.wrapper = [], []
+        self.drivers = []
         x = np.random.default_rng(0).normal(size=(SAMPLES, 6)).astype("float32")
         with h5py.File(folder / "data.h5", "w") as file:
             file["x"], file["y"] = x, np.tanh(x[:, :1] - x[:, 1:2]) + 0.1 * x[:, 2:3] ** 2
@@ -89,7 +89,7 @@ class Training:
             argv = [HPCDL, "run", "run", *options]
         with open(self.folder / "driver.log", "ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.drivers.append(subprocess.Popen([*self.wrapper, *argv], cwd=self.folder, env=self.environ, **streams))
+            self.drivers.append(subprocess.Popen(argv, cwd=self.folder, env=self.environ, **streams))
         wait_for((self.dir / "plan.json").exists, "the plan")
         return self.drivers[-1]
 

@@ -4,14 +4,19 @@ python -m benchmarks scale_jobs [--nodes N...] [--kinds sync hybrid command]
 """
 
 import argparse
+import contextlib
 import json
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import psutil
 
 from benchmarks.recovery.trainings import Training, wait_for
 from benchmarks.results import at_most, figure, report, report_text
@@ -25,36 +30,55 @@ MODEL = """
 import time
 from tests.numpy_framework import Network, Sgd
 
-def build(shapes):
-    return Network([*shapes["x"], 8, 1], Sgd(0.01))
+class Slow(Network):
+    def update(self, gradients):
+        time.sleep(0.5)
+        super().update(gradients)
 
-def wait(sample, rng):
-    time.sleep(0.5)
-    return sample
+def build(shapes):
+    return Slow([*shapes["x"], 8, 1], Sgd(0.01))
 """
 COMMAND = "echo started; trap 'echo stopped $EPOCHREALTIME; exit' USR1; while :; do sleep 1 || :; echo step; done"
 TRACED = "%file,getdents64,write,pwrite64,fsync"
 
 
+def is_traced(process: psutil.Process) -> bool:
+    """Or gone."""
+    try:
+        return process.status() == "zombie" or "TracerPid:\t0\n" not in Path(f"/proc/{process.pid}/status").read_text()
+    except (OSError, psutil.Error):
+        return True
+
+
+@contextlib.contextmanager
+def counting_calls(training: Training) -> Iterator[Callable[[], int]]:
+    """Attaches to a job that is running, since hundreds of ranks would take an hour to start under `strace`."""
+    trace, processes = training.folder / "calls", training.processes()
+    to_file = f"|grep --line-buffered -F {shlex.quote(str(training.dir))} > {shlex.quote(str(trace))}"
+    argv = ["strace", "-f", "-y", "-qq", "-s0", f"-etrace={TRACED}", "-o", to_file]
+    strace = subprocess.Popen([*argv, *(f"-p{process.pid}" for process in processes)], stderr=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: trace.exists() and all(map(is_traced, processes)), "strace to attach", 300)
+        yield lambda: sum("resumed>" not in line for line in trace.read_text().splitlines())
+    finally:
+        strace.terminate()
+        strace.wait(120)
+
+
 def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 15) -> dict[str, float]:
-    keys = {"data": data, "batch_size": nodes, "augment": "model.py:wait", "epochs": 1000}
+    keys = {"data": data, "batch_size": nodes, "epochs": 1000}
     if kind == "hybrid":
         keys |= {"strategy": "hybrid", "groups": max(2, nodes // NODES_IN_A_GROUP), "batch_size": NODES_IN_A_GROUP}
     site = {"extends": "local", "warm_restarts": False}  # one machine has no memory for twice the ranks
-    training, trace = Training(folder, site, keys, {"nodes": nodes}, MODEL), folder / "calls"
+    training = Training(folder, site, keys, {"nodes": nodes}, MODEL)
     if kind == "command":
         step = {"run": COMMAND, "ranks": "all", "resumable": True, "signal": "USR1", "resources": {"nodes": nodes}}
         (folder / "workflow.yaml").write_text(json.dumps({"steps": {"fit": step}}))
     training.environ |= ON_NUMPY | {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "MPIR_CVAR_POLLS_BEFORE_YIELD": "1"}
-    to_file = f"|grep --line-buffered -F {shlex.quote(str(training.dir))} > {shlex.quote(str(trace))}"
-    training.wrapper = ["strace", "-f", "-y", "-qq", "-s0", "--seccomp-bpf", f"-etrace={TRACED}", "-o", to_file]
 
     def output() -> list[str]:
         log = training.attempt_folder() / "output.log" if training.attempts() else folder / "none"
         return log.read_text().split() if log.exists() else []
-
-    def calls_so_far() -> int:
-        return sum("resumed>" not in line for line in trace.read_text().splitlines())
 
     def work_done() -> int:
         assert training.status()["state"] != "failed", training.status()
@@ -66,15 +90,16 @@ def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 15)
         wait_for(
             lambda: work_done() >= least and (kind != "command" or output().count("started") == nodes), "work", 900
         )
-        supervisor, done = training.supervisor(), work_done()
-        calls, cpu = calls_so_far(), sum(supervisor.cpu_times()[:2])
+        supervisor = training.supervisor()
+        cpu = sum(supervisor.cpu_times()[:2])
         time.sleep(seconds)
-        figures = {
-            "calls": (calls_so_far() - calls) / seconds,
-            "cpu": (sum(supervisor.cpu_times()[:2]) - cpu) / seconds,
-            "memory": supervisor.memory_info().rss,
-        }
-        assert work_done() > done and [one["restarts"] for one in training.attempts()] == [0], training.attempts()
+        figures = {"cpu": (sum(supervisor.cpu_times()[:2]) - cpu) / seconds, "memory": supervisor.memory_info().rss}
+        with counting_calls(training) as calls:
+            done, before, started = work_done(), calls(), time.monotonic()
+            time.sleep(seconds)
+            wait_for(lambda: work_done() > done, "more work", 300)
+            figures["calls"] = (calls() - before) / (time.monotonic() - started)
+        assert figures["calls"] and [one["restarts"] for one in training.attempts()] == [0], training.attempts()
         if kind == "command":
             log, warned = training.attempt_folder() / "output.log", time.time()
             supervisor.send_signal(signal.SIGUSR1)
