@@ -55,11 +55,12 @@ def _with_links(folder: Path, targets: Mapping[str, Path]) -> Path:
 
 
 def link_last_rounds(run: Run) -> None:
-    """Once a repeat is over, `steps/STEP/out` leads to the output of the last round."""
+    """Once a step has been through all its rounds, `steps/STEP/out` leads to the output of the last."""
     for repeat in run.plan.repeats.values():
-        last = [in_round(step, repeat.rounds) for step in repeat.steps]
-        for step, name in zip(repeat.steps, last, strict=True) if all(map(run.is_done, last)) else ():
-            link, target = run.dir.step(step).out, run.dir.step(last_made(run, name)).out
+        for step in repeat.steps:
+            if not run.is_done(last := in_round(step, repeat.rounds)):
+                continue
+            link, target = run.dir.step(step).out, run.dir.step(last_made(run, last)).out
             if not link.is_symlink() or link.readlink() != Path(os.path.relpath(target, link.parent)):
                 link.parent.mkdir(exist_ok=True)
                 point_link(link, target)

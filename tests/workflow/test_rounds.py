@@ -153,6 +153,35 @@ def test_names_choose_rounds_and_a_round_only_waits_for_the_one_before(project):
     assert "both is a repeat; name one of its steps: a, b" in project.cli("logs", project.dir, "both", code=2)
 
 
+@pytest.mark.slow
+def test_later_steps_and_links_follow_a_rerun_round_and_a_changed_number_of_rounds(project):
+    project.workflow("""
+        params: {rounds: 2}
+        steps:
+          learn:
+            repeat:
+              rounds: $(params.rounds)
+              until: $(steps.judge.results.good)
+              steps:
+                make: {run: 'echo "$(cat word)$(round.number)" > $(self.out)/x'}
+                judge: {run: cp verdict $(self.out)/results.json, after: make}
+          summary: {run: cat $(rounds.make.out)/*/x > $(self.out)/all}
+    """)
+    project.write("verdict", '{"good": false}')
+    project.write("word", "old")
+    project.run()
+    project.write("word", "new")
+    project.run("--force", "make.1")
+    assert summary(project) == ["new1", "old2"]
+    project.run("make", "--set", "rounds=3")
+    assert (project.out("make") / "x").read_text() == "new3\n"
+    project.run("--set", "rounds=1")
+    assert summary(project) == ["new1"] == (project.out("make") / "x").read_text().split()
+
+    project.write("verdict", '{"good": "false"}')
+    assert "round 1 gave the text 'false'" in project.run("--force", "judge.1", code=1)
+
+
 LEARNING = """
 steps:
   learn:
@@ -233,13 +262,18 @@ def test_a_round_converts_only_new_files_keeps_the_splits_and_starts_from_the_la
 
 
 @pytest.mark.slow
-def test_a_reader_sees_only_the_new_files(project):
+def test_a_reader_sees_only_the_new_files_until_an_earlier_round_is_made_again(project):
     write_learning(project)
     project.write("reader.py", READER)
     project.workflow(CONVERTING + "        mark: {run: mv read read$(round.number), after: dataset}")
     project.edit("like: $(round.scales)", "reader: reader.py:read")
     project.run()
     assert {line.split()[0] for line in project.lines("read2")} == {"0002"}
+
+    x = np.full((8, 3), 7, "float32")
+    np.savez(project.folder / "made/1-0.npz", x=x, y=x[:, :1])
+    project.run("dataset.2", "--force", "simulate.1")
+    assert x[0].tobytes() in rows(project, "dataset.2", "train")
 
 
 @pytest.mark.slow
