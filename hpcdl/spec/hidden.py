@@ -23,6 +23,9 @@ def secret_variables(workflow: Workflow) -> set[str]:
 
 def check_secrets(workflow: Workflow, targets: list[str]) -> Iterator[Problem]:
     for source in map(workflow.steps.__getitem__, targets):
+        for _, name in references_in(source.data.get("secrets")):
+            if name.startswith("round."):
+                yield (*source.place, "secrets"), f"$({name}) is not known here; use $(params.X) or $(env.X)"
         for name in _secrets_of(workflow, source):
             if name not in workflow.environ:
                 hint = suggest(name, workflow.environ)

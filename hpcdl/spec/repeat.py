@@ -4,7 +4,7 @@ A repeat is unrolled when the workflow is read. Its step `fit` becomes the ordin
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -18,6 +18,8 @@ from hpcdl.spec.steps import StepName
 from hpcdl.spec.validation import Mistakes, validate
 
 MAX_ROUNDS = 1_000
+
+_COMMANDS: tuple[Place, ...] = (("run",), ("search", "run"), ("train", "script"))
 
 
 def _carried_name(name: str) -> str:
@@ -106,15 +108,30 @@ class Round:
         return (carry[name].then, self.previous) if self.previous else (carry[name].first, None)
 
 
-def without_carried_nulls(value: Any, lookup: Lookup) -> Any:
-    """Leaves out each key whose whole value is a carried null."""
-    if isinstance(value, dict):
-        kept = (key for key in value if not is_carried_null(value[key], lookup))
-        return {key: without_carried_nulls(value[key], lookup) for key in kept}
-    return [without_carried_nulls(inner, lookup) for inner in value] if isinstance(value, list) else value
+def without_carried_nulls(data: dict[str, Any], lookup: Lookup, references: Collection[str]) -> dict[str, Any]:
+    """A step's keys without those whose whole value is a carried null. Raises BadReference where one cannot stand."""
+    needed = dict.fromkeys(_COMMANDS, "there is no command") | {("foreach",): "there are no items"}
+    if "self.data" in references:
+        needed |= dict.fromkeys([("data",), ("train", "data")], "$(self.data) has no value")
+
+    def without(value: Any, place: Place) -> Any:
+        if isinstance(value, dict):
+            nulls = [key for key in value if _is_carried_null(value[key], lookup)]
+            for key in (key for key in nulls if (*place, key) in needed):
+                raise BadReference(f"{value[key]} is null, so {needed[*place, key]}", (*place, key))
+            return {key: without(inner, (*place, key)) for key, inner in value.items() if key not in nulls}
+        if isinstance(value, list):
+            return [without(inner, (*place, index)) for index, inner in enumerate(value)]
+        # The references of a script are checked where its shell syntax is known.
+        if isinstance(value, str) and place not in (*_COMMANDS, ("setup",)) and not REFERENCE.fullmatch(value):
+            for found in (found[0] for found in REFERENCE.finditer(value) if _is_carried_null(found[0], lookup)):
+                raise BadReference(f"{found} is null, so it cannot be part of a text; carry the whole text", place)
+        return value
+
+    return dict(without(data, ()))
 
 
-def is_carried_null(value: Any, lookup: Lookup) -> bool:
+def _is_carried_null(value: Any, lookup: Lookup) -> bool:
     if not (isinstance(value, str) and value.startswith("$(round.") and REFERENCE.fullmatch(value)):
         return False
     try:

@@ -25,7 +25,7 @@ from hpcdl.spec.references import (
     references_in,
     substitute,
 )
-from hpcdl.spec.repeat import Repeat, Round, is_carried_null, without_carried_nulls
+from hpcdl.spec.repeat import Repeat, Round, without_carried_nulls
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.script import has_script
 from hpcdl.spec.search import has_command
@@ -139,9 +139,8 @@ class Workflow:
             return value
 
         try:
-            if is_carried_null(items := source.data.get("foreach"), lookup):
-                raise BadReference(f"{items} is null, so there are no items", ("foreach",))
-            written = without_carried_nulls(source.data, lookup) if source.round else source.data
+            references = [reference for _, reference in source.references]
+            written = without_carried_nulls(source.data, lookup, references) if source.round else source.data
             data = {key: fill(key, value) for key, value in written.items()}
             values = {}
             templates = (*TEMPLATE_KEYS, "train") if source.kind in ("script", "ensemble") else TEMPLATE_KEYS

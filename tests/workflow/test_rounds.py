@@ -328,6 +328,27 @@ def test_a_mistake_is_told_once_at_its_place(project, old, new, problem):
     assert str(error.value).count(problem) == 1, error.value
 
 
+def draft_with(project, step, **carry):
+    repeat = {"rounds": 2, "carry": carry, "steps": {"a": step}}
+    project.workflow(json.dumps({"steps": {"learn": {"repeat": repeat}}}))
+    return draft_plan(Order(project.folder / "w.yaml", "local", project.dir))
+
+
+@pytest.mark.parametrize(
+    ("step", "problem"),
+    [
+        ({"run": "true", "env": {"INIT": "$(round.x)/model"}}, "a.env.INIT: $(round.x) is null, so it cannot be part"),
+        ({"run": "ls $(self.data)/*", "data": "$(round.x)"}, "a.data: $(round.x) is null, so $(self.data) has no"),
+        ({"search": {"run": "$(round.x)"}}, "a.search.run: $(round.x) is null, so there is no command"),
+        ({"run": "true", "secrets": "$(round.name)"}, "a.secrets: $(round.name) is not known here"),
+    ],
+)
+def test_a_carried_value_is_refused_where_it_would_mean_something_else(project, step, problem):
+    with pytest.raises(hpcdl.HpcdlError) as error:
+        draft_with(project, step, x={"then": "$(steps.a.out)"}, name={"first": "HOME", "then": "HOME"})
+    assert str(error.value).count(problem) == 1, error.value
+
+
 def test_five_rounds_on_slurm_outlive_a_kill_and_a_sixth_is_added(project, slurm):
     project.workflow(COUNTING)
     hold = project.write("hold6", "")
