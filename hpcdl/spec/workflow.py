@@ -3,6 +3,7 @@
 import graphlib
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -172,12 +173,7 @@ class Workflow:
             raise BadReference(f"$({reference}) can only stand in the steps of a repeat")
         written, read_in = round.carried(reference)
         value = substitute(written, partial(self.value_of, round=read_in, from_steps=from_steps))
-        try:
-            return descend({step: value}, reference, 1)
-        except BadReference:
-            if isinstance(value, str) and is_deferred(value):
-                return value
-            raise
+        return _part_of_carried(value, reference)
 
     def steps_behind(self, reference: str, round: Round | None) -> list[str]:
         """Those that must be done before the reference has a value."""
@@ -278,8 +274,7 @@ class Workflow:
             value = self.value_of(reference, Round(repeat, 1) if scope == "round" else None, lambda name: f"$({name})")
         except BadReference as error:
             return str(error)
-        is_result = isinstance(value, str) and is_deferred(value) and ".results." in value
-        if place[0] == "until" and not (is_result or isinstance(value, bool)):
+        if place[0] == "until" and not (_is_awaited_result(value) or isinstance(value, bool)):
             return f"expected true or false, which $({reference}) is not"
         return None
 
@@ -347,6 +342,23 @@ class Workflow:
             if all(sources[name].round for name in circle):
                 problem += "; carry brings a value from the round before"
             raise Mistakes(self.document, [*self.problems, (sources[circle[0]].place, problem)]) from None
+
+
+def _part_of_carried(value: Any, reference: str) -> Any:
+    """Before the run, a result that is still awaited stands for all its parts."""
+    scope, name, *rest = reference.split(".")
+    try:
+        return descend({name: value}, reference, 1)
+    except BadReference:
+        for length in range(len(rest)):
+            with suppress(BadReference):
+                if _is_awaited_result(outer := descend({name: value}, ".".join([scope, name, *rest[:length]]), 1)):
+                    return outer
+        raise
+
+
+def _is_awaited_result(value: Any) -> bool:
+    return isinstance(value, str) and is_deferred(value) and ".results." in value
 
 
 def _step_references(data: Mapping[str, Any]) -> Iterator[tuple[Place, str]]:

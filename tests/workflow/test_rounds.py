@@ -349,6 +349,14 @@ def test_a_carried_value_is_refused_where_it_would_mean_something_else(project, 
     assert str(error.value).count(problem) == 1, error.value
 
 
+def test_dots_reach_into_a_result_in_a_carried_mapping_but_not_into_a_folder(project):
+    step, first = {"run": "echo $(round.x.best.rate)"}, {"best": {"rate": 1}}
+    draft = draft_with(project, step, x={"first": first, "then": {"best": "$(steps.a.results.best)"}})
+    assert draft.run.plan.needs["a.2"] == ["a.1"]
+    with pytest.raises(hpcdl.HpcdlError, match="is a single value, with no 'best' in it"):
+        draft_with(project, step, x={"first": first, "then": "$(steps.a.out)"})
+
+
 def test_five_rounds_on_slurm_outlive_a_kill_and_a_sixth_is_added(project, slurm):
     project.workflow(COUNTING)
     hold = project.write("hold6", "")
