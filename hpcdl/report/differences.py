@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.engine.provenance import HiddenValue, NoValue, Provenance, RunProvenance, flatten
+from hpcdl.spec.repeat import Repeat
 from hpcdl.spec.scalars import as_text
 from hpcdl.store.hashes import UNKNOWN, canonical, hash_file
 from hpcdl.store.secrets import Secrets
@@ -81,6 +82,9 @@ class RunComparison:
         hidden = {name for run in self.runs for name in run.hidden}
         yield from _alike_hidden(_rows("variable", None, [run.variables for run in self.runs]), hidden)
         yield from _rows("site", None, [_site_keys(run.view.plan.site) for run in self.runs])
+        repeats = [run.run.workflow.repeats for run in self.runs]
+        for name in dict.fromkeys(name for some in repeats for name in some):
+            yield from _rows("key", name, [_repeat_keys(some[name]) if name in some else {} for some in repeats])
         for name, steps in self._steps.items():
             yield ComparedRow("step", name, "", [True if step else NoValue.ABSENT for step in steps])
             known = [step or Provenance() for step in steps]
@@ -92,7 +96,7 @@ class RunComparison:
 
     def _results(self, name: str) -> Iterator[ComparedRow]:
         states = [run.view.steps[name].state if name in run.view.steps else NoValue.ABSENT for run in self.runs]
-        if set(states) != {"done"}:
+        if set(states) not in ({"done"}, {"skipped"}):
             yield ComparedRow("state", name, "", list(states))
         results = [self._read_results(number, name) if state == "done" else {} for number, state in enumerate(states)]
         for row in _rows("result", name, results):
@@ -130,6 +134,10 @@ def _alike_hidden(rows: Iterator[ComparedRow], hidden: set[str]) -> Iterator[Com
     for row in rows:
         values = [HiddenValue.of(value) if row.name in hidden and type(value) is str else value for value in row.values]
         yield ComparedRow(row.what, row.step, row.name, values)
+
+
+def _repeat_keys(repeat: Repeat) -> dict[str, Any]:
+    return dict(flatten(repeat.spec.model_dump(exclude={"steps"}, exclude_defaults=True), "repeat"))
 
 
 def _site_keys(site: Mapping[str, Any]) -> dict[str, Any]:

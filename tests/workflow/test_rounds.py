@@ -100,8 +100,15 @@ def test_until_ends_the_rounds_and_later_steps_get_the_last_that_ran(project):
     plan = project.run("--set", "rounds=5", "--set", "enough=4", "--dry-run")
     assert "simulate.5  skipped" in plan and "Nothing to do." in plan
 
+    shutil.copytree(project.dir, project.folder / "ended", symlinks=True)
+    assert "skipped" not in project.cli("compare", project.dir, "ended")
     project.edit(*reversed(UNTIL))
     project.run("--set", "rounds=3", "--set", "enough=4")
+    differences = json.loads(project.cli("compare", project.dir, "ended", "--json"))["differences"]
+    assert {row["name"]: list(row["values"].values()) for row in differences if row["step"] == "learn"} == {
+        "repeat.rounds": [3, 4],
+        "repeat.until": ["$(steps.choose.results.good)"],
+    }
     assert simulated(project) == [1, 2, 3, 4, 5, 6] and project.outcomes("choose.2") == ["ok"]
 
     project.edit(UNTIL[0], UNTIL[1].replace("good", "seen"))
