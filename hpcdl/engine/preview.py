@@ -46,7 +46,7 @@ def _judge(run: Run, name: str, earlier: dict[str, Verdict], scratch: Callable[[
         return [other for other in names if earlier[other].action not in ("done", "skip")]
 
     source, state = run.workflow.steps[name], run.states[name]
-    is_decided = not unfinished(run.workflow.steps_of_until(source.round.previous)) if source.round else False
+    is_decided = not unfinished(run.workflow.resolver.steps_of_until(source.round.previous)) if source.round else False
     if is_skipped(run, name, FromSteps(run, scratch) if is_decided else None):
         state.state = "skipped"
         return Verdict("skip", "until ends the repeat before its round")

@@ -18,7 +18,7 @@ def is_skipped(run: Run, name: str, from_steps: Lookup | None) -> bool:
     own = [need for need in run.plan.needs[name] if split_round(need)[0] in source.round.repeat.spec.steps]
     if any(run.states[need].state == "skipped" for need in own):
         return True
-    return bool(source.waits and from_steps and run.workflow.ends_with(previous, from_steps))
+    return bool(source.waits and from_steps and run.workflow.resolver.ends_with(previous, from_steps))
 
 
 def last_made(run: Run, name: str) -> str:

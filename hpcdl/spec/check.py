@@ -143,13 +143,17 @@ def _check_references(workflow: Workflow, source: StepSource) -> Iterator[Proble
                 yield place, f"$({name}){problem}"
         else:
             try:
-                workflow.value_of(name, source.round, _as_reference)
+                workflow.resolver.value_of(name, source.round, _as_reference)
             except BadReference as error:
                 yield place, str(error)
 
 
 def _takes_results(workflow: Workflow, source: StepSource, name: str) -> bool:
-    value = workflow.value_of(name, source.round, _as_reference) if name.startswith("round.") else _as_reference(name)
+    value = (
+        workflow.resolver.value_of(name, source.round, _as_reference)
+        if name.startswith("round.")
+        else _as_reference(name)
+    )
     return any(".results." in inner for _, inner in references_in(value))
 
 
