@@ -3,9 +3,9 @@
 import dataclasses
 import errno
 import logging
-import signal
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
