@@ -60,9 +60,14 @@ class Provenance:
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The values in nested mappings, by dotted name. A list of mappings counts by each one's `name`, or its place."""
+    """The values in nested mappings, by dotted name. A list of mappings counts by each one's `name`, or its place.
+
+    The names of such a list are also a value, as their order may matter.
+    """
     if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
         named = {entry["name"]: entry for entry in value if isinstance(entry.get("name"), str)}
+        if name and len(named) == len(value) > 1:
+            yield name, list(named)
         value = named if len(named) == len(value) else dict(enumerate(value))
     if isinstance(value, dict) and (value or not name):
         for key, inner in value.items():

@@ -101,7 +101,8 @@ class RunComparison:
         results = [self._read_results(number, name) if state == "done" else {} for number, state in enumerate(states)]
         for row in _rows("result", name, results):
             has_number = any(type(value) in (int, float) for value in row.values)
-            if (has_number or row.differs) and row.name != "format" and not row.name.endswith(_PARTS_OF_A_STEP):
+            is_noise = row.name.rpartition(".")[2] in _PARTS_OF_A_STEP or (row.name == "format" and not row.differs)
+            if (has_number or row.differs) and not is_noise:
                 yield row
 
     def _read_results(self, number: int, name: str) -> dict[str, Any] | None:

@@ -154,6 +154,25 @@ def test_a_run_of_the_released_code_compares_without_showing_the_values_that_it_
     assert ["solve", "result error", "0.2", "0.3"] in lines(output)
 
 
+def test_the_order_of_named_entries_counts_and_no_result_of_a_command_is_left_out(project):
+    project.workflow("""
+        params: {layers: [{name: conv}, {name: pool}]}
+        steps:
+          a: {run: cp given.json $(self.out)/results.json}
+    """)
+    project.write("given.json", '{"format": "csv", "read_data_seconds": 1}')
+    project.run("--dir", "a")
+    project.edit("{name: conv}, {name: pool}", "{name: pool}, {name: conv}")
+    project.write("given.json", '{"format": "hdf5", "read_data_seconds": 2}')
+    project.run("--dir", "b")
+    output = project.cli("compare", "a", "b", "--json")
+    assert rows(output)[None, "param", "layers"] == [["conv", "pool"], ["pool", "conv"]]
+    assert rows(output, "results") == {
+        ("a", "result", "format"): ["csv", "hdf5"],
+        ("a", "result", "read_data_seconds"): [1, 2],
+    }
+
+
 def test_mistakes(project):
     assert "at least two" in project.cli("compare", ".", code=2)
     assert "nowhere is not a run directory" in project.cli("compare", "nowhere", ".", code=2)
