@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated
+from urllib.parse import unquote
 
 from pydantic import AfterValidator, Field
 
@@ -12,10 +13,11 @@ from hpcdl.spec.validation import validate
 
 
 def _without_password(uri: str) -> str:
-    if re.match(r"[^/]*//[^/:]*:[^/]*@", uri) or re.search(r"(?i)[?&;](password|pwd|token)=", uri):
+    before_the_host = re.match(r"(?is)\s*(https?://[^/]*@|[^/]*//[^/:]*:.*@)", uri)  # a user's name may be a token
+    if before_the_host or re.search(r"(?is)[?&;].*(password|passwd|pwd|token|secret|api[_-]?key)=", unquote(uri)):
         raise ValueError(
             "the URI is stored and shown, so it cannot hold a password; set MLFLOW_TRACKING_USERNAME and "
-            "MLFLOW_TRACKING_PASSWORD, or use the database's own password file"
+            "MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN, or use the database's own password file"
         )
     return uri
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.engine.provenance import flatten
+from hpcdl.store.secrets import Secrets
 from hpcdl.tracking.tracker import MetricsRow
 
 _AXES = ("step", "iteration", "epoch")
@@ -28,6 +29,11 @@ def numbers_in(record: dict[str, Any]) -> dict[str, float]:
     return {name: float(v) for name, v in found if type(v) in (int, float) and abs(v) <= sys.float_info.max}
 
 
+def without_secrets(line: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
+    """A step stays even if it equals a hidden number, or its points would stand at another."""
+    return secrets.hide_in(line) | {name: line[name] for name in _AXES if type(line.get(name)) in (int, float)}
+
+
 def rows_of(lines: dict[int, dict[str, Any]], started: float, *, is_training: bool) -> list[MetricsRow]:
     """A row depends only on the lines up to its own, so one that was sent stays as it is when the file grows."""
     rows: list[MetricsRow] = []
@@ -38,7 +44,10 @@ def rows_of(lines: dict[int, dict[str, Any]], started: float, *, is_training: bo
         axis = next((name for name in _AXES if _is_count(values.get(name))), None)
         step, axis = (int(values.pop(axis)), axis) if axis else (number, "line")
         if axis in ("step", "iteration") and "epoch" in values:
-            if values["epoch"] > last_epoch and rows and step + offset <= last_step:  # it starts again in each epoch
+            # At the last line's step, other metrics add to that line, as those of a validation do.
+            names = values.keys() - {*_AXES}
+            is_again = step + offset == last_step and any((name, last_step) in seen for name in names)
+            if values["epoch"] > last_epoch and (is_again or step + offset < last_step):  # it starts anew in each epoch
                 offset = last_step + (step == 0)
             step += offset
             last_step, last_epoch = step, max(last_epoch, values["epoch"])

@@ -103,7 +103,8 @@ class _Follower(threading.Thread):
                 return
             if self.outcome.problem and not before.problem and not self.finishing.is_set():
                 log.warning("cannot send to %s for now, and the run goes on: %s", self.tracker, self.outcome.problem)
-            self.finishing.wait(max(self._run.workflow.track.every, _IDLE_SHARE * (time.monotonic() - started)))
+            rest = max(self._run.workflow.track.every, _IDLE_SHARE * (time.monotonic() - started))
+            self.finishing.wait(min(rest, threading.TIMEOUT_MAX))
 
     def kill(self) -> None:
         with self._lock:

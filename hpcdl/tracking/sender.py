@@ -3,6 +3,7 @@
 python -m hpcdl.tracking.sender DIR TRACKER follow|sync    prints a `SendingOutcome` as its last line
 """
 
+import gc
 import importlib
 import math
 import os
@@ -23,12 +24,14 @@ from hpcdl.store.hashes import hash_value
 from hpcdl.store.lease import lease
 from hpcdl.store.records import Record
 from hpcdl.store.run_dir import RunDir
+from hpcdl.store.secrets import Secrets
 from hpcdl.tracking.processes import SendingOutcome
 from hpcdl.tracking.sources import MetricsSource, StepSources
 from hpcdl.tracking.tracker import TrackedState, Tracker, TrackerSetup
 
 _CLASSES = {"mlflow": "MlflowTracker", "tensorboard": "TensorBoardTracker", "wandb": "WandbTracker"}
 _PLACE_VARIABLES = {"wandb": ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY"), "mlflow": ("MLFLOW_EXPERIMENT_NAME",)}
+_CREDENTIALS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "WANDB_API_KEY")
 _ENDS: dict[str, TrackedState] = {"failed": "failed", "cancelled": "cancelled"}
 _OWN_WORK_TIME = 600
 """For what does not depend on the tracker: reading the run, and importing its library."""
@@ -65,9 +68,11 @@ class Sender:
         # `sync` also fills a store that was emptied. W&B cannot be asked without starting each run again.
         self._trusts_record = follows or name == "wandb"
         self._saved_at, self._failures = time.monotonic(), 0
-        self.outcome = SendingOutcome()
+        self.outcome, self.secrets = SendingOutcome(), self._run.secrets
 
     def send(self) -> None:
+        if self._name not in self._spec.trackers:  # a later plan has turned it off, and its library has default places
+            return
         try:
             for step in dict.fromkeys([*self._run.view.steps, *(sent.step for sent in self._record.runs.values())]):
                 try:
@@ -119,7 +124,7 @@ class Sender:
             self._failures += 1
             if self._failures >= _MOST_FAILURES:
                 raise
-            self.outcome.problem = self.outcome.problem or f"{source.name}: {_describe(error)}"
+            self.outcome.problem = self.outcome.problem or f"{source.name}: {_describe(error, self.secrets)}"
             return False
         signal.alarm(_OWN_WORK_TIME)
         self._failures = 0
@@ -162,8 +167,10 @@ class Sender:
         signal.alarm(math.ceil(min(self._spec.timeout, 2**31 - 1)))
 
 
-def _describe(error: Exception) -> str:
-    return " ".join(str(error).split())[:500] or type(error).__name__
+def _describe(error: Exception, secrets: Secrets) -> str:
+    """A library may quote the credentials that it cannot use. A value that is cut short could not be found later."""
+    known = [*secrets.values.values(), *secrets.former, *(os.environ.get(name, "") for name in _CREDENTIALS)]
+    return " ".join(Secrets(former=known).hide(str(error)).split())[:500] or type(error).__name__
 
 
 def main(folder: RunDir, name: str, follows: bool) -> SendingOutcome:
@@ -176,14 +183,16 @@ def main(folder: RunDir, name: str, follows: bool) -> SendingOutcome:
             sender.send()
     except Exception as error:
         if sender is None:
-            return SendingOutcome(problem=_describe(error))
-        sender.outcome.problem = _describe(error)
+            return SendingOutcome(problem=_describe(error, Secrets()))
+        sender.outcome.problem = _describe(error, sender.secrets)
     return sender.outcome
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # importing a tracker makes many objects and no garbage
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_OWN_WORK_TIME)
     outcome = main(RunDir(sys.argv[1]), sys.argv[2], sys.argv[3] == "follow")
     sys.stdout.write(f"\n{outcome.model_dump_json()}\n")
     sys.stdout.flush()
+    gc.freeze()

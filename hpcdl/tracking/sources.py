@@ -19,7 +19,7 @@ from hpcdl.store.atomic import read_record
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.records import Attempt, TaskRecord
 from hpcdl.store.run_dir import lineage_of
-from hpcdl.tracking.metrics_files import numbers_in, read_objects, read_results, rows_of
+from hpcdl.tracking.metrics_files import numbers_in, read_objects, read_results, rows_of, without_secrets
 from hpcdl.tracking.tracker import TrackedRun, TrackedState
 from hpcdl.train.outputs import METRICS_FILE, metrics_of
 
@@ -71,8 +71,8 @@ class StepSources:
     def read(self, source: MetricsSource) -> TrackedRun | None:
         """None while it has nothing to show."""
         secrets, started = self._run.secrets, source.started or self._started or self._attempt.submitted
-        lines = secrets.hide_in(list((numbered := read_objects(source.folder / METRICS_FILE)).values()))
-        rows = rows_of(dict(zip(numbered, lines, strict=True)), started, is_training=self._is_training)
+        lines = {at: without_secrets(line, secrets) for at, line in read_objects(source.folder / METRICS_FILE).items()}
+        rows = rows_of(lines, started, is_training=self._is_training)
         has_results = source.state in ("done", "pruned")
         results = numbers_in(secrets.hide_in(read_results(source.folder / _RESULTS_FILE))) if has_results else {}
         results = {**source.results, **results}

@@ -1,14 +1,14 @@
 """Loaded by every Python that the tests start. It makes the import of a framework quicker, which they pay for most.
 
-Keras and TensorFlow import Matplotlib, pandas and SciPy if they find them. hpcdl needs none of these, but the `dev`
-extra brings them, so the frameworks are shown an environment without them.
+Keras, TensorFlow and MLflow import Matplotlib, pandas and SciPy if they find them. hpcdl needs none of these, but
+the `dev` extra brings them, so the frameworks are shown an environment without them.
 """
 
 import gc
 import sys
 
 OPTIONAL = ("matplotlib", "pandas", "scipy")
-FRAMEWORKS = {"keras": OPTIONAL, "tensorflow": OPTIONAL, "torch": (), "torch._dynamo": ()}
+FRAMEWORKS = {"keras": OPTIONAL, "tensorflow": OPTIONAL, "mlflow": OPTIONAL, "torch": (), "torch._dynamo": ()}
 """With the packages that each must not find."""
 
 

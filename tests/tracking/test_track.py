@@ -9,13 +9,16 @@ from importlib.util import find_spec
 import pytest
 
 import hpcdl
+from hpcdl.engine.run import Run
+from hpcdl.store.run_dir import RunDir
+from hpcdl.tracking.processes import SenderProcess
 from tests.clusters import wait_until
 from tests.search.searches import trials_in, write_search
 from tests.tracking.stores import in_mlflow, in_tensorboard, in_wandb
 from tests.training import write_numpy_training
 
-ALL = "track: {mlflow: 'sqlite:///mlflow.db', tensorboard: true, wandb: study, timeout: 10m}\n"
-BOARD = "track: {tensorboard: true, every: 0.2s, timeout: 10m}\n"
+ALL = "track: {mlflow: 'sqlite:///mlflow.db', tensorboard: true, wandb: study, every: 1h, timeout: 10m}\n"
+BOARD = "track: {tensorboard: true, every: 1h, timeout: 10m}\n"
 STORES = {"mlflow": in_mlflow, "tensorboard": in_tensorboard, "wandb": in_wandb}
 PAUSE = """
 import os, pathlib, time
@@ -46,6 +49,11 @@ def wait_for_pause(project):
     wait_until((project.folder / "paused").exists, "the training's third epoch", 400)
 
 
+def send_to(project, tracker):
+    """As `sync` does, for one tracker alone."""
+    return SenderProcess(Run(RunDir(project.dir)), tracker, follows=False).wait()
+
+
 def curve(out, name):
     """TensorBoard keeps single precision."""
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
@@ -53,6 +61,7 @@ def curve(out, name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # it imports MLflow and W&B several times, and each of its waits has its own deadline
 def test_no_point_is_repeated_after_a_restart_of_the_training_or_a_kill_of_the_sending(project, numpy_learner, faults):
     needs(*STORES)
     write_numpy_training(project)
@@ -61,7 +70,7 @@ def test_no_point_is_repeated_after_a_restart_of_the_training_or_a_kill_of_the_s
     add(project, ALL)
     env = {"KEY": "a-password"}
 
-    project.start("run", "w.yaml", "fit", env=env)
+    assert "hpcdl sync" in project.run("fit", "--detach", env=env)
     wait_for_pause(project)
     project.cli("sync")
     for name, read in STORES.items():
@@ -73,21 +82,17 @@ def test_no_point_is_repeated_after_a_restart_of_the_training_or_a_kill_of_the_s
     shutil.rmtree(checkpoints)  # so that it writes again the lines that were sent
     project.write("go", "")
 
-    project.edit(ALL, "")
-    project.run("fit", env=env)
+    project.run("fit", "--detach", env=env)
+    project.wait_for_state("done", seconds=400)
     assert len(project.attempts("fit")) == 2
-    for name, setting in {"mlflow": "'sqlite:///mlflow.db'", "wandb": "study", "tensorboard": "true"}.items():
-        add(project, track := f"track: {{{name}: {setting}, timeout: 10m}}\n")
+    for name in STORES:
         faults.arm("track.sent", "kill", tracker=name)
-        assert "Nothing to do" in project.run("fit", "--detach", env=env)
-        assert f"error: could not send to {name}" in project.cli("sync", code=1)
+        assert "ended with code -9" in send_to(project, name).problem
         assert faults.fired("track.sent")
-        project.edit(track, "")
     (events,) = project.dir.glob("tensorboard/*/*")
     os.truncate(events, events.stat().st_size - 5)
-    add(project, ALL)
     shutil.rmtree(project.dir / "tracking")
-    assert "could not" not in project.run("fit", env=env)
+    project.cli("sync")
     before = [read(project) for read in STORES.values()]
     assert project.cli("sync", project.dir).splitlines() == [f"{name}: up to date" for name in STORES]
     assert [read(project) for read in STORES.values()] == before
@@ -209,6 +214,10 @@ def test_a_tracker_that_hangs_or_is_down_holds_up_no_step_and_no_other_tracker(p
     [
         ("{mlfow: x}", "did you mean 'mlflow'"),
         ("{mlflow: 'https://me:hunter22@127.0.0.1'}", "cannot hold a password"),
+        ("{mlflow: 'postgresql://me:a/hunter22@127.0.0.1/db'}", "cannot hold a password"),
+        ("{mlflow: 'https://hunter22@127.0.0.1'}", "cannot hold a password"),
+        ("{mlflow: 'https://127.0.0.1/?access_token=hunter22'}", "cannot hold a password"),
+        ("{mlflow: 'mssql+pyodbc:///?odbc_connect=UID%3Dme%3BPWD%3Dhunter22'}", "cannot hold a password"),
         ("{wandb: a/b}", "project's name"),
         ("{mlflow: $(steps.a.out)}", "is not known here"),
     ],
@@ -229,6 +238,48 @@ def test_sync_says_how_to_add_a_tracker_and_python_sends_too(project):
     assert len(hpcdl.run(project.folder / "w.yaml", dir=project.dir)["steps"]["a"]["attempts"]) == 1
     assert in_tensorboard(project)["a"][0].points == {"results/score": [(0, 3)]}
 
+    # A driver that is still at work asks for the trackers of the plan that it began with.
+    files = set(project.folder.iterdir())
+    assert send_to(project, "mlflow").points == 0 and set(project.folder.iterdir()) == files
+
+
+def test_points_stay_at_their_steps_beside_a_validation_and_a_hidden_number(project):
+    needs("tensorboard")
+    lines = {
+        "counted_on": [
+            {"epoch": 0.9, "step": 100000, "loss": 3},
+            {"epoch": 1, "step": 100000, "val": 2},
+            {"epoch": 1.5, "step": 150000, "loss": 1},
+        ],
+        "anew": [{"epoch": 1, "step": 5, "loss": 3}, {"epoch": 2, "step": 5, "loss": 2, "val": 1}],
+    }
+    for name, content in lines.items():
+        project.write(name, "\n".join(map(json.dumps, content)))
+    project.workflow("""
+        track: {tensorboard: true, every: 999999999d, timeout: 10m}
+        steps:
+          a:
+            foreach: {file: [counted_on, anew]}
+            env: {STEPS: $(env.STEPS)}
+            run: cp $(item.file) $(self.out)/metrics.jsonl
+    """)
+    project.run(env={"STEPS": "150000"})
+    (counted_on,), (anew,) = map(in_tensorboard(project).get, ("a/0000", "a/0001"))
+    assert counted_on.points["loss"] == [(100000, 3), (150000, 1)] and counted_on.points["val"] == [(100000, 2)]
+    assert anew.points["loss"] == [(5, 3), (10, 2)]
+
+
+@pytest.mark.slow
+def test_a_token_that_the_library_quotes_in_its_error_is_not_shown(project):
+    needs("mlflow")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        project.workflow(f"track: {{mlflow: 'http://127.0.0.1:{silent.getsockname()[1]}', timeout: 10m}}\nsteps:\n")
+        project.edit("steps:", """steps:\n  a: {run: 'echo {\\"score\\":3} > $(self.out)/results.json'}""")
+        project.run("--detach")
+        project.wait_for_state("done", seconds=400)
+        output = project.cli("sync", code=1, env={"MLFLOW_TRACKING_TOKEN": "hunter22\r"})
+    assert "error: could not send to mlflow" in output and "Bearer <hidden>" in output and "hunter22" not in output
+
 
 @pytest.mark.slow
 def test_members_of_each_round_and_trials_of_a_command_are_runs_and_compare(project, numpy_learner):
@@ -237,7 +288,7 @@ def test_members_of_each_round_and_trials_of_a_command_are_runs_and_compare(proj
     project.write("pause.py", PAUSE)
     project.workflow("""
         params: {seeds: 1, rounds: 2}
-        track: {tensorboard: true, timeout: 10m}
+        track: {tensorboard: true, every: 1h, timeout: 10m}
         steps:
           dataset: {convert: {files: data.h5, fields: {x: {source: x}, y: {source: y}}, split: {train: 1}}}
           tune:
