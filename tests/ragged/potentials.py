@@ -4,9 +4,9 @@ import torch
 
 
 class Joined(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, stiffness=0.5):
         super().__init__()
-        self.stiffness = torch.nn.Parameter(torch.tensor(0.5))
+        self.stiffness = torch.nn.Parameter(torch.tensor(stiffness))
 
     def forward(self, x, x_batch, weight, edges=None):
         x.requires_grad_()

@@ -78,6 +78,15 @@ def runs(graphs, truth, tmp_path_factory):
         predict(f"stopped_{how}", how).stop()
         predict(f"resumed_{how}", how, made[f"stopped_{how}"].work)
     predict("rollout", "pad", rollout=2)
+    stiffer = {"data": graphs, "args": {"stiffness": 1.5}} | STILL | MODELS["pad"]
+    made["fit_stiffer"] = Launch.of(folder / "fit_stiffer", stiffer)
+    (both := folder / "fit_both" / "out").mkdir(parents=True)
+    members = {"0000": made["fit_pad"], "0001": made["fit_stiffer"]}
+    (both / "results.json").write_text(json.dumps({"members": [{"name": name, "item": {}} for name in members]}))
+    for name, fit in members.items():
+        (both / name).symlink_to(fit.out)
+    predict("both", "both")
+    predict("both_netcdf", "both", format="netcdf")
     run_together(2, made.values())
     return made
 
@@ -141,6 +150,21 @@ def test_cf_files_have_contiguous_ragged_arrays(runs, truth, kind, file):
     assert found.force.dims[0] == found.force_count.sample_dimension and found.kind_class.dims == found.kind.dims[:1]
     assert found.force_count.dims == found.energy.dims and found.force_count.values.tolist() == truth.lengths.tolist()
     np.testing.assert_allclose(found.force, -truth.loaded[:, :2], atol=1e-6)
+
+
+def test_an_ensembles_spread_has_the_lengths_and_the_holes_of_its_mean(runs, truth):
+    forces, in_netcdf = -truth.loaded[:, :2], xr.load_dataset(runs["both_netcdf"].out / "predictions.nc")
+    with h5py.File(runs["both"].out / "predictions.h5") as file:
+        assert file["lengths/force_spread"][()].tolist() == truth.lengths.tolist()
+        for found in (file, in_netcdf):
+            np.testing.assert_allclose(found["force"], 2 * forces, atol=1e-5)
+            np.testing.assert_allclose(found["force_spread"], np.abs(forces), atol=1e-5)
+            assert (
+                np.isnan(found["holes"]).any() and (np.isnan(found["holes_spread"]) == np.isnan(found["holes"])).all()
+            )
+    assert in_netcdf.force_spread.dims[0] == in_netcdf.force_count.sample_dimension
+    expected = rmse(2 * forces - truth.force, np.repeat(truth.weight, truth.lengths)[:, None])
+    assert results(runs["both"])["errors"]["force"]["rmse"] == pytest.approx(expected, 1e-5)
 
 
 def test_refusals(runs, graphs):

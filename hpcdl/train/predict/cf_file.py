@@ -40,7 +40,8 @@ class CfFile:
         """`geometry` is by the name of a target's predictions."""
         self._store, self._samples, self._rollout = store, samples, forecaster.rollout
         self._model, self._geometry, self._steps = model, geometry, forecaster.steps
-        self._own_names = {name + end for name in model.targets for end in ("", "_class", SPREAD)} - {"time", "lead"}
+        self._ends = ("_class", SPREAD) if forecaster.gives_spread else ("_class",)
+        self._own_names = {name + end for name in model.targets for end in ("", *self._ends)} - {"time", "lead"}
         self._taken = {*self._own_names, "lead"}
         self._shared: dict[tuple, str] = {}
         self._leading: dict[int | None, _Axes] = {}
@@ -68,7 +69,7 @@ class CfFile:
 
     def _reserve(self, name: str, column: OutputColumn) -> ReservedArrays:
         """Stacked sources get a variable each, for their units."""
-        end = "" if name in self._model.targets else next(filter(name.endswith, ("_class", SPREAD)), "")
+        end = "" if name in self._model.targets else next(filter(name.endswith, self._ends), "")
         target = name.removesuffix(end)
         geometry, shape = self._geometry.get(target), column.shape
         axes = self._leading_axes(geometry.shift if geometry else self._shift)
@@ -96,9 +97,8 @@ class CfFile:
         attributes |= {"_FillValue": np.nan} if column.dtype.kind == "f" else {}
         if end == SPREAD:
             attributes["long_name"] = "standard deviation over the members of the ensemble"
-            parts = {
-                each: units.partition(" since ")[0] for each, units in parts.items()
-            }  # that of dates is a duration
+            # The spread of dates is a duration.
+            parts = {each: units.partition(" since ")[0] for each, units in parts.items()}
         chunk_rows = [
             self._store.reserve(each, axes.dims, column.dtype, attributes | ({"units": units} if units else {}))
             for each, units in parts.items()

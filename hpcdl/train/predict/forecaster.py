@@ -38,6 +38,8 @@ class Lead:
 
 
 class Forecaster:
+    gives_spread = False
+
     def __init__(self, model: TrainedModel, dataset: Dataset, steps: int | None) -> None:
         """Without `steps` it is no rollout, and any model will do."""
         self._model, self._dataset, self.steps = model, dataset, steps

@@ -99,9 +99,8 @@ class LoadedModel:
     def _from_samples(self, arrays: Columns) -> Columns:
         count = len(next(iter(arrays.values())))
         everything = Share(arrays, np.arange(count), count)
-        self._source.checked_fields(
-            self._like, str(self._like.path)
-        )  # the samples are normalized once, for all members
+        # The samples have been normalized once, for all members.
+        self._source.checked_fields(self._like, str(self._like.path))
         self._built(pick(everything, range(min(count, 3))))
         forecaster = self._source.forecaster(self._like, None)
         batches = (range(count)[at : at + self._batch_size] for at in range(0, count, self._batch_size))

@@ -17,6 +17,8 @@ _ROUNDING = 0.02
 class EnsembleForecaster(Forecaster):
     """In a rollout each member is fed its own outputs, and never the mean."""
 
+    gives_spread = True
+
     def __init__(self, members: Mapping[str, TrainedModel], dataset: Dataset, steps: int | None) -> None:
         super().__init__(next(iter(members.values())), dataset, steps)
         self._members = members
