@@ -11,7 +11,7 @@ from typing import Any
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.ensemble import member_keys, varies
 from hpcdl.spec.foreach import describe_item
-from hpcdl.spec.references import texts_in
+from hpcdl.spec.references import BadReference, texts_in
 from hpcdl.spec.steps import EnsembleStep
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.items import Item, ItemFolders, extent_of_items, names_of_items
@@ -141,7 +141,10 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         for member in members:
             if (member.train.init or "").startswith("$("):
                 continue  # it may turn out to be an ensemble
-            env = self.environment(self.lookup(item=member.values))
+            try:
+                env = self.environment(self.lookup(item=member.values))
+            except BadReference as error:
+                raise HpcdlError(f"foreach: with {describe_item(member.values)}: {error}") from None
             if (twin := seen.setdefault(hash_value([member.train.dump(), env]), member)) is not member:
                 key = next(key for key in member.values if repr(member.values[key]) != repr(twin.values[key]))
                 raise HpcdlError(
@@ -182,7 +185,7 @@ class _Members:
         work.mkdir(exist_ok=True)
         train = kind.ready_to_run(self._trains[item.name].dump(), self._job)
         env = kind.environment(kind.lookup(out, item.values))
-        return TrialTraining(number, subject, train, env, out, work, tuple(earlier))
+        return TrialTraining(number, subject, train, env, out, self._folders.out / item.name, work, tuple(earlier))
 
     def passes(self, training: TrialTraining, curve: list[float | None]) -> bool:
         return True

@@ -18,7 +18,7 @@ FOLDER = "dataset"
 _SAMPLES_COMPARED = 256
 
 
-def keep_description(dataset: Path, given_as: str, out: Path) -> dict[str, str]:
+def keep_description(dataset: Path, given_as: str, out: Path, kept_at: Path) -> dict[str, str]:
     """Copies the dataset without its samples. Returns the card's entry. `dataset` may be a copy of `given_as`."""
     manifest = read_manifest(dataset)
     described: Manifest = {**manifest, "splits": {"train": {"samples": 0, "shards": []}}}
@@ -28,7 +28,7 @@ def keep_description(dataset: Path, given_as: str, out: Path) -> dict[str, str]:
         with replacing(out / FOLDER / file["path"]) as temporary:
             shutil.copyfile(dataset / file["path"], temporary)
     write_record(out / FOLDER / MANIFEST, dict(described))
-    return {"path": os.path.relpath(os.path.realpath(given_as), out.resolve()), "digest": _digest(manifest)}
+    return {"path": os.path.relpath(os.path.realpath(given_as), kept_at.resolve()), "digest": _digest(manifest)}
 
 
 def rows_of_targets(dataset: Dataset, inputs: Sequence[str], targets: Sequence[str]) -> dict[str, str]:

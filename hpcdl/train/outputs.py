@@ -82,7 +82,7 @@ def write_trained(context: Context) -> None:
         "shapes": dataset.shapes,
         "dtypes": {name: dtype.name for name, dtype in open_dataset(dataset.path, raw=True).dtypes.items()},
         "normalization": {name: dataset.normalization[name] for name in fields},
-        "dataset": keep_description(dataset.path, spec.data, out),
+        "dataset": keep_description(dataset.path, spec.data, out, context.task.kept_at or out),
     }
     if rows := rows_of_targets(dataset, field_names(spec.inputs), field_names(spec.targets)):
         card["rows"] = rows

@@ -47,6 +47,8 @@ class Task:
     """The seconds that the job can expect between two failures."""
     can_relaunch: bool = False
     """Whoever starts the ranks does so again after EXIT_RELAUNCH."""
+    kept_at: Path | None = None
+    """Where the files of `out` end up, if that is not a folder beside it. Relative paths in them start there."""
 
     def ask_for_environment(self, environment: dict[str, str]) -> None:
         write_record(self.out / _WANTED, {"environment": environment}, durable=False)
@@ -74,7 +76,7 @@ class Task:
 
 
 _WANTED = "relaunch.json"
-_PATHS = ("out", "work", "cluster")
+_PATHS = ("out", "work", "cluster", "kept_at")
 
 
 def rank_environment(ranks_on_machine: int, cores: int) -> dict[str, str]:

@@ -6,8 +6,11 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 
 import hpcdl
+from hpcdl.train.model_dataset import find_training_data
+from hpcdl.train.outputs import read_card
 from tests.clusters import wait_until
 from tests.search.searches import workers, write_search
 from tests.training import losses, weights
@@ -222,3 +225,28 @@ def test_in_rounds_each_member_starts_from_its_own_of_the_round_before(project, 
         first, second = (project.out(f"fit.{number}") / name for number in (1, 2))
         assert json.loads((second / "model.json").read_text())["spec"]["init"] == str(first.resolve())
         assert losses(second)[0][1] < losses(first)[0][1]
+
+
+def test_members_and_trials_find_their_dataset_in_a_run_that_has_moved(project, numpy_learner):
+    search = "{train: {<<: *training, seed: 0, args: {}}, space: {args.width: {choice: [3]}}, sampler: grid}"
+    write_ensemble(project, f"tune: {{search: {search}}}")
+    project.run("--set", "seeds=1", "--set", "nodes=1")
+    moved = project.dir.rename(project.folder / "moved")
+    for model in (moved / "steps/fit/out/0001", moved / "steps/tune/out/best"):
+        found = find_training_data(model, read_card(model))
+        assert found and found.samefile(moved / "steps/dataset/out")
+
+
+def test_one_models_source_named_spread_keeps_its_name(project, numpy_learner):
+    write_search(project)
+    with h5py.File(project.folder / "data.h5", "a") as file:
+        file["level"], file["spread"] = file["x"][:, 0], file["x"][:, 1]
+    project.write("model.py", PLAIN_MODEL.replace("width, 1]", "width, 2]"))
+    project.workflow(
+        WORKFLOW.partition("  fit:")[0].replace("{source: y}", "{source: [level, spread]}")
+        + "  fit: {train: {data: $(steps.dataset.out), model: 'model.py:build', args: {width: 3},\n"
+        "                inputs: x, targets: y}}\n"
+        "  score: {predict: {model: $(steps.fit.out), data: $(steps.dataset.out), format: netcdf}}\n"
+    )
+    project.run()
+    assert set(xr.load_dataset(project.out("score") / "predictions.nc").data_vars) == {"y_level", "y_spread"}

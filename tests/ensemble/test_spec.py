@@ -18,6 +18,7 @@ MISTAKES = [
     ("foreach: {y: [y, z]}", "targets: $(item.y)", "train.targets: with y=z: the dataset has no field 'z'"),
     ("foreach: {f: [build, gone]}", "augment: 'model.py:$(item.f)'", "with f=gone: model.py has no function 'gone'"),
     ("foreach: {f: [data.h5, gone.pt]}", "init: $(item.f)", "train.init: there is no "),
+    ("foreach: {a: [1, null]}, env: {A: $(item.a)}", "epochs: 2", "foreach: with a=null: env.A has no value"),
     ("foreach: twice.csv", "seed: $(item.seed)", 'foreach: it has the item {"seed": 1} twice'),
     ("foreach: {seed: []}", "seed: $(item.seed)", "foreach: there are no items"),
     ("foreach: $(steps.two.results.items)", "sead: $(item.seed)", "train.sead: unknown key"),

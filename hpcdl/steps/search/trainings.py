@@ -34,7 +34,8 @@ class TrainingTrials:
         (out := scratch / "out").mkdir()
         work, earlier = self._study.trial_store.work(trial)
         rungs = [rung for rung in spec.rungs if len(trial.curve) < rung < train.epochs]
-        return TrialTraining(number, f"trial {number}", train, self._env, out, work, earlier, spec.metric, rungs)
+        subject, kept_at = f"trial {number}", self._study.trial_store.out / "trials" / trial.name
+        return TrialTraining(number, subject, train, self._env, out, kept_at, work, earlier, spec.metric, rungs)
 
     def passes(self, training: TrialTraining, curve: list[float | None]) -> bool:
         if self._study.passes(self._study.trial(training.number), curve):

@@ -77,7 +77,11 @@ class TrialExecutor:
         progress, stop = job.control / "progress" / number, job.control / "stop"
         task = Task("train", training.train.dump(), training.out, training.work, training.earlier, progress, stop)
         task = replace(
-            task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval, can_relaunch=True
+            task,
+            gpu_aware_mpi=job.site.gpu_aware_mpi,
+            failure_interval=job.failure_interval,
+            can_relaunch=True,
+            kept_at=training.kept_at,
         )
         own_log = job.folders.attempt.item_log(f"{trial:04}")
         order = Assignment(trial, str(folder / "task.json"), str(own_log), training.metric, list(training.rungs))

@@ -22,6 +22,8 @@ class TrialTraining:
     env: Mapping[str, str]
     out: Path
     """An empty folder."""
+    kept_at: Path
+    """Where its files end up."""
     work: Path
     earlier: tuple[Path, ...]
     metric: str = ""
