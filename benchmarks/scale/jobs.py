@@ -4,7 +4,6 @@ python -m benchmarks scale_jobs [--nodes N...] [--kinds sync hybrid command]
 """
 
 import argparse
-import contextlib
 import json
 import shlex
 import shutil
@@ -13,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -40,6 +38,8 @@ def build(shapes):
 """
 COMMAND = "echo started; trap 'echo stopped $EPOCHREALTIME; exit' USR1; while :; do sleep 1 || :; echo step; done"
 TRACED = "%file,getdents64,write,pwrite64,fsync"
+TRACED_AT_ONCE = 128
+"""With a thousand processes under `strace`, the job stands still."""
 
 
 def is_traced(process: psutil.Process) -> bool:
@@ -50,22 +50,27 @@ def is_traced(process: psutil.Process) -> bool:
         return True
 
 
-@contextlib.contextmanager
-def counting_calls(training: Training) -> Iterator[Callable[[], int]]:
-    """Attaches to a job that is running, since hundreds of ranks would take an hour to start under `strace`."""
-    trace, processes = training.folder / "calls", training.processes()
+def calls_a_second(training: Training, processes: list[psutil.Process], seconds: float) -> float:
+    """Those that these running processes, and their new children, make on the run folder."""
+    trace = training.folder / f"calls-{processes[0].pid}"
     to_file = f"|grep --line-buffered -F {shlex.quote(str(training.dir))} > {shlex.quote(str(trace))}"
     argv = ["strace", "-f", "-y", "-qq", "-s0", f"-etrace={TRACED}", "-o", to_file]
     strace = subprocess.Popen([*argv, *(f"-p{process.pid}" for process in processes)], stderr=subprocess.DEVNULL)
+
+    def calls() -> int:
+        return sum("resumed>" not in line for line in trace.read_text().splitlines())
+
     try:
         wait_for(lambda: trace.exists() and all(map(is_traced, processes)), "strace to attach", 300)
-        yield lambda: sum("resumed>" not in line for line in trace.read_text().splitlines())
+        before = calls()
+        time.sleep(seconds)
+        return (calls() - before) / seconds
     finally:
         strace.terminate()
         strace.wait(120)
 
 
-def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 15) -> dict[str, float]:
+def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 10) -> dict[str, float]:
     keys = {"data": data, "batch_size": nodes, "epochs": 1000}
     if kind == "hybrid":
         keys |= {"strategy": "hybrid", "groups": max(2, nodes // NODES_IN_A_GROUP), "batch_size": NODES_IN_A_GROUP}
@@ -94,11 +99,10 @@ def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 15)
         cpu = sum(supervisor.cpu_times()[:2])
         time.sleep(seconds)
         figures = {"cpu": (sum(supervisor.cpu_times()[:2]) - cpu) / seconds, "memory": supervisor.memory_info().rss}
-        with counting_calls(training) as calls:
-            done, before, started = work_done(), calls(), time.monotonic()
-            time.sleep(seconds)
-            wait_for(lambda: work_done() > done, "more work", 300)
-            figures["calls"] = (calls() - before) / (time.monotonic() - started)
+        done, processes = work_done(), training.processes()
+        turns = [processes[at : at + TRACED_AT_ONCE] for at in range(0, len(processes), TRACED_AT_ONCE)]
+        figures["calls"] = sum(calls_a_second(training, some, seconds) for some in turns)
+        assert work_done() > done
         assert figures["calls"] and [one["restarts"] for one in training.attempts()] == [0], training.attempts()
         if kind == "command":
             log, warned = training.attempt_folder() / "output.log", time.time()
