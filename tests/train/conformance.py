@@ -307,8 +307,8 @@ def the_predictor_runs_the_exported_model(two, one):
     two.learner.finalize()
     if two.group.chief:
         out.mkdir()
-        loop = SimpleNamespace(history=[{}])
-        context = SimpleNamespace(task=SimpleNamespace(out=out), spec=two.spec, learner=two.learner, loop=loop)
+        loop, task = SimpleNamespace(history=[{}]), SimpleNamespace(out=out, kept_at=None)
+        context = SimpleNamespace(task=task, spec=two.spec, learner=two.learner, loop=loop)
         context.group, context.is_sharded = two.group, False
         outputs.write_trained(context)
     two.group.barrier()
