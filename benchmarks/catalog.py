@@ -31,7 +31,7 @@ BENCHMARKS = {
     "straggler": Benchmark("benchmarks.strategies.straggler", 15),
     "switches": Benchmark("benchmarks.strategies.switches", 30),
     "exchange": Benchmark("benchmarks.strategies.exchange", 10),
-    "scale_jobs": Benchmark("benchmarks.scale.jobs", 45),
+    "scale_jobs": Benchmark("benchmarks.scale.jobs", 60),
     "scale_supervisor": Benchmark("benchmarks.scale.supervisor", 15),
     "scale_coordinator": Benchmark("benchmarks.scale.coordinator", 10),
     "chaos_local": Benchmark("benchmarks.recovery.chaos sync hybrid", 150),

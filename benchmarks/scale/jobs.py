@@ -36,7 +36,12 @@ class Slow(Network):
 def build(shapes):
     return Slow([*shapes["x"], 8, 1], Sgd(0.01))
 """
-COMMAND = "echo started; trap 'echo stopped $EPOCHREALTIME; exit' USR1; while :; do sleep 1 || :; echo step; done"
+COMMAND = """
+exec 9<> <(:)  # to wait on, as 256 new `sleep`s a second would take both cores
+trap 'echo stopped $EPOCHREALTIME; exit' USR1
+echo started
+while :; do read -t 1 -u 9 || :; echo step; done
+"""
 TRACED = "%file,getdents64,write,pwrite64,fsync"
 TRACED_AT_ONCE = 128
 """With a thousand processes under `strace`, the job stands still."""
@@ -102,8 +107,8 @@ def measure(kind: str, nodes: int, folder: Path, data: str, seconds: float = 10)
         done, processes = work_done(), training.processes()
         turns = [processes[at : at + TRACED_AT_ONCE] for at in range(0, len(processes), TRACED_AT_ONCE)]
         figures["calls"] = sum(calls_a_second(training, some, seconds) for some in turns)
-        assert work_done() > done
-        assert figures["calls"] and [one["restarts"] for one in training.attempts()] == [0], training.attempts()
+        assert work_done() > done and figures["calls"], "the job stood still while it was traced"
+        assert [one["restarts"] for one in training.attempts()] == [0], training.attempts()
         if kind == "command":
             log, warned = training.attempt_folder() / "output.log", time.time()
             supervisor.send_signal(signal.SIGUSR1)
