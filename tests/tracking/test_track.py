@@ -337,6 +337,7 @@ def test_members_of_each_round_and_trials_of_a_command_are_runs_and_compare(proj
     assert {(row["step"], row["what"], row["name"]) for row in compared["differences"]} == {
         (None, "param", "seeds"),
         (None, "param", "rounds"),
+        ("learn", "key", "repeat.rounds"),
         ("fit.1", "item", "seed=1"),
         ("fit.2", "step", ""),
     }
