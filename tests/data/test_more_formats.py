@@ -255,6 +255,15 @@ def test_adios_steps_are_the_first_axis(lab, engine):
         lab.values("a", "half")
 
 
+def test_bp5_is_not_asked_for_steps_beyond_a_variables_last(lab, monkeypatch):
+    from adios2 import Engine
+
+    write_adios(path := lab.folder / "a", "BP5")
+    asked, real = [], Engine.blocks_info
+    monkeypatch.setattr(Engine, "blocks_info", lambda self, name, step: asked.append(step) or real(self, name, step))
+    assert rows(path, "rare") == [[1], [3, 3, 3]] and set(asked) == {0, 1}
+
+
 @pytest.mark.parametrize("engine", ["BP4", "BP5"])
 def test_adios_with_a_short_or_absent_file_is_refused(lab, engine):
     write_adios(lab.folder / "whole", engine)

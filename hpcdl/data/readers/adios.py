@@ -111,8 +111,11 @@ class Adios(Reader):
         if not self._listed[key]["Shape"]:
             raise Unsupported("it is a local array, whose blocks have no places in a whole; give a 'reader' function")
         shapes = []
-        for step, blocks in enumerate(self._file.all_blocks_info(key)):
-            if not blocks:
+        for step in range(self._file.num_steps()):
+            # BP5 numbers only the variable's own steps, and answers with stray memory beyond the last.
+            if len(shapes) == steps:
+                break
+            if not (blocks := self._file.engine.blocks_info(key, step)):
                 continue
             shapes.append(shape := list(stored.shape(step)))
             written = sum(math.prod(map(int, block["Count"].split(","))) for block in blocks)
