@@ -110,7 +110,7 @@ class Adios(Reader):
         stored = self._file.inquire_variable(key)
         if not self._listed[key]["Shape"]:
             raise Unsupported("it is a local array, whose blocks have no places in a whole; give a 'reader' function")
-        shapes = []
+        shapes: list[list[int]] = []
         for step in range(self._file.num_steps()):
             # BP5 numbers only the variable's own steps, and answers with stray memory beyond the last.
             if len(shapes) == steps:
