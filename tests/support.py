@@ -141,11 +141,14 @@ class Project:
         """Gives the frozen processes. A fault counts as fired a moment before it has stopped anything."""
         return wait_until(lambda: self.processes(lambda one: one.status() == psutil.STATUS_STOPPED), "a frozen process")
 
-    def warn(self, step, frozen=()):
-        """As a scheduler does when the time limit is near. Frozen ranks get the signal too, and go on."""
+    def supervisor(self, step):
         token = Path(self.attempts(step)[-1]["log"]).parent.name.partition("-")[2]
         (supervisor,) = outermost(self.processes(lambda one: one.cmdline()[-2:] == [step, token]))
-        send([supervisor, *frozen], signal.SIGUSR1, signal.SIGCONT)
+        return supervisor
+
+    def warn(self, step, frozen=()):
+        """As a scheduler does when the time limit is near. Frozen ranks get the signal too, and go on."""
+        send([self.supervisor(step), *frozen], signal.SIGUSR1, signal.SIGCONT)
 
     def kill_all(self):
         """`kill -9` of hpcdl and all its children, at one moment."""

@@ -7,6 +7,7 @@ import typer
 from hpcdl.cli.common import LatestDirArgument, latest_run, short_path
 from hpcdl.cli.process import STEP_FAILED
 from hpcdl.errors import HpcdlError
+from hpcdl.report.wording import count
 
 
 def sync(dir: LatestDirArgument = None) -> None:
@@ -24,8 +25,7 @@ def sync(dir: LatestDirArgument = None) -> None:
     outcomes = send_once(run)
     for name, outcome in outcomes.items():
         if outcome.points:
-            points = f"{outcome.points:,} point{'s' * (outcome.points != 1)}"
-            print(f"{name}: sent {points} of {outcome.runs:,} run{'s' * (outcome.runs != 1)}")
+            print(f"{name}: sent {count(outcome.points, 'point')} of {count(outcome.runs, 'run')}")
         if outcome.problem:
             print(f"error: could not send to {name}: {outcome.problem}", file=sys.stderr)
         elif not outcome.points:

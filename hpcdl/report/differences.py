@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.engine.provenance import HiddenValue, NoValue, Provenance, RunProvenance, flatten
+from hpcdl.spec.foreach import describe_item
 from hpcdl.spec.repeat import Repeat
-from hpcdl.spec.scalars import as_text
 from hpcdl.store.hashes import UNKNOWN, canonical, hash_file
 from hpcdl.store.secrets import Secrets
 
@@ -149,7 +149,7 @@ def _site_keys(site: Mapping[str, Any]) -> dict[str, Any]:
 def _by_label(items: list[dict[str, Any]] | None) -> dict[str, bool] | None:
     if items is None:
         return None
-    return {", ".join(f"{key}={as_text(value)}" for key, value in sorted(item.items())): True for item in items}
+    return {describe_item(dict(sorted(item.items()))): True for item in items}
 
 
 def _known(hashes: Mapping[str, str] | None) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from hpcdl.engine.provenance import HiddenValue, NoValue, RunProvenance, flatten, set_keys
-from hpcdl.spec.references import descend, substitute
+from hpcdl.spec.ensemble import member_keys
 from hpcdl.spec.space import with_point
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.search.trial_store import TRIALS_FILE
@@ -136,12 +136,10 @@ class StepSources:
         return keys
 
     def _item_params(self, item: dict[str, Any]) -> dict[str, Any]:
-        def lookup(name: str) -> Any:
-            return descend(item, name, 1) if name.startswith("item.") else self._resolved.values[name]
-
         params = self._keys | dict(flatten(item, "item"))
-        template = self._resolved.spec.get("train")
-        return _with_training(params, "train.", substitute(template, lookup)) if template else params
+        if not (template := self._resolved.spec.get("train")):
+            return params
+        return _with_training(params, "train.", member_keys(template, self._resolved.values, item))
 
     def _trial_params(self, point: dict[str, Any]) -> dict[str, Any]:
         params = {key: value for key, value in self._keys.items() if not key.startswith("search.space.")}

@@ -219,8 +219,7 @@ def test_a_rank_that_the_end_of_its_job_reaches_first_is_not_blamed(project, pbs
     project.workflow(json.dumps({"steps": {"a": step}}))
     driver = project.start("run", "w.yaml", "--site", pbs.site)
     (pid,) = wait_until(lambda: project.lines("pid"), "the rank")
-    token = Path(project.attempts("a")[0]["log"]).parent.name.partition("-")[2]
-    (supervisor,) = outermost(project.processes(lambda one: one.cmdline()[-2:] == ["a", token]))
+    supervisor = project.supervisor("a")
     launch = [int(pid), *(one.pid for one in psutil.Process(int(pid)).parents() if supervisor in one.parents())]
     os.kill(int(pid), signal.SIGTERM)
     wait_until(lambda: all(map(has_ended, launch)), "the end of the rank and its launcher")
