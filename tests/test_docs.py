@@ -19,7 +19,7 @@ from hpcdl.spec.train import TrainSpec
 from hpcdl.spec.workflow import Workflow
 
 ROOT = Path(__file__).parents[1]
-MANUAL = sorted(ROOT.glob("docs/*.md"))
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [ROOT / "README.md", *MANUAL, *sorted(ROOT.glob("workflows/*/README.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 TRAIN = {"data": "$(steps.dataset.out)", "model": "model.py:build", "inputs": "x"}
@@ -103,7 +103,7 @@ def test_every_key_of_a_workflow_file_is_documented():
 
 
 def test_every_key_of_a_site_file_is_documented():
-    known, keys = words_in_code([ROOT / "docs/sites.md"]), keys_of(Site.model_json_schema())
+    known, keys = words_in_code([ROOT / "docs/reference/sites.md"]), keys_of(Site.model_json_schema())
     assert ("Queue", "walltime") in keys
     assert not (missing := sorted({key for _, key in keys} - known)), " ".join(missing)
 
@@ -111,7 +111,7 @@ def test_every_key_of_a_site_file_is_documented():
 @pytest.mark.parametrize("name", [name for name, one in typer.main.get_command(app).commands.items() if not one.hidden])
 def test_a_command_and_its_options_are_documented(name):
     """Each spelling of each option, in the command's rows of the table or in its own section."""
-    page = (ROOT / "docs/commands.md").read_text()
+    page = (ROOT / "docs/reference/commands.md").read_text()
     rows = re.findall(rf"^\| `{name}\b.*", page, re.MULTILINE)
     assert rows
     known = set(re.findall(r"[\w-]+", " ".join(rows) + page.partition(f"## Options of {name}\n")[2].split("\n## ")[0]))
