@@ -112,7 +112,7 @@ def _prepare(run: Run, name: str) -> Ready | None:
         if (stored := Identity.read(step.identity)) is None or stored.model_dump() != identity.model_dump():
             identity.write(step.identity)
         adopt(run, name, commit)
-        state.message = state.message or kind.review(step.committed_out(commit))
+        state.message = state.message or kind.warning_about(step.committed_out(commit))
         return None
     for script, digest in run.plan.scripts.get(name, {}).items():
         if identity.lineage.get(f"the file {script}") != digest:

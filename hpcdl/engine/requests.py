@@ -86,7 +86,7 @@ def wish_of(run: Run, kind: Kind[Any]) -> Wish:
     _check_demand(site, resources, demand, gpus)
     _check_launches(site, kind, demand)
     if site.is_local and resources.cores:
-        demand = replace(demand, least=nodes * resources.cores, most=nodes * resources.cores)
+        demand = replace(demand, min_cores=nodes * resources.cores, max_cores=nodes * resources.cores)
     elif run.plan.here:
         node = replace(node, exclusive=True)  # the allocation is as it is
     if run.plan.here:
@@ -123,7 +123,7 @@ def _gpus_to_use(run: Run, site: Site, resources: Resources) -> int | None:
 def _node_request(site: Site, resources: Resources, demand: Demand) -> NodeRequest:
     asked = Node.model_validate(resources.model_dump(include={"gpus", "cores", "memory"}, exclude_none=True))
     processes = math.ceil(demand.ranks / resources.nodes) or 1
-    cores = max(processes, math.ceil(demand.least / (resources.nodes if demand.ranks else 1)))
+    cores = max(processes, math.ceil(demand.min_cores / (resources.nodes if demand.ranks else 1)))
     gpus = demand.gpus and demand.gpus * processes
     if site.is_local:
         return NodeRequest(True, None, resources.gpus, None, Node())
@@ -156,9 +156,9 @@ def _check_demand(site: Site, resources: Resources, demand: Demand, gpus: int | 
     if gpus is not None and (demand.gpus or 0) > gpus:
         limit = f"{where} has {gpus}" if resources.gpus is None else f"resources.gpus is {gpus}"
         raise Refused(f"a process needs {demand.gpus} GPU{'s' * (demand.gpus != 1)}, and {limit}")
-    if resources.cores and demand.least > resources.cores * (nodes if demand.ranks else 1):
+    if resources.cores and demand.min_cores > resources.cores * (nodes if demand.ranks else 1):
         raise Refused(
-            f"its processes need {demand.least} cores, and resources.cores is {resources.cores} for each node"
+            f"its processes need {demand.min_cores} cores, and resources.cores is {resources.cores} for each node"
         )
     if ranks_per_node and demand.ranks > nodes * ranks_per_node:
         raise Refused(f"{demand.ranks} ranks do not fit on {nodes} nodes with ranks_per_node: {ranks_per_node}")
@@ -166,8 +166,8 @@ def _check_demand(site: Site, resources: Resources, demand: Demand, gpus: int | 
         return
     if (ranks_per_node or 0) > site.node.cores:
         raise Refused(f"ranks_per_node is {ranks_per_node}, and {where} has {site.node.cores} cores")
-    if demand.least > site.node.cores * (nodes if demand.ranks else 1):
-        raise Refused(f"one command needs {demand.least} cores, and {where} has {site.node.cores}")
+    if demand.min_cores > site.node.cores * (nodes if demand.ranks else 1):
+        raise Refused(f"one command needs {demand.min_cores} cores, and {where} has {site.node.cores}")
 
 
 def job_request(run: Run, wish: Wish, job: JobRecord, after: str | None = None) -> JobRequest:

@@ -20,7 +20,7 @@ def disk_reserve(path: Path) -> Iterator[None]:
         # A command cannot complain of a full disk in a log on that disk.
         if failure.cause in ("error", "exception", "crash") and _is_full(path):
             failure.cause, failure.final = "disk_full", True
-            failure.saying(f"the run directory's disk or quota is full; {failure}")
+            failure.with_message(f"the run directory's disk or quota is full; {failure}")
         raise
     finally:
         path.unlink(missing_ok=True)

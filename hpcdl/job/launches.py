@@ -50,7 +50,7 @@ class JobLaunches:
             bindings.append((node, len(shared), own))
         return self._start(command, Slot(next(self._numbers), bindings), as_ranks=True)
 
-    def start_beside(self, command: Command, node: str) -> WorkerGroup:
+    def start_helper(self, command: Command, node: str) -> WorkerGroup:
         return self._start(command, Slot(next(self._numbers), [(node, 1, None)]), as_ranks=False)
 
     def move(self, spares: Mapping[str, str]) -> None:

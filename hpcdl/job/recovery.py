@@ -33,7 +33,7 @@ class Recovery:
         expected = min(_DAY, self._launcher.site.node_mtbf / len(self._launcher.resources.nodes))
         return min(expected, (time.monotonic() - self._started) / self._restarts) if self._restarts else expected
 
-    def enter(self, phase: Phase) -> None:
+    def enter_phase(self, phase: Phase) -> None:
         if phase != self._phase:
             self._phase = phase
             append_event(self._events, Event(time=time.time(), event=phase))
@@ -46,7 +46,7 @@ class Recovery:
             failure.final = failure.outcome == "hang" and not saved
             if exit.unexplained and not exit.hung and saved:
                 failure.outcome = failure.cause = "node_failure"
-            raise failure.saying(f"{tries} launches in a row got no further; the last: {failure}")
+            raise failure.with_message(f"{tries} launches in a row got no further; the last: {failure}")
         if tries > 1 and exit.unexplained and not self._launcher.site.is_local:
             self._launcher.stop_signal.ending.wait(
                 self._launcher.site.command_timeout
@@ -57,7 +57,7 @@ class Recovery:
         kind, most = ("hangs", _MOST_STALLS) if exit.stalled else ("accidents", _MOST_ACCIDENTS)
         if self.retries.spend(kind, exit) >= most:
             failure.final = True
-            raise failure.saying(f"{most} {kind} in one job; the last: {failure}")
+            raise failure.with_message(f"{most} {kind} in one job; the last: {failure}")
 
     def restart(self, failure: StepFailed, saved_at: float | None) -> dict[str, str | None]:
         """Notes the failure, and gives each lost node's spare, if it has one. Raises if too few nodes are left."""

@@ -38,7 +38,7 @@ from hpcdl.spec.references import BadReference
 from hpcdl.spec.site import Site
 from hpcdl.spec.steps import CommandStep
 from hpcdl.steps.commands import Command, Exit, Shape
-from hpcdl.steps.job import CommandPool, Folders, OutOfTime, StepFailed, chained
+from hpcdl.steps.job import CommandPool, Folders, OutOfTime, StepFailed, chain_replacements
 from hpcdl.steps.kind import Kind
 from hpcdl.steps.repair import commit_output
 from hpcdl.steps.table import kind_for
@@ -156,7 +156,7 @@ class Supervisor:
             self._stage(None)
         self.report("")
         if self.kind.data() is None:
-            self.enter("working")
+            self.enter_phase("working")
         started = time.monotonic()
         out, summary = self.kind.perform(self)
         fault_point("job.performed", step=self.task.step.name)
@@ -169,7 +169,7 @@ class Supervisor:
 
     def _begin_setup(self) -> None:
         self.report("setup")
-        self.enter("setup")
+        self.enter_phase("setup")
 
     def _explained(self, result: Result) -> str:
         software = software_of(self.kind.step, self.site)
@@ -220,29 +220,29 @@ class Supervisor:
     def keep_standbys(self) -> None:
         self._standbys.replenish()
 
-    def check(self) -> None:
+    def raise_if_ending(self) -> None:
         if self.stop_signal.ending.is_set():
             raise _Ending
 
-    def check_blame(self, exit: Exit) -> None:
+    def raise_if_ended_with_job(self, exit: Exit) -> None:
         # When the job ends, a rank gets SIGTERM. If its stub gets it first, the exit names no rank.
         is_like_the_end = exit.was_killed and (exit.rank is None or abs(exit.code) % 128 == signal.SIGTERM)
         is_doubtful = is_like_the_end and not (self.site.is_local or exit.lost or exit.hung)
         if is_doubtful and time.monotonic() > self._waited_at + _SIGNAL_LAG:  # once for all the items of a node
             self.stop_signal.ending.wait(_SIGNAL_LAG)
             self._waited_at = time.monotonic()
-        self.check()
+        self.raise_if_ending()
         if exit.was_killed and self._ends and time.time() > self._ends - _SIGNAL_LAG:
             raise OutOfTime
 
     def recover(self, exit: Exit, subject: str, *, ours: bool = True) -> dict[str, str | None]:
         changes = self._get_over(exit, subject, ours)
         if self._supply and ((changes and not self.kind.elastic) or exit.met_damaged_copy):
-            return chained(changes, self._stage(self._supply))
-        return chained(changes, self._stage(None)) if changes else changes
+            return chain_replacements(changes, self._stage(self._supply))
+        return chain_replacements(changes, self._stage(None)) if changes else changes
 
     def _get_over(self, exit: Exit, subject: str, ours: bool) -> dict[str, str | None]:
-        self.check()
+        self.raise_if_ending()
         failure = StepFailed.of(exit, subject, ours=ours)
         if not exit.is_accident or failure.final:
             raise failure
@@ -266,8 +266,8 @@ class Supervisor:
     def failure_interval(self) -> float:
         return self.recovery.failure_interval
 
-    def enter(self, phase: Phase) -> None:
-        self.recovery.enter(phase)
+    def enter_phase(self, phase: Phase) -> None:
+        self.recovery.enter_phase(phase)
 
     def report(self, text: str, done: int = 0, total: int = 0) -> None:
         self._progress = (text, done, total)
@@ -295,7 +295,7 @@ class Supervisor:
             return self.place(groups)
         return placed
 
-    def crowding(self) -> tuple[int, int]:
+    def machine_load(self) -> tuple[int, int]:
         return self.ranks if self.site.is_local else self._ranks_per_node, self.launcher.resources.cores
 
     def stage(self, source: Path, *, whole: bool) -> None:
@@ -309,7 +309,7 @@ class Supervisor:
         before = self._progress
         if (supply and self.task.tier) or (self._software and self._software.lacking()):
             self.report("staging")
-            self.enter("staging")
+            self.enter_phase("staging")
         try:
             if self._software:
                 self._software.deliver()
@@ -317,21 +317,21 @@ class Supervisor:
                 supply.deliver()
             return {}
         except Interrupted as accident:
-            self.check_blame(accident.exit)
+            self.raise_if_ended_with_job(accident.exit)
             changes = self._get_over(accident.exit, _STAGING, False)
         finally:
             self._progress = before
-        return chained(changes, self._stage(supply))
+        return chain_replacements(changes, self._stage(supply))
 
     def run(self, command: Command, shape: Shape, tick: Callable[[], str | None]) -> Exit:
-        self.check()
+        self.raise_if_ending()
         slot = cut_slots(self.launcher.resources, shape, 1)[0]
         spec = WorkerSpec(self.launcher.in_software(command), slot, bool(shape.ranks), self.kind.step.launcher)
         exit = self._standbys.start(spec).finish(tick)
         if not exit.ok:
-            self.check_blame(exit)
+            self.raise_if_ended_with_job(exit)
         elif command.stop_code is None:
-            self.check()  # a user's command may answer the scheduler's SIGTERM with 0, its work half done
+            self.raise_if_ending()  # a user's command may answer the scheduler's SIGTERM with 0, its work half done
         return exit
 
     def launches(self) -> JobLaunches:
@@ -342,7 +342,7 @@ class Supervisor:
 
     def executor(self, env: Mapping[str, str]) -> AbstractContextManager[tuple[Executor, int]]:
         def on_loss(exit: Exit) -> None:
-            self.check_blame(exit)
+            self.raise_if_ended_with_job(exit)
             self.recover(exit, "a worker", ours=False)
 
         return function_pool(self.launcher, env, on_loss)

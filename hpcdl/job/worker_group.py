@@ -45,7 +45,7 @@ def _explains(exit: Exit, first: Exit) -> bool:
 
 
 class WorkerGroup:
-    """Implements `steps.job.Running`.
+    """Implements `steps.job.RunningCommand`.
 
     A single plain process on the supervisor's node is its child. All others belong to their node's agent, which starts
     them itself unless they need MPI. Those the site's launcher starts, but the agents still say how they ended.

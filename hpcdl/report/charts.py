@@ -6,7 +6,7 @@ from typing import Any, Literal
 from xml.etree.ElementTree import Element
 
 from hpcdl.report.axes import ChartAxis, Scale, axis_for
-from hpcdl.report.markup import colour, figure, legend, picture, tag
+from hpcdl.report.markup import colour, figure, legend, svg, tag
 from hpcdl.report.wording import is_number
 
 Point = tuple[float, float]
@@ -14,7 +14,7 @@ Point = tuple[float, float]
 _WIDTH, _HEIGHT = 270, 190
 _TOP, _RIGHT, _BOTTOM = 8, 14, 36
 _LETTER = 6.2
-_STRETCHES = 150
+_BUCKETS = 150
 _MARKED_POINTS = 30
 
 
@@ -53,7 +53,7 @@ def chart(
     names = [("guide" if one.mark == "guide" else style, one.name) for style, one, _ in drawn if one.name]
     return figure(
         title + " (log scale)" * y_axis.is_log,
-        picture(_WIDTH, _HEIGHT, title, frame.axes(x_name + " (log scale)" * x_axis.is_log), marks),
+        svg(_WIDTH, _HEIGHT, title, frame.axes(x_name + " (log scale)" * x_axis.is_log), marks),
         legend(dict.fromkeys(names)) if names else None,
     )
 
@@ -92,12 +92,12 @@ class _Frame:
 
 def _thinned(points: list[Point]) -> list[Point]:
     """Keeps both ends and the extremes of each stretch, so that no spike is lost."""
-    size = len(points) // _STRETCHES
+    size = len(points) // _BUCKETS
     if size < 3:
         return points
     kept = {0, len(points) - 1}
     heights = [y for _, y in points]
     for start in range(0, len(points), size):
-        stretch = heights[start : start + size]
-        kept |= {start + stretch.index(min(stretch)), start + stretch.index(max(stretch))}
+        bucket = heights[start : start + size]
+        kept |= {start + bucket.index(min(bucket)), start + bucket.index(max(bucket))}
     return [points[index] for index in sorted(kept)]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from hpcdl.engine.status import RunView
-from hpcdl.report.history import JobHistory, Use, weight
-from hpcdl.report.markup import badge, facts, legend, note, shares, table
+from hpcdl.report.history import JobHistory, Use, importance
+from hpcdl.report.markup import badge, facts, legend, note, stacked_bar, table
 from hpcdl.report.wording import number, percent, shortened
 from hpcdl.spec.base import format_duration
 
@@ -38,15 +38,15 @@ def node_hours(view: RunView, jobs: list[JobHistory]) -> Iterator[Element]:
     if total := _node_hours(jobs):
         parts = [(use, _node_hours(jobs, use)) for use in _USES]
         cuts = [(use, f"{_USES[use]} {percent(hours, total)}", hours) for use, hours in parts if hours]
-        yield shares(cuts)
+        yield stacked_bar(cuts)
         yield legend((use, text) for use, text, _ in cuts)
     own: dict[str, list[JobHistory]] = defaultdict(list)
     for job in jobs:
         own[job.step].append(job)
     names = list(dict.fromkeys([*view.reached, *own]))
-    dearest = set(sorted(names, key=lambda name: weight(own[name]), reverse=True)[:_MOST_ROWS])
+    costliest = set(sorted(names, key=lambda name: importance(own[name]), reverse=True)[:_MOST_ROWS])
     head = ["step", "state", "jobs", "nodes", "queued", "ran", "node-hours", "useful", ""]
-    rows = {name: _row(view, name, own[name]) for name in names if name in dearest}
+    rows = {name: _row(view, name, own[name]) for name in names if name in costliest}
     if _gpu_hours(jobs):
         head.insert(-1, "GPU-hours")
         for name, row in rows.items():

@@ -7,7 +7,7 @@ from itertools import pairwise
 from xml.etree.ElementTree import Element
 
 from hpcdl.engine.status import RunView
-from hpcdl.report.markup import note, picture, tag
+from hpcdl.report.markup import note, svg, tag
 from hpcdl.report.wording import count, shortened
 
 _MOST_BOXES, _BANDS = 40, 6
@@ -42,7 +42,7 @@ def step_graph(view: RunView) -> Iterator[Element]:
     height = _stack(columns) + 4
     across = len(columns) * (width + _GAP_X) - _GAP_X + 4
     shapes = (shape for column in columns for box in column for shape in _draw(box, width))
-    drawing = picture(across, height, "The steps and their states", shapes)
+    drawing = svg(across, height, "The steps and their states", shapes)
     drawing.set("style", f"max-width:{across}px;min-width:{across * 0.7:.0f}px")
     yield tag("div.scroll.graph", drawing)
     if len(needs) < len(view.steps):

@@ -48,7 +48,7 @@ class JobHistory:
         return sum(span.end - span.start for span in self.spans if span.use and use in (None, span.use)) / 3600
 
 
-def weight(jobs: list[JobHistory]) -> tuple[bool, float]:
+def importance(jobs: list[JobHistory]) -> tuple[bool, float]:
     """Ranks steps where there is no room for all."""
     return any(job.failures for job in jobs), sum(job.node_hours() for job in jobs)
 

@@ -11,7 +11,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from hpcdl.report.axes import axis_for
-from hpcdl.report.markup import figure, note, picture, tag
+from hpcdl.report.markup import figure, note, svg, tag
 from hpcdl.report.wording import number, shortened
 
 _SEQUENTIAL = ((68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37))
@@ -113,7 +113,7 @@ def _map(title: str, values: list[float], scale: _ColourScale, described: dict[s
     place = {"x": _LEFT, "y": _TOP, "width": width, "height": height}
     drawn = tag("svg", cells, viewBox=f"0 -0.5 {columns} {rows}", preserveAspectRatio="none", **place)
     parts = drawn, tag("rect.frame", **place), _edges(described, width, height), _bar(scale, _TOP + height + 24)
-    return figure(title, picture(whole, _TOP + height + _BELOW, f"{described['target']}: {title}", parts))
+    return figure(title, svg(whole, _TOP + height + _BELOW, f"{described['target']}: {title}", parts))
 
 
 def _edges(described: dict[str, Any], width: float, height: float) -> Iterator[Element]:

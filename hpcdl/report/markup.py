@@ -41,7 +41,7 @@ def colour(number: int) -> str:
     return f"c{number % _COLOURS}"
 
 
-def picture(width: float, height: float, description: str, *children: Any) -> Element:
+def svg(width: float, height: float, description: str, *children: Any) -> Element:
     return tag("svg", *children, viewBox=f"0 0 {width:g} {height:g}", role="img", aria_label=description)
 
 
@@ -54,7 +54,7 @@ def legend(entries: Iterable[tuple[str, str]]) -> Element:
     return tag("p.legend", (tag("span", tag(f"i.{style}"), meaning) for style, meaning in entries))
 
 
-def shares(parts: Sequence[tuple[str, str, float]]) -> Element:
+def stacked_bar(parts: Sequence[tuple[str, str, float]]) -> Element:
     """A bar cut into parts, each with a class, a tooltip and a size."""
     total = sum(size for *_, size in parts)
     return tag(

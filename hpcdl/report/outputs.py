@@ -11,7 +11,7 @@ from hpcdl.store.atomic import read_record
 from hpcdl.store.records import TaskRecord
 
 
-class Outputs:
+class StepOutputs:
     """The committed output of a step that is done; else what its jobs under this plan have made so far."""
 
     def __init__(self, view: RunView, name: str) -> None:
@@ -20,11 +20,10 @@ class Outputs:
         self.folders = [folder.out] if step.state == "done" else []
         self._items: Path | None = None
         if step.state != "done" and step.ran and (version := step.ran[-1].version):
-            set_aside = folder.attempt(step.ran[-1]).scratch.glob("out-*")  # by a restart within the job
-            self.folders = [*folder.version(version).outs(), *set_aside]
+            self.folders = [*folder.version(version).outs(), *folder.attempt(step.ran[-1]).earlier_outs()]
             self._items = folder.version(version).items
 
-    def keys(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, Any]:
         """Those that the step's last job was given."""
         task = TaskRecord.read(self._task) if self._task else None
         return task.step.spec if task else {}

@@ -14,11 +14,11 @@ from hpcdl.report.cost import headline, node_hours
 from hpcdl.report.graph import step_graph
 from hpcdl.report.history import JobHistory, read_history
 from hpcdl.report.markup import badge, note, tag
-from hpcdl.report.outputs import Outputs
-from hpcdl.report.results import DRAWERS, has_results
+from hpcdl.report.outputs import StepOutputs
+from hpcdl.report.results import RENDERERS, has_results
 from hpcdl.report.rounds import rounds
 from hpcdl.report.timeline import timeline
-from hpcdl.report.wording import count, moment, shortened
+from hpcdl.report.wording import count, shortened, timestamp
 from hpcdl.spec.references import split_round
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -40,7 +40,7 @@ def render(view: RunView, kinds: dict[str, str]) -> str:
     body = tag(
         "body",
         tag("h1", plan.name, badge(view.state)),
-        note(f"On site {plan.site.get('name', 'local')}, in {view.folder.path}, as of {moment(now)}.{outlook}"),
+        note(f"On site {plan.site.get('name', 'local')}, in {view.folder.path}, as of {timestamp(now)}.{outlook}"),
         _drawn(lambda: [headline(view, jobs())]),
         _errors(view),
         _section("Steps", lambda: step_graph(view)),
@@ -65,14 +65,14 @@ def _rounds(repeat: RepeatView, jobs: Callable[[], list[JobHistory]]) -> Element
 
 
 def _results(view: RunView, kinds: dict[str, str]) -> Iterator[Element | None]:
-    found = [(name, Outputs(view, name)) for name in view.steps if kinds[name] in DRAWERS]
+    found = [(name, StepOutputs(view, name)) for name in view.steps if kinds[name] in RENDERERS]
     found = [(name, outputs) for name, outputs in found if has_results(kinds[name], outputs)]
     latest = {split_round(name)[0]: split_round(name)[1] for name, _ in found}
     by_age = sorted(dict(found), key=lambda name: latest[split_round(name)[0]] - split_round(name)[1])
     by_age.sort(key=lambda name: kinds[name] == "run")  # commands make way for trainings and predictions
     for name, outputs in (entry for entry in found if entry[0] in by_age[:_MOST_RESULTS]):
         title = [name, tag("span.note", kinds[name]), badge(view.steps[name].state)]
-        yield _section(title, partial(DRAWERS[kinds[name]], outputs))
+        yield _section(title, partial(RENDERERS[kinds[name]], outputs))
     if len(found) > _MOST_RESULTS:
         order = ", counting from the latest round" * bool(view.repeats)
         yield note(f"Only the results of the first {_MOST_RESULTS} of {len(found):,} steps are drawn{order}.")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from hpcdl.report.markup import colour, figure, legend, note, shares, table, tag
+from hpcdl.report.markup import colour, figure, legend, note, stacked_bar, table, tag
 from hpcdl.report.wording import count, number, shortened, with_prefix
 
 _MOST_SWITCHES, _MOST_CELLS, _NAMED_NODES, _NAMED_GROUPS = 600, 2000, 64, 8
@@ -78,4 +78,6 @@ def _with_nodes(switch: str, members: dict[int, list[str]], helpers: dict[str, s
 def _as_bar(switch: str, members: dict[int, list[str]]) -> Element:
     where = f" under {shortened(switch, 60)}" * bool(switch)
     drawn = list(members.items())[:_MOST_CELLS]
-    return shares([(colour(group), f"group {group}: {count(len(on), 'node')}{where}", len(on)) for group, on in drawn])
+    return stacked_bar(
+        [(colour(group), f"group {group}: {count(len(on), 'node')}{where}", len(on)) for group, on in drawn]
+    )

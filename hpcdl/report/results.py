@@ -10,7 +10,7 @@ from hpcdl.report.commands import curve_figures, result_facts
 from hpcdl.report.ensemble import EnsembleView, failed_members
 from hpcdl.report.maps import map_figures
 from hpcdl.report.markup import facts, note, tag
-from hpcdl.report.outputs import Outputs
+from hpcdl.report.outputs import StepOutputs
 from hpcdl.report.placement import groups_on_switches, pipeline_stages
 from hpcdl.report.predictions import lead_figures, prediction_facts, prediction_figures
 from hpcdl.report.search import SearchView
@@ -25,7 +25,7 @@ def _device(record: dict[str, Any]) -> Iterator[Element]:
         yield facts([("device", str(device))])
 
 
-def _training(outputs: Outputs) -> Iterator[Element]:
+def _training(outputs: StepOutputs) -> Iterator[Element]:
     lines = [line for line in outputs.lines("metrics.jsonl") if is_number(line.get("epoch"))]
     if len(fits := {line.get("fit") for line in lines}) > 1:
         lines = [line for line in lines if line.get("fit") == lines[-1].get("fit")]
@@ -36,7 +36,7 @@ def _training(outputs: Outputs) -> Iterator[Element]:
     yield tag("div.figures", lines and training_figures(lines), groups_on_switches(layout), pipeline_stages(layout))
 
 
-def _ensemble(outputs: Outputs) -> Iterator[Element]:
+def _ensemble(outputs: StepOutputs) -> Iterator[Element]:
     results, planned = outputs.record("results.json"), outputs.planned_items()
     finished = [(name, item, outputs.record(f"{name}/results.json")) for name, item in planned.items()]
     members = results.get("members") or [
@@ -47,12 +47,12 @@ def _ensemble(outputs: Outputs) -> Iterator[Element]:
     if failed := results.get("failed"):
         yield failed_members(failed)
     if members:
-        ensemble = EnsembleView(members, outputs.keys().get("train", {}))
+        ensemble = EnsembleView(members, outputs.spec().get("train", {}))
         yield ensemble.facts()
         yield tag("div.figures", ensemble.figures(lambda name: outputs.lines(f"{name}/metrics.jsonl")))
 
 
-def _command(outputs: Outputs) -> Iterator[Element]:
+def _command(outputs: StepOutputs) -> Iterator[Element]:
     if (numbers := result_facts(outputs.value("results.json"))) is not None:
         yield numbers
     names = [""] if outputs.has("metrics.jsonl") else outputs.items_with("metrics.jsonl", _MOST_ITEMS)
@@ -63,13 +63,13 @@ def _command(outputs: Outputs) -> Iterator[Element]:
             yield note(f"Only the first {_MOST_ITEMS} items are drawn.")
 
 
-def _search(outputs: Outputs) -> Iterator[Element]:
-    search = SearchView(outputs.lines("trials.jsonl"), outputs.record("results.json") or outputs.keys()["search"])
+def _search(outputs: StepOutputs) -> Iterator[Element]:
+    search = SearchView(outputs.lines("trials.jsonl"), outputs.record("results.json") or outputs.spec()["search"])
     yield search.facts()
     yield tag("div.figures", search.figures())
 
 
-def _prediction(outputs: Outputs) -> Iterator[Element]:
+def _prediction(outputs: StepOutputs) -> Iterator[Element]:
     if results := outputs.record("results.json"):
         yield from prediction_facts(results)
         yield from _device(results)
@@ -79,7 +79,7 @@ def _prediction(outputs: Outputs) -> Iterator[Element]:
         yield from map_figures(comparison.get("maps", []))
 
 
-def has_results(kind: str, outputs: Outputs) -> bool:
+def has_results(kind: str, outputs: StepOutputs) -> bool:
     if kind != "run":
         return bool(outputs.folders)
     with suppress(OSError):
@@ -88,7 +88,7 @@ def has_results(kind: str, outputs: Outputs) -> bool:
     return False
 
 
-DRAWERS: dict[str, Callable[[Outputs], Iterator[Element]]] = {
+RENDERERS: dict[str, Callable[[StepOutputs], Iterator[Element]]] = {
     "train": _training,
     "script": _training,
     "ensemble": _ensemble,

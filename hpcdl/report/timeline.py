@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 from xml.etree.ElementTree import Element
 
 from hpcdl.report.axes import axis_for
-from hpcdl.report.history import JobHistory, weight
-from hpcdl.report.markup import legend, note, picture, table, tag
-from hpcdl.report.wording import count, moment, shortened
+from hpcdl.report.history import JobHistory, importance
+from hpcdl.report.markup import legend, note, svg, table, tag
+from hpcdl.report.wording import count, shortened, timestamp
 from hpcdl.spec.base import format_duration
 
 _WIDTH, _ROW, _LETTER, _LETTERS = 1100, 24, 7.5, 24
@@ -41,10 +41,10 @@ class _Clock:
         return time - self.begun - self._skipped[bisect_right(self.pauses, time, key=lambda pause: pause[0])]
 
 
-def _joined(stretches: Iterable[tuple[float, float]], gap: float) -> list[tuple[float, float]]:
+def _joined(spans: Iterable[tuple[float, float]], gap: float) -> list[tuple[float, float]]:
     """Those that are at most `gap` apart become one."""
     joined: list[tuple[float, float]] = []
-    for start, end in sorted(stretches):
+    for start, end in sorted(spans):
         if joined and start - joined[-1][1] <= gap:
             joined[-1] = (joined[-1][0], max(joined[-1][1], end))
         else:
@@ -60,15 +60,15 @@ def timeline(jobs: list[JobHistory]) -> Iterator[Element]:
     if not rows:
         yield note("No job has been submitted.")
         return
-    telling = sorted(rows, key=lambda name: weight(rows[name]), reverse=True)[:_MOST_ROWS]
+    shown = sorted(rows, key=lambda name: importance(rows[name]), reverse=True)[:_MOST_ROWS]
     clock = _Clock(jobs)
-    yield tag("div.scroll.timeline", _draw({name: rows[name] for name in rows if name in telling}, jobs, clock))
+    yield tag("div.scroll.timeline", _draw({name: rows[name] for name in rows if name in shown}, jobs, clock))
     seen = {"replaced" if span.use == "replaced" else span.phase for job in jobs for span in job.spans}
     marks = [("failure", "failure or restart")] * any(job.failures for job in jobs)
     marks += [("guide", "a pause without jobs, cut out")] * bool(clock.pauses)
     yield legend([*(entry for phase, entry in _PHASES.items() if phase in seen), *marks])
     omitted = f" Of {len(rows):,} steps, those with failures or the most node-hours have a row each."
-    yield note(f"From {moment(clock.begun)}.{omitted * (len(rows) > _MOST_ROWS)}")
+    yield note(f"From {timestamp(clock.begun)}.{omitted * (len(rows) > _MOST_ROWS)}")
     yield from _failures(jobs)
 
 
@@ -86,7 +86,7 @@ def _draw(rows: dict[str, list[JobHistory]], all_jobs: list[JobHistory], clock: 
         shapes.append(tag("path.grid", d=f"M{x_at(value)} 0V{base}"))
         shapes.append(tag("text", label, x=x_at(value), y=base + 14, text_anchor="middle"))
     for end, length in clock.pauses[-_MOST_SHAPES:]:
-        tip = tag("title", f"no job for {format_duration(length)}, until {moment(end)}")
+        tip = tag("title", f"no job for {format_duration(length)}, until {timestamp(end)}")
         shapes.append(tag("path.guide", tip, d=f"M{x_at(clock.at(end))} 0V{base}"))
     for start, end in _joined(((x_at(clock.at(start)), x_at(clock.at(end))) for start, end in others), 1):
         shapes.append(tag("rect.others", x=start, y=len(rows) * _ROW + 4, width=max(end - start, 1.0), height=16))
@@ -103,7 +103,7 @@ def _draw(rows: dict[str, list[JobHistory]], all_jobs: list[JobHistory], clock: 
         for failure in [failure for job in jobs for failure in job.failures][-_MOST_SHAPES:]:
             diamond = f"M{x_at(clock.at(failure.time))} {top + 1}l7 7l-7 7l-7 -7z"
             shapes.append(tag("path.failure", tag("title", f"{failure.outcome}; {failure.then}"), d=diamond))
-    return picture(_WIDTH, base + 20, "When each step ran", shapes)
+    return svg(_WIDTH, base + 20, "When each step ran", shapes)
 
 
 def _failures(jobs: list[JobHistory]) -> Iterator[Element]:
@@ -111,7 +111,7 @@ def _failures(jobs: list[JobHistory]) -> Iterator[Element]:
     rows = []
     for failure, job in found[-_MOST_FAILURES:]:
         cause = shortened(failure.message.partition("\n")[0], 300)
-        rows.append([moment(failure.time), job.step, str(job.attempt.number), failure.outcome, failure.then, cause])
+        rows.append([timestamp(failure.time), job.step, str(job.attempt.number), failure.outcome, failure.then, cause])
     if rows:
         yield table(["when", "step", "attempt", "what", "then", "message"], rows)
     if len(found) > len(rows):

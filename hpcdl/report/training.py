@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from hpcdl.report.charts import ChartSeries, chart
-from hpcdl.report.markup import facts, figure, legend, note, shares, tag
+from hpcdl.report.markup import facts, figure, legend, note, stacked_bar, tag
 from hpcdl.report.wording import is_number, number, percent, with_prefix
 from hpcdl.spec.base import format_duration
 
@@ -93,7 +93,7 @@ def _step_time(lines: Lines) -> Element | None:
     cuts = [(name, f"{name} {percent(part, total)}", part) for name, part in parts.items()]
     key = legend((style, text) for style, text, _ in cuts)
     verdict = _bottleneck(parts, _REMEDIES_ACROSS_GROUPS if "group_samples" in lines[-1] else _REMEDIES)
-    return figure("Where a step's time went", tag("p.verdict", verdict), shares(cuts), key, wide=True)
+    return figure("Where a step's time went", tag("p.verdict", verdict), stacked_bar(cuts), key, wide=True)
 
 
 def _bottleneck(parts: dict[str, float], remedies: dict[str, str]) -> list[str | Element]:

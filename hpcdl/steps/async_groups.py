@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcdl.spec.base import format_duration
 from hpcdl.steps.commands import Command, Exit
-from hpcdl.steps.job import Job, Launches, Running, StepFailed, chained
+from hpcdl.steps.job import Job, Launches, RunningCommand, StepFailed, chain_replacements
 from hpcdl.steps.ranks import Relaunch
 from hpcdl.steps.retry import MOST_TRIES
 from hpcdl.store.atomic import read_record, write_record
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.1
 _GROUPS_PER_TICK = 2000
-_QUITTING_TIME = 60.0
+_EXIT_TIME = 60.0
 _BLAMING_TIME = 30.0
 """For the coordinator to name the group that holds up a training, before all of it counts as hung."""
 
@@ -30,14 +30,14 @@ class AsyncGroups:
     def __init__(self, job: Job, cluster: ClusterSpec, launches: Launches, command: Command, layout: Path) -> None:
         self._job, self._cluster, self._launches, self._command, self._layout = job, cluster, launches, command, layout
         self._incarnations = [0] * cluster.groups
-        self._groups: dict[int, Running] = {}
+        self._groups: dict[int, RunningCommand] = {}
         self._status = MembershipStatus(list(range(cluster.groups)))
         self._needs_all_groups = job.data_is_shared_out
         """No group could train on the data of another."""
         self._unrecovered: tuple[Exit, str] | None = None
 
     def run(
-        self, helpers: Mapping[str, Running], helper_nodes: set[str], tick: Callable[[], str | None]
+        self, helpers: Mapping[str, RunningCommand], helper_nodes: set[str], tick: Callable[[], str | None]
     ) -> tuple[Exit, str]:
         """How the training ended, or a failure that takes all groups back to a checkpoint; and whose exit that is."""
         for group in range(self._cluster.groups):
@@ -93,11 +93,11 @@ class AsyncGroups:
         changes: dict[str, str | None] = {}
         for group, exit in failures.items():
             subject = _subject(group)
-            self._job.check_blame(exit)
+            self._job.raise_if_ended_with_job(exit)
             if self._job.warned and exit.is_accident:
                 self._unrecovered = exit, subject  # the others have yet to save
             elif not changes.keys() & set(exit.lost):
-                changes = chained(changes, self._job.recover(exit, subject))
+                changes = chain_replacements(changes, self._job.recover(exit, subject))
         if self._unrecovered:
             return
         nodes = {group: self._nodes_of(group) for group in (*lost, *(self._groups if changes else ()))}
@@ -146,10 +146,10 @@ class AsyncGroups:
             log.warning("%s; going on without it", problem)
             self._mark_lost([group])
 
-    def _finish(self, helpers: Mapping[str, Running]) -> tuple[Exit, str]:
+    def _finish(self, helpers: Mapping[str, RunningCommand]) -> tuple[Exit, str]:
         """The last meeting is over, so the outputs are whole. A group that is on its way back is not waited for."""
         members = {group: self._groups[group] for group in self._read_status().members if group in self._groups}
-        deadline = time.monotonic() + _QUITTING_TIME
+        deadline = time.monotonic() + _EXIT_TIME
         while not all(one.exit() for one in (*members.values(), *helpers.values())) and time.monotonic() < deadline:
             time.sleep(_TICK / 5)
         for group, running in self._groups.items():

@@ -68,7 +68,7 @@ class ConvertKind(Kind[ConvertStep]):
         write_record(out / "results.json", _as_first_written(results, work / "results.json"))
         return out, describe_results(results)
 
-    def review(self, out: Path) -> str:
+    def warning_about(self, out: Path) -> str:
         """Looks once at the files of a dataset from before coordinates were read."""
         try:
             manifest, seen = find_manifest(out), out.with_name(f".{out.name}.reviewed")

@@ -197,7 +197,7 @@ class _Members:
             tally.keep(self._open.pop(training.number), training.out)
             return
         if training.subject not in str(failure):
-            failure.saying(f"{training.subject}: {failure}")
+            failure.with_message(f"{training.subject}: {failure}")
         log.warning("%s", str(failure).partition("\n")[0])
         if not tally.may_retry(item):
             tally.fail(self._open.pop(training.number), failure, others_wait=bool(self.waiting))

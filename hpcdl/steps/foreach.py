@@ -42,7 +42,7 @@ class ForeachKind(RunKind):
 
     def demand(self, ranks: int) -> Demand:
         one = super().demand(ranks)
-        return replace(one, most=one.least * max(len(self.items), 1))
+        return replace(one, max_cores=one.min_cores * max(len(self.items), 1))
 
     def perform(self, job: Job) -> tuple[Path, str]:
         hashes = FileHashes(job.folders.step.hashes)
@@ -54,7 +54,7 @@ class ForeachKind(RunKind):
         runner = _ItemRunner(self, job, folders, tally)
         if tally.todo:
             self.stage(job)
-            job.enter("working")
+            job.enter_phase("working")
             watch = SavedWork(job.folders.version.work, job, self.step.resumable, once=True)
             try:
                 with job.pool(self.shape(job.ranks), len(tally.todo)) as pool:
@@ -129,13 +129,13 @@ class _ItemRunner:
                 future = ended.get(timeout=0.2)
             except queue.Empty:
                 if not self.kind.step.signal:
-                    self.job.check()
+                    self.job.raise_if_ending()
                 continue
             self._settle(running.pop(future), future.result())
 
     def _may_start(self) -> bool:
         tally = self.tally
-        self.job.check()
+        self.job.raise_if_ending()
         if self.job.warned and self.kind.step.signal:
             tally.halt = tally.halt or OutOfTime()
         if not tally.halt and (name := self.scripts.changed()):
@@ -145,14 +145,14 @@ class _ItemRunner:
     def _settle(self, this: _Try, exit: Exit) -> None:
         tally = self.tally
         if exit.ok:
-            self.job.check()  # it may have answered the scheduler's SIGTERM with 0
+            self.job.raise_if_ending()  # it may have answered the scheduler's SIGTERM with 0
             self.remark = self.remark or (exit.remark and f"; in item {this.item.name}, {exit.remark}")
             tally.keep(this.item, this.folder)
             return
         if exit.stopped:
             tally.halt = tally.halt or OutOfTime()
             return
-        self.job.check_blame(exit)
+        self.job.raise_if_ended_with_job(exit)
         subject = f"item {this.item.name} ({this.item.label})"
         problem = StepFailed.of(exit, subject, ours=False)
         if problem.final:

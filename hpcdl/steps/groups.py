@@ -13,7 +13,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.async_groups import AsyncGroups
 from hpcdl.steps.commands import Command, Exit, even_parts
-from hpcdl.steps.job import Job, Launches, Running
+from hpcdl.steps.job import Job, Launches, RunningCommand
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.task import Task
 
@@ -123,24 +123,24 @@ def run_groups(
     job: Job, cluster: ClusterSpec, command: Command, task: Path, tick: Callable[[], str | None]
 ) -> tuple[Exit, str]:
     """How the training ended, or a failure that takes all groups back to a checkpoint; and whose exit that is."""
-    job.check()
+    job.raise_if_ending()
     with job.launches() as launches:
         helpers = start_helpers(launches, cluster, command, task, launches.node_of_rank)
         nodes = {node for nodes in helper_nodes(cluster, launches.node_of_rank).values() for node in nodes}
         async_groups = AsyncGroups(job, cluster, launches, command, Task.read(task).out / "layout.json")
         exit, subject = async_groups.run(helpers, nodes, tick)
     if not exit.ok:
-        job.check_blame(exit)
+        job.raise_if_ended_with_job(exit)
     return exit, subject
 
 
 def start_helpers(
     launches: Launches, cluster: ClusterSpec, command: Command, task: Path, node_of_rank: Sequence[str]
-) -> dict[str, Running]:
+) -> dict[str, RunningCommand]:
     helpers = {}
     for role, nodes in helper_nodes(cluster, node_of_rank).items():
         for number, node in enumerate(nodes):
             argv = [sys.executable, "-P", "-m", "hpcdl.train.param_server", str(task), role, str(number)]
             own = dataclasses.replace(command, argv=argv, env={**command.env, **_NO_GPUS})
-            helpers[f"{role} {number} of the training, on {node},"] = launches.start_beside(own, node)
+            helpers[f"{role} {number} of the training, on {node},"] = launches.start_helper(own, node)
     return helpers

@@ -15,7 +15,7 @@ from typing import Any
 from hpcdl.faults import fault_point
 from hpcdl.spec.foreach import describe_item
 from hpcdl.steps.job import Folders
-from hpcdl.steps.repair import set_aside
+from hpcdl.steps.repair import move_to_damaged
 from hpcdl.store.atomic import link_or_copy, point_link, read_record, write_record
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.inventory import Files, Inventory, list_files
@@ -70,7 +70,7 @@ class ItemFolders:
         self._finish_move()
         self._inventory, self._damaged = self._look_at(folders.version)
         for name in self._damaged:
-            set_aside(folders.version, self.out / name)
+            move_to_damaged(folders.version, self.out / name)
         self._inventory.forget(lambda file: _item_of(file) in self._damaged)
         self._given_up = folders.version.work / f"failed-since-{folders.first_number}"
 
@@ -159,7 +159,7 @@ class ItemFolders:
             self._damaged.remove(item.name)
             for version in (self.folders.version, *self.folders.siblings):
                 if not (version.work / tail).is_symlink():
-                    set_aside(version, version.work / tail)
+                    move_to_damaged(version, version.work / tail)
         for begun in (sibling.work / tail for sibling in self.folders.siblings):
             if not folder.exists() and begun.is_dir() and not begun.is_symlink():
                 begun.rename(folder)

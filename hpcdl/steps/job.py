@@ -47,7 +47,7 @@ class StepFailed(HpcdlError):
         failure.rank, failure.node = (None, exit.lost[0]) if exit.lost else (exit.rank, exit.node)
         return failure
 
-    def saying(self, message: str) -> "StepFailed":
+    def with_message(self, message: str) -> "StepFailed":
         self.args = (message,)
         return self
 
@@ -93,7 +93,7 @@ class CommandPool(Protocol):
         """Has a command ended, without waiting for that."""
 
 
-class Running(Protocol):
+class RunningCommand(Protocol):
     def exit(self) -> Exit | None:
         """None while it runs."""
 
@@ -105,10 +105,10 @@ class Launches(Protocol):
     node_of_rank: list[str]
     """For all the job's ranks."""
 
-    def start(self, command: Command, ranks: range) -> Running:
+    def start(self, command: Command, ranks: range) -> RunningCommand:
         """An MPI world of its own, on the cores and GPUs of these of the job's ranks."""
 
-    def start_beside(self, command: Command, node: str) -> Running:
+    def start_helper(self, command: Command, node: str) -> RunningCommand:
         """One process without MPI and without cores of its own, such as a server."""
 
     def move(self, spares: Mapping[str, str]) -> None:
@@ -145,10 +145,10 @@ class Job(Protocol):
     def warned(self) -> bool:
         """Whether the job is about to end."""
 
-    def check(self) -> None:
+    def raise_if_ending(self) -> None:
         """Raises if the job has been told to end now."""
 
-    def check_blame(self, exit: Exit) -> None:
+    def raise_if_ended_with_job(self, exit: Exit) -> None:
         """Raises if a command failed because the job is ending."""
 
     def recover(self, exit: Exit, subject: str, *, ours: bool = True) -> dict[str, str | None]:
@@ -161,7 +161,7 @@ class Job(Protocol):
     def keep_standbys(self) -> None:
         """Has the next launch of each running command kept ready, if the command `takes_standby`."""
 
-    def enter(self, phase: Phase) -> None:
+    def enter_phase(self, phase: Phase) -> None:
         """For the attempt's timeline."""
 
     def report(self, text: str, done: int = 0, total: int = 0) -> None: ...
@@ -169,7 +169,7 @@ class Job(Protocol):
     def place(self, groups: int | None) -> list[list[str]]:
         """Cuts the nodes into groups of close ones, or with None into one per switch. Ranks follow that order."""
 
-    def crowding(self) -> tuple[int, int]:
+    def machine_load(self) -> tuple[int, int]:
         """With all ranks running: how many share a machine, and its cores."""
 
     def stage(self, source: Path, *, whole: bool) -> None:
@@ -186,6 +186,6 @@ class Job(Protocol):
         """For Python functions, on all cores of all nodes. Also gives the number of workers."""
 
 
-def chained(first: dict[str, str | None], then: dict[str, str | None]) -> dict[str, str | None]:
+def chain_replacements(first: dict[str, str | None], then: dict[str, str | None]) -> dict[str, str | None]:
     """Two answers of `Job.recover` as one. A spare that took a node's place may have been lost in turn."""
     return {old: then.get(new, new) if new else None for old, new in first.items()} | then

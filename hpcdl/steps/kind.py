@@ -24,21 +24,21 @@ from hpcdl.store.secrets import Secrets
 S = TypeVar("S", bound=Step)
 
 _OWN_REFERENCE = re.compile(r"\$\((item|self|trial)\.")
-_UNMADE = re.compile(r"\$\(steps\.([\w-]+(?:\.\d+)?)\.(out|rounds)\)/?(.*)")
-_HOW_NOT_WHAT = ("resources", "stage", "retries", "hang_timeout", "after", "launcher", "secrets")
+_FUTURE_OUTPUT = re.compile(r"\$\(steps\.([\w-]+(?:\.\d+)?)\.(out|rounds)\)/?(.*)")
+_NEVER_IN_LINEAGE = ("resources", "stage", "retries", "hang_timeout", "after", "launcher", "secrets")
 
 
 @dataclass(frozen=True)
 class Demand:
     """The cores that a job can use, and the GPUs that one of its processes needs."""
 
-    least: int = 1
-    most: int | None = None
+    min_cores: int = 1
+    max_cores: int | None = None
     gpus: int | None = 0
     """None: one, if there are any."""
     ranks: int = 0
     """Of one command."""
-    steady: bool = False
+    keeps_cores: bool = False
     """Sums depend on the number of threads, so a resumed attempt gets the cores of the one before."""
     slots: int = 0
     """The trainings that run side by side, each on `slot_ranks` of the ranks."""
@@ -97,7 +97,7 @@ class Kind(ABC, Generic[S]):
         """Code that is not frozen, and so must not change while the step waits or runs."""
         return []
 
-    def review(self, out: Path) -> str:
+    def warning_about(self, out: Path) -> str:
         """A warning about a finished output that is taken as it is, or nothing."""
         return ""
 
@@ -109,7 +109,7 @@ class Kind(ABC, Generic[S]):
         return {}
 
     def identify(self, hashes: FileHashes) -> Identity:
-        ignored = (*_HOW_NOT_WHAT, *self.outside_lineage)
+        ignored = (*_NEVER_IN_LINEAGE, *self.outside_lineage)
         parts = {
             key: self.portable(value)
             for key, value in _flatten(self.resolved.spec)
@@ -142,16 +142,16 @@ class Kind(ABC, Generic[S]):
         return [(canonical(folder)[1:-1], reference) for folder, reference in self._upstream.items()]
 
     def path(self, name: str) -> Path:
-        if unmade := _UNMADE.fullmatch(name):  # before the run, as in a dry one
-            step = self.run.step(unmade[1])
-            return (step.out if unmade[2] == "out" else step.rounds) / unmade[3]
+        if future := _FUTURE_OUTPUT.fullmatch(name):  # before the run, as in a dry one
+            step = self.run.step(future[1])
+            return (step.out if future[2] == "out" else step.rounds) / future[3]
         return self.folder / os.path.expanduser(name)
 
-    def spelt(self, files: Iterable[Path]) -> list[str]:
+    def relative_names(self, files: Iterable[Path]) -> list[str]:
         """The reverse of `path`: from the workflow's folder, for those that lie in it."""
         return [str(file.relative_to(self.folder) if file.is_relative_to(self.folder) else file) for file in files]
 
-    def filled(self, word: str) -> str:
+    def with_known_values(self, word: str) -> str:
         """With the references that are known before the job. Those of `item` and `self` stay."""
         return REFERENCE.sub(lambda found: as_text(self.resolved.values.get(found[1], found[0])), word)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from hpcdl.control.key import Key
@@ -20,7 +19,7 @@ class Relaunch(Exception):
     """From a launch that wants to begin again. If something has failed, it has called `Job.recover` itself."""
 
 
-def keep_running(job: Job, launch: Callable[[], tuple[Exit, str]], *, ours: bool = True) -> Exit:
+def run_with_restarts(job: Job, launch: Callable[[], tuple[Exit, str]], *, ours: bool = True) -> Exit:
     """Until it ends well. `launch` gives an exit and whose it is, and must look at `job.ranks` each time."""
     while True:
         try:
@@ -34,13 +33,7 @@ def keep_running(job: Job, launch: Callable[[], tuple[Exit, str]], *, ours: bool
         job.recover(exit, subject, ours=ours)
 
 
-def set_aside(out: Path, aside: Path) -> None:
-    """Empties `out` for the next launch."""
-    out.rename(aside)
-    out.mkdir()
-
-
-class Watch:
+class ProgressWatch:
     """Follows what `train.control.Progress` says, for one launch."""
 
     def __init__(self, job: Job, key: Key, *, reports: bool = True) -> None:
@@ -51,7 +44,7 @@ class Watch:
         self._first_work: tuple[float, int] | None = None
         self._verdict: str | None = None
         if reports:
-            job.enter("starting")
+            job.enter_phase("starting")
 
     def look(self) -> str | None:
         """Why the ranks count as hung, if they do."""
@@ -66,7 +59,7 @@ class Watch:
         if self._reports:
             job.report(latest["text"], latest["done"], latest["total"])
             if latest["phase"] != "starting":
-                job.enter("working")
+                job.enter_phase("working")
             if latest["phase"] == "working" and self._seconds_left() > _WORTH_A_STANDBY:
                 job.keep_standbys()
         limit, key = job.watchdog.limit(latest["phase"])

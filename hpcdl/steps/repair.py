@@ -14,7 +14,7 @@ from hpcdl.store.records import Commit, Repair
 from hpcdl.store.run_dir import VersionDir
 
 
-def set_aside(version: VersionDir, path: Path) -> None:
+def move_to_damaged(version: VersionDir, path: Path) -> None:
     """Moves something of a version to the same place under its `damaged`."""
     if path.exists():
         aside = version.damaged / path.relative_to(version.path)
@@ -28,8 +28,8 @@ def start_anew_if_damaged(version: VersionDir, *, surely: bool = False) -> None:
     """For a command whose attempts all add to one folder, and which must not go on from a damaged one."""
     inventory = Inventory(version.lasting_out)
     if surely or inventory.damaged():
-        set_aside(version, version.work)
-        set_aside(version, version.lasting_out)
+        move_to_damaged(version, version.work)
+        move_to_damaged(version, version.lasting_out)
         inventory.replace({})
 
 

@@ -20,7 +20,7 @@ from hpcdl.steps.code import command_words, kind_of_code
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job, StepFailed
 from hpcdl.steps.kind import Demand, Kind
-from hpcdl.steps.ranks import keep_running, set_aside
+from hpcdl.steps.ranks import run_with_restarts
 from hpcdl.steps.repair import start_anew_if_damaged
 from hpcdl.store.hashes import hash_file
 from hpcdl.train.watchdog import Silence
@@ -94,7 +94,7 @@ class CommandKind(Kind[C]):
         return binding
 
     def with_imports(self, script: str) -> list[str]:
-        return self.spelt(with_local_imports(self.path(script), [self.folder]))
+        return self.relative_names(with_local_imports(self.path(script), [self.folder]))
 
     @cached_property
     def _script(self) -> Script:
@@ -105,7 +105,11 @@ class CommandKind(Kind[C]):
         own = command_words(self.step.run)
         # What `setup` sources from elsewhere, such as conda's script, belongs to the site.
         words = command_words(self.step.run, self.step.setup) if self.step.setup else own
-        return [self.filled(word) for word in words if word in own or not self.filled(word).startswith(("/", "~"))]
+        return [
+            self.with_known_values(word)
+            for word in words
+            if word in own or not self.with_known_values(word).startswith(("/", "~"))
+        ]
 
     def _code(self, kind: str) -> list[str]:
         outside = [word for word in self.words if not self.is_made_upstream(word)]
@@ -134,10 +138,10 @@ class RunKind(CommandKind[RunStep]):
 
         def once() -> tuple[Exit, str]:
             if earlier := next(launches):
-                job.enter("starting")
+                job.enter_phase("starting")
                 if not self.step.resumable:
-                    set_aside(out, job.folders.attempt.scratch / f"out-{earlier}")
-            job.enter("working")
+                    job.folders.attempt.set_aside(out, earlier)
+            job.enter_phase("working")
             watch, silence = SavedWork(out, job, self.step.resumable), Silence()
 
             def look() -> str | None:
@@ -156,7 +160,7 @@ class RunKind(CommandKind[RunStep]):
                 raise StepFailed.of(exit, "the command", ours=False)
             return exit, "the command"
 
-        return out, keep_running(job, once, ours=False).remark
+        return out, run_with_restarts(job, once, ours=False).remark
 
 
 def _size(log: Path) -> int:

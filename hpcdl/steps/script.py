@@ -14,7 +14,7 @@ from hpcdl.spec.steps import ScriptStep
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind
-from hpcdl.steps.ranks import Watch, keep_running
+from hpcdl.steps.ranks import ProgressWatch, run_with_restarts
 from hpcdl.steps.repair import start_anew_if_damaged
 from hpcdl.steps.run import BASH
 from hpcdl.store.atomic import read_record, write_record
@@ -26,7 +26,7 @@ _FIRST_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\])+""")
 
 class ScriptKind(Kind[ScriptStep]):
     def demand(self, ranks: int) -> Demand:
-        return Demand(ranks, gpus=None, ranks=ranks, steady=True)
+        return Demand(ranks, gpus=None, ranks=ranks, keeps_cores=True)
 
     def inputs(self) -> Iterable[str]:
         self.existing(self._file, "train.script")
@@ -38,7 +38,7 @@ class ScriptKind(Kind[ScriptStep]):
     def scripts(self) -> list[str]:
         if self.is_made_upstream(self._file) or not self.path(self._file).is_file():
             return []
-        return self.spelt(with_local_imports(Path(os.path.normpath(self.path(self._file)))))
+        return self.relative_names(with_local_imports(Path(os.path.normpath(self.path(self._file)))))
 
     def data(self) -> Path | None:
         return None if self.step.train.data is None else self.path(self.step.train.data)
@@ -55,7 +55,7 @@ class ScriptKind(Kind[ScriptStep]):
                 raise HpcdlError(f"train.data: {data} is not a folder")
             job.stage(data, whole=True)
         launches = itertools.count(1)
-        keep_running(job, lambda: (self._launch(job, out, next(launches)), "the script"))
+        run_with_restarts(job, lambda: (self._launch(job, out, next(launches)), "the script"))
         summary = read_record(work / SUMMARY_FILE) or {}
         return out, "; warning: ".join([summary.get("text", ""), *summary.get("warnings", [])])
 
@@ -75,10 +75,10 @@ class ScriptKind(Kind[ScriptStep]):
             [*BASH, f'exec "$0" {shlex.join(runner)} {arguments}', python],
             str(attempt.output),
             self.environment(lookup) | script.environment(lookup) | {TASK_VARIABLE: str(task_file)},
-            rank_environment(*job.crowding()) | DEFAULTS,
+            rank_environment(*job.machine_load()) | DEFAULTS,
             stop_code=EXIT_STOPPED,
         )
-        watch = Watch(job, progress)
+        watch = ProgressWatch(job, progress)
 
         def look() -> str | None:
             """Outside `fit` nothing tells slow from stuck, unless the user has."""
@@ -96,4 +96,4 @@ class ScriptKind(Kind[ScriptStep]):
         if isinstance(words, str):
             first = _FIRST_WORD.match(words)
             words = shlex.split(first[0]) if first else [words]
-        return self.filled(words[0])
+        return self.with_known_values(words[0])

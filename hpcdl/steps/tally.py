@@ -9,7 +9,7 @@ from hpcdl.spec.steps import ItemStep
 from hpcdl.steps.items import Item, ItemFolders
 from hpcdl.steps.job import Job, OutOfTime, StepFailed
 
-_HOPELESS_STREAK = 10
+_MOST_FAILURES_IN_A_ROW = 10
 
 
 class Tally:
@@ -44,7 +44,7 @@ class Tally:
             self._job.saved += 1
         self._first_failure = self._first_failure or problem
         self._streak += 1
-        if len(self.failed) > self._allowed and self._streak >= _HOPELESS_STREAK and others_wait:
+        if len(self.failed) > self._allowed and self._streak >= _MOST_FAILURES_IN_A_ROW and others_wait:
             self.halt = self._too_many(f"; the rest were not started, as {self._streak} failed in a row")
 
     def conclude(self, remark: str = "") -> str:

@@ -15,7 +15,7 @@ from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind, S
-from hpcdl.steps.ranks import Relaunch, Watch, keep_running, set_aside
+from hpcdl.steps.ranks import ProgressWatch, Relaunch, run_with_restarts
 from hpcdl.store.atomic import write_record
 from hpcdl.store.hashes import FileHashes
 from hpcdl.train.members import members_in
@@ -25,7 +25,7 @@ from hpcdl.train.task import EXIT_STOPPED, Task, rank_environment
 
 class OnRanks(Kind[S]):
     def demand(self, ranks: int) -> Demand:
-        return Demand(ranks, gpus=None, ranks=ranks, steady=True)
+        return Demand(ranks, gpus=None, ranks=ranks, keeps_cores=True)
 
     def dataset_files(self, name: str, key: str) -> Iterator[str]:
         """The manifest holds the checksums of the shards, so it stands for them."""
@@ -64,7 +64,7 @@ class OnRanks(Kind[S]):
             nonlocal summary
             number = next(launches)
             if number > 1:
-                set_aside(out, folders.attempt.scratch / f"out-{number - 1}")
+                folders.attempt.set_aside(out, number - 1)
             cluster = arrange(out)
             progress = job.control / "progress" / number
             task_file = folders.attempt.scratch / f"task-{number}.json"
@@ -75,12 +75,12 @@ class OnRanks(Kind[S]):
                 [sys.executable, "-P", "-m", "hpcdl.train", str(task_file)],
                 str(folders.attempt.output),
                 {**self.environment(self.lookup(out)), **wanted},
-                rank_environment(*job.crowding()),
+                rank_environment(*job.machine_load()),
                 stop_code=EXIT_STOPPED,
                 alone_without_mpi=True,
                 takes_standby=True,
             )
-            watch = Watch(job, progress)
+            watch = ProgressWatch(job, progress)
             try:
                 if cluster:
                     exit, subject = groups.run_groups(job, cluster, command, task_file, watch.look)
@@ -96,7 +96,7 @@ class OnRanks(Kind[S]):
             return exit, subject
 
         job.stage(Path(spec["data"]), whole=self.needs_all_data(job))
-        keep_running(job, once)
+        run_with_restarts(job, once)
         warnings = json.loads((out / "results.json").read_bytes()).get("warnings", [])
         return out, "; warning: ".join([summary, *warnings])
 

@@ -109,6 +109,15 @@ class AttemptDir:
         """What the supervisor shares with its launches and workers."""
         return self.path / "launches"
 
+    def set_aside(self, out: Path, launch: int) -> None:
+        """Empties the folder `out` for a restart within the job, and keeps what the launch of this number wrote."""
+        out.rename(self.scratch / f"out-{launch}")
+        out.mkdir()
+
+    def earlier_outs(self) -> list[Path]:
+        """The folders that `set_aside` has kept."""
+        return list(self.scratch.glob("out-*"))
+
     def create(self, *, private_logs: bool) -> None:
         """Commands may print a secret, and nothing stands between them and their logs."""
         self.path.mkdir(parents=True, exist_ok=True)

@@ -88,8 +88,8 @@ class StepSources:
         if self._state == "done":
             yield MetricsSource(self._name, self._step.out, "done", self._version.id, lambda: self._keys)
             return
-        set_aside = self._step.attempt(self._attempt).scratch.glob("out-*")  # by a restart within the job
-        for folder in _newest({self._name: [*self._version.outs(), *set_aside]}).values():
+        earlier = self._step.attempt(self._attempt).earlier_outs()
+        for folder in _newest({self._name: [*self._version.outs(), *earlier]}).values():
             yield MetricsSource(self._name, folder, self._state, self._version.id, lambda: self._keys)
 
     def _items(self) -> Iterator[MetricsSource]:

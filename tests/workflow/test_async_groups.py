@@ -48,7 +48,7 @@ class Pretence:
         lost = ClusterSpec.read(self.cluster.folder).lost_groups()
         return [lost.get(group, 0) for group in range(self.cluster.groups)]
 
-    def check_blame(self, exit):
+    def raise_if_ended_with_job(self, exit):
         pass
 
     def recover(self, exit, subject):

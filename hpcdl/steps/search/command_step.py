@@ -31,7 +31,7 @@ class CommandSearchKind(CommandKind[CommandSearchStep]):
 
     def demand(self, ranks: int) -> Demand:
         one = super().demand(ranks)
-        return replace(one, most=one.least * self.step.search.count)
+        return replace(one, max_cores=one.min_cores * self.step.search.count)
 
     @cached_property
     def words(self) -> list[str]:
@@ -43,7 +43,7 @@ class CommandSearchKind(CommandKind[CommandSearchStep]):
         spec, study = self.step.search, Study(self.step.search, job)
         if study.waiting:
             self.stage(job)
-            job.enter("working")
+            job.enter_phase("working")
             with job.pool(self.shape(job.ranks), len(study.waiting)) as pool:
                 CommandTrials(self, job, study, pool).work()
 

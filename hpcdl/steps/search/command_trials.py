@@ -44,7 +44,7 @@ class CommandTrials:
         study, scripts, edited = self._study, ScriptWatch(self._kind), None
         self._job.folders.attempt.item_logs.mkdir(exist_ok=True)
         while True:
-            self._job.check()
+            self._job.raise_if_ending()
             while (
                 study.waiting and len(self._running) < self._pool.size and not (edited := edited or scripts.changed())
             ):
@@ -101,10 +101,10 @@ class CommandTrials:
                 job.recover(exit, subject, ours=False)
             study.end(trial, "pruned", this.out, value=trial.curve[-1])
         elif exit.ok:
-            job.check()  # it may have answered the scheduler's SIGTERM with 0
+            job.raise_if_ending()  # it may have answered the scheduler's SIGTERM with 0
             self._complete(this)
         else:
-            job.check_blame(exit)
+            job.raise_if_ended_with_job(exit)
             failure = StepFailed.of(exit, subject, ours=False)
             if failure.final:
                 raise failure
@@ -112,7 +112,7 @@ class CommandTrials:
                 job.recover(exit, subject, ours=False)
                 study.waiting.appendleft(trial.trial)
                 return
-            study.fail(trial, failure.saying(self._kind.secrets.hide(str(failure))), this.out)
+            study.fail(trial, failure.with_message(self._kind.secrets.hide(str(failure))), this.out)
         shutil.rmtree(this.out.parent, ignore_errors=True)
         # The command may have written the path of its folder into its files.
         with suppress(FileExistsError):

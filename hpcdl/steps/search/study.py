@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_HOPELESS = 5
+_EARLY_TRIALS = 5
 _STATES: dict[str, State] = {"oom": "oom", "nan": "nan"}
 
 
@@ -74,9 +74,9 @@ class Study:
         self.check_early_failures()
 
     def check_early_failures(self) -> None:
-        ended, first = self.trial_store.ended, range(min(_HOPELESS, self.spec.count))
+        ended, first = self.trial_store.ended, range(min(_EARLY_TRIALS, self.spec.count))
         if all(number in ended for number in first) and all(trial.has_crashed for trial in ended.values()):
-            record = self.trial_store.set_aside(self._job.folders.number)
+            record = self.trial_store.forget_crashed(self._job.folders.number)
             which = "the only trial" if len(first) == 1 else f"the first {len(first)} trials all"
             raise StepFailed(
                 f"{which} crashed, so the search stops (they are listed in {record})\n"

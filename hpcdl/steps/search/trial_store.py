@@ -98,7 +98,7 @@ class TrialStore:
         del self.begun[trial.trial]
         fault_point("search.recorded", ended=len(self.ended))
 
-    def set_aside(self, attempt: int) -> Path:
+    def forget_crashed(self, attempt: int) -> Path:
         """Has the trials run again. What crashed them all, such as a missing module, may be mended by then."""
         return self._file.rename(self._version.work / f"crashed-{attempt}.jsonl")
 

@@ -32,7 +32,7 @@ class TrialExecutor:
 
     def work(self, warm_up: dict[str, str] | None) -> None:
         """Returns when no trial is left, or when lost nodes call for another layout."""
-        self._job.enter("starting")
+        self._job.enter_phase("starting")
         if warm_up is not None and not self._is_closing:
             for slot in self._slots[: len(self._source.waiting)]:
                 slot.warm_up(warm_up)
@@ -51,7 +51,7 @@ class TrialExecutor:
             self._look()
         self._report()
         if self._source.waiting and self._is_closing:
-            self._job.check()
+            self._job.raise_if_ending()
             raise OutOfTime
 
     @property
@@ -124,7 +124,7 @@ class TrialExecutor:
         has_tries_left = tries < (MOST_TRIES if exit.is_from_outside else 2)
         self._was_stopped |= exit.stopped
         if not self._is_closing:
-            job.check_blame(exit)
+            job.raise_if_ended_with_job(exit)
         if self._is_closing:
             pass  # it may have been ended with the job, so it is not blamed
         elif exit.lost or (exit.is_accident and has_tries_left):
@@ -161,7 +161,7 @@ class TrialExecutor:
         for slot in self._slots:
             slot.look()
         if any(slot.watch and slot.watch.latest["phase"] == "working" for slot in self._slots):
-            self._job.enter("working")
+            self._job.enter_phase("working")
         self._report()
 
     def _report(self) -> None:

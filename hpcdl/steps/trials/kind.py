@@ -73,9 +73,9 @@ class OnSlots(OnRanks[S]):
         first = TrainSpec.model_validate(self.trainings[0].dump(), context={"function": self.frozen})
         argv = [sys.executable, "-P", "-m", "hpcdl.train.search", framework_of(first), first.device]
         while source.waiting:
-            job.check()
+            job.raise_if_ending()
             job.place(None)  # so that a slot's nodes are close to each other
-            defaults = rank_environment(*job.crowding())
+            defaults = rank_environment(*job.machine_load())
             command = Command(argv, str(attempt.output), {}, defaults, stop_code=EXIT_STOPPED, alone_without_mpi=True)
             with job.launches() as launches:
                 context = SlotContext(job, launches, attempt.scratch / "search", command, numbers)

@@ -10,15 +10,15 @@ from typing import Any
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, even_parts, log_tail
-from hpcdl.steps.job import Job, Launches, Running
-from hpcdl.steps.ranks import Watch
+from hpcdl.steps.job import Job, Launches, RunningCommand
+from hpcdl.steps.ranks import ProgressWatch
 from hpcdl.steps.trials.source import TrialTraining
 from hpcdl.store.atomic import write_record
 from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE
 from hpcdl.train.search.channel import Assignment, Mailbox
 from hpcdl.train.task import Task
 
-_QUITTING_TIME = 10.0
+_EXIT_TIME = 10.0
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class TrialSlot:
         self._node_of_rank = context.launches.node_of_rank[ranks.start : ranks.stop]
         self.nodes = list(dict.fromkeys(self._node_of_rank))
         self.run: TrialRun | None = None
-        self.watch: Watch | None = None
+        self.watch: ProgressWatch | None = None
         """None until the run has been handed to a worker."""
         self.mailbox: Mailbox | None = None
         self.environment: dict[str, str] = {}
         """What a trial has asked for. Later workers get it too, as their trials are likely to want the same."""
         self._sizes: list[int] = []
         self._env: Mapping[str, str] = {}
-        self._groups: list[Running] = []
-        self._helpers: dict[str, Running] = {}
-        self._leaving: list[Running] = []
+        self._groups: list[RunningCommand] = []
+        self._helpers: dict[str, RunningCommand] = {}
+        self._leaving: list[RunningCommand] = []
         self._leave_by = 0.0
 
     @property
@@ -91,7 +91,7 @@ class TrialSlot:
         job, run = self._context.job, self.run
         task, task_file = run.task, Path(run.order.task)
         assert task.progress
-        self.watch = Watch(job, task.progress, reports=False)
+        self.watch = ProgressWatch(job, task.progress, reports=False)
         layout: dict[str, Any] = {"groups": [list(dict.fromkeys(group)) for group in placed]}
         if train.strategy == "sync":
             task.write(task_file)
@@ -146,10 +146,10 @@ class TrialSlot:
         for running in self._leaving:
             running.abandon()
 
-    def _await_exit(self, processes: list[Running]) -> None:
+    def _await_exit(self, processes: list[RunningCommand]) -> None:
         if processes:
             self._leaving += processes
-            self._leave_by = time.monotonic() + _QUITTING_TIME
+            self._leave_by = time.monotonic() + _EXIT_TIME
 
     def _place(self, train: TrainSpec) -> list[list[str]]:
         """For each group, the node of each of its ranks."""
