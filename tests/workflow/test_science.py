@@ -1,48 +1,27 @@
 """The science workflows. With SCIENCE_TESTS=full they also run at their default size, for some minutes each."""
 
 import json
-import os
 import re
-import runpy
-import shlex
-from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
-import hpcdl
+from tests.workflow.examples import WORKFLOWS, code, full_size, published_dry_run, scores, shapes_from_real_layout
 
-WORKFLOWS = Path(__file__).parents[2] / "workflows"
 TINY = {
-    "cosmoflow": "simulations=8 particles=16 box=64 bins=16 tile=8 widths=[4] groups=1 nodes=1",
     "climate_segmentation": "files=3 maps_per_file=4 height=32 width=48 channels=2 head_channels=4 nodes=1",
     "climate_detection": "files=3 maps_per_file=8 height=32 width=48 widths=[4,4]",
     "hep_classifier": "files=1 events_per_file=100 pixels=8 widths=[4] units=4 groups=1 nodes=1",
 }
 BASELINES = {
-    "cosmoflow": "mean",
     "climate_segmentation": "background_only",
     "climate_detection": "fixed_guess",
     "hep_classifier": "cut",
 }
-full_size = pytest.mark.skipif(os.environ.get("SCIENCE_TESTS") != "full", reason="SCIENCE_TESTS is not full")
-
-
-def scores(project, name, *arguments):
-    project.cli("init", name, ".")
-    run = project.start("run", "workflow.yaml", "--dir", project.dir, *arguments)
-    run.wait(1500)
-    print(project.finish(run))
-    return json.loads((project.out("score") / "results.json").read_text())
 
 
 def leaves(results):
     return [leaf for value in results.values() for leaf in (leaves(value) if isinstance(value, dict) else [value])]
-
-
-def code(name):
-    return runpy.run_path(str(WORKFLOWS / name))
 
 
 @pytest.mark.slow
@@ -113,14 +92,6 @@ def test_the_neighbours_of_a_crystal_include_its_periodic_images():
 
 @full_size
 @pytest.mark.timeout(1600)
-@pytest.mark.parametrize("site", ["local", pytest.param("slurm", marks=pytest.mark.slurm)])
-def test_cosmoflow_finds_sigma8(project, request, site):
-    site = request.getfixturevalue("slurm").site if site == "slurm" else site
-    assert scores(project, "cosmoflow", "--site", site)["network"]["sigma8"] >= 0.8
-
-
-@full_size
-@pytest.mark.timeout(1600)
 def test_segmentation_finds_both_rare_classes(project):
     found = scores(project, "climate_segmentation")["network"]
     assert min(found["cyclone"], found["river"]) >= 0.5
@@ -143,59 +114,20 @@ def test_both_classifiers_beat_a_cut(project):
 @pytest.mark.parametrize(
     ("name", "request_line"),
     [
-        ("cosmoflow", "#SBATCH --nodes=8192"),
         ("climate_segmentation", "#BSUB -nnodes 4560"),
         ("climate_detection", "#SBATCH --nodes=9488"),
         ("hep_classifier", "#SBATCH --nodes=9488"),
     ],
 )
 def test_the_readmes_command_for_the_published_size_dry_runs(project, tmp_path, name, request_line):
-    project.cli("init", name, ".")
-    readme = (project.folder / "README.md").read_text().replace("\\\n", "")
-    (command,) = re.findall(r"^    hpcdl (run .*--dry-run.*)", readme, re.MULTILINE)
-    assert request_line in project.cli(*shlex.split(command), env={"SCRATCH": str(tmp_path), "PROJECT": "abc"})
+    assert request_line in published_dry_run(project, name, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "path", "arrays", "shapes"),
-    [
-        (
-            "cosmoflow",
-            "universes/{}.hdf5",
-            {"full": ((128, 128, 128, 4), "int16"), "unitPar": ((4,), "float64")},
-            {"density": (128, 128, 128, 4), "cosmology": (3,)},
-        ),
-        (
-            "climate_segmentation",
-            "All-Hist/data-{}.h5",
-            {"climate/data": ((8, 12, 16), "float32"), "climate/labels_0": ((8, 12), "int64")},
-            {"fields": (8, 12, 16), "labels": (8, 12)},
-        ),
-    ],
-)
-def test_the_readmes_step_for_real_data_reads_files_of_that_layout(project, name, path, arrays, shapes):
-    (step,) = re.findall(r"```yaml\n(.*?)```", (WORKFLOWS / name / "README.md").read_text(), re.DOTALL)
-    project.workflow("steps:\n" + "".join(f"  {line}\n" for line in step.splitlines()))
-    for number in range(10):
-        with h5py.File(project.write(path.format(number), ""), "w") as file:
-            for key, (shape, dtype) in arrays.items():
-                file.create_dataset(key, shape, dtype, fillvalue=number)[0] = number + 1
-    project.run()
-    assert hpcdl.open_dataset(project.out("dataset"), "test").shapes == shapes
-
-
-def test_the_universes_have_the_power_that_they_should():
-    simulation = code("cosmoflow/simulate.py")
-    assert simulation["transfer"](0.1, 0.3) == pytest.approx(0.18258, rel=1e-4)
-    assert simulation["power"](0.1, 0.3, 0.8, 0.96) == pytest.approx(5365, rel=1e-3)
-    centres = (np.indices((64,) * 3).reshape(3, -1).T + 0.5) * 4
-    moved = [
-        (simulation["positions"](np.random.default_rng(0), 64, 256.0, (0.3, sigma8, 0.96)) - centres + 128) % 256 - 128
-        for sigma8 in (0.8, 1.6)
-    ]
-    assert moved[0].std() == pytest.approx(4.6, rel=0.1)
-    np.testing.assert_allclose(moved[1], 2 * moved[0], atol=1e-4)
+def test_the_readmes_step_for_real_climate_data_reads_files_of_that_layout(project):
+    arrays = {"climate/data": ((8, 12, 16), "float32"), "climate/labels_0": ((8, 12), "int64")}
+    shapes = shapes_from_real_layout(project, "climate_segmentation", "All-Hist/data-{}.h5", arrays)
+    assert shapes == {"fields": (8, 12, 16), "labels": (8, 12)}
 
 
 def test_average_precision_counts_a_true_box_once():
