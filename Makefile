@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
-.PHONY: install demo lint test quick bench gpu-check examples containers lowest
+.PHONY: install demo docs lint test quick bench gpu-check examples containers lowest
 
 # Compiling is what pip does for a wheel. Without it, every start may compile the sources again.
 install: .venv/installed
@@ -15,6 +15,10 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/hpcdl run workflows/climate_forecast/workflow.yaml
+
+# Rewrites the tables of keys in docs/reference from the descriptions in hpcdl/spec.
+docs: install
+	$(BIN)/python docs/key_tables.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import typer
 
+from docs import key_tables
 from hpcdl.cli.app import app
 from hpcdl.spec.check import check_workflow
+from hpcdl.spec.descriptions import description_of
 from hpcdl.spec.document import parse_document
 from hpcdl.spec.schema import workflow_schema
 from hpcdl.spec.site import Site
@@ -82,6 +84,23 @@ def test_an_example_is_valid(text, tmp_path, monkeypatch):
     provide_what_it_mentions(whole, tmp_path)
     document = parse_document(text if whole is data else json.dumps(whole), "example")
     assert check_workflow(Workflow(document, tmp_path / "workflow.yaml", {}, environ)).problems == []
+
+
+def test_the_tables_of_keys_are_up_to_date():
+    stale = [page.name for page in MANUAL if key_tables.with_tables(page.read_text()) != page.read_text()]
+    assert stale == [], "run `make docs`"
+
+
+def test_every_key_has_a_description():
+    models = key_tables.models()
+    keys = [(title, name) for title, model in models.items() for name in model.model_fields]
+    assert {("TrainSpec", "epochs"), ("Queue", "walltime")} < set(keys)
+    assert [(title, name) for title, name in keys if not description_of(models[title], name)] == []
+
+
+def test_the_schema_has_the_descriptions_without_their_links():
+    rollout = workflow_schema()["$defs"]["TrainSpec"]["properties"]["rollout"]
+    assert rollout["description"].startswith("Feeds the model its own output for this many steps")
 
 
 def words_in_code(pages):

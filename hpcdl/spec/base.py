@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from hpcdl.spec.descriptions import add_descriptions
 from hpcdl.spec.scalars import as_text
 
 
@@ -23,9 +24,11 @@ class Model(BaseModel):
 
     `model_dump(mode="json", by_alias=True, exclude_defaults=True)` must validate back to an equal object. That dump
     identifies a step, so a key added later with a default leaves stored runs valid.
+
+    The docstring below each key is its description for users: see `descriptions.py`.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, json_schema_extra=add_descriptions)
 
     @model_validator(mode="before")
     @classmethod

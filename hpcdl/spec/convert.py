@@ -104,11 +104,20 @@ class Grid(Model):
     """A mesh that a file's particles are deposited on. One number stands for all axes."""
 
     bins: Annotated[Counts, Field(min_length=1)]
+    """The number of cells: one number for all axes, or one for each."""
     box: Finite | list[Finite] | SourceText
+    """The length of the box, in the units of the positions: one number, one for each axis, or a source such as
+    `Header@BoxSize`."""
     origin: Numbers = Field(default=[0.0], min_length=1)
+    """The position of the box's lower corner: one number, or one for each axis. Default: 0."""
     weights: SourceText | None = None
+    """A source with a weight for each particle, such as `PartType1/Masses`. Default: 1 for each."""
     method: Literal["cic", "ngp"] = "cic"
+    """`cic` (cloud-in-cell) spreads a particle over the nearest cells. `ngp` (nearest grid point) counts it in one
+    cell, as a histogram does."""
     periodic: bool = True
+    """`true` wraps positions into the box, however far outside they are. `false` leaves out particles outside the box,
+    and keeps the whole weight of the others inside it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -124,26 +133,63 @@ class FieldSpec(Model):
     model_config = ConfigDict(populate_by_name=True)
 
     source: SourceText | list[SourceText] | None = None
+    """The [variable or attribute to read](fields.md#naming-the-source), such as `group/T` or `Header@Omega0`. A slice
+    may follow, as in `"T[:, 0]"`. Several sources in a list are stacked on a new last axis."""
     from_: Texts = Field(default=[], alias="from")
+    """In place of `source`: other fields to [make this one from](fields.md#computing-a-field), as they would be stored.
+    Several are passed to `map` as its arguments, or without `map` are stacked on a new last axis."""
     clock: Texts = Field(default=[], examples=list(_CYCLES))
+    """In place of `source`: `hour_of_day`, `day_of_year` or both. The field holds [a sine and a
+    cosine](fields.md#time-of-day-and-season) of each, from the sample's date."""
     map: FunctionRef | None = None
+    """A function that [computes the field](fields.md#computing-a-field), as `file.py:function`. It is called once for
+    each sample, and returns an array, a number or text."""
     args: dict[str, JsonValue] = Field(default={})
+    """Keyword arguments for the `map` function."""
     store: bool = True
+    """`false` leaves the field out of the dataset. Use it for a field that only `from` or `where` needs."""
     files: str | None = None
+    """A glob of [companion files](data.md#a-field-from-other-files) that hold the source, where it is not in the step's
+    `files`. With `per: file`, a single file named without a wildcard [serves all samples](fields.md#static-fields)."""
     axis: Integer | str | None = None
+    """The axis of the source that counts samples, after any slice: its index, or its dimension's name. Default: 0."""
     per: Literal["file"] | None = None
+    """`file` makes the whole variable one sample, which is repeated for each sample of the file's other fields.
+    Attributes, `values`, scalars and grids need no such key."""
     shift: Integer = 0
+    """Takes the row that is this many [rows later](fields.md#past-and-future-time-steps): sample i gets row i +
+    `shift`."""
     window: Count | None = None
+    """Takes this many [consecutive rows](fields.md#past-and-future-time-steps), from row i + `shift` on, as a new first
+    axis of the sample."""
     tile: list[Count] = Field(default=[])
+    """Cuts the leading axes of each sample into [tiles](fields.md#cutting-samples-into-tiles) of this shape, each of
+    which becomes a sample. The sizes must divide the axes."""
     grid: Grid | None = None
+    """[Deposits particles on a mesh](fields.md#depositing-particles-on-a-grid). `source` then names their positions."""
     pad: Count | None = None
+    """[Pads or cuts](fields.md#padding-to-one-length) the first axis of each sample to this length."""
     ragged: bool = False
+    """`true` lets the first axis of each sample [keep its own length](samples.md), which may be 0. The field is stored
+    without padding."""
     indexes: str | None = None
+    """For a ragged field whose values are row numbers, such as a graph's edges: the name of the ragged field that they
+    point into. They count from 0 within each sample."""
     units: str | None = Field(default=None, min_length=1, examples=["K", "m s-1", "ignore"])
+    """The [units](coordinates.md) to convert the values to, such as `K`. `ignore` leaves the numbers of every file as
+    they are. Default: the units of the first file."""
     missing: Literal["error", "drop", "nan", "mask"] | int | float = "error"
+    """What to do with a [missing value](fields.md#missing-values): stop with an `error`, `drop` the sample,
+    [`mask`](fields.md#masking-land-and-other-gaps) the value, keep it as `nan`, or put in the number that you give."""
     dtype: str | None = Field(default=None, examples=list(DTYPES))
+    """The type to store, such as `float32`. A value that overflows it is an error, and so is a fraction in an integer
+    type. Default: the type of the decoded source, widened to fit all files and `missing`."""
     normalize: Texts = Field(default=[], examples=list(_TRANSFORMS))
+    """How values are [normalized](fields.md#normalizing) as they are loaded: `standardize`, `minmax`, `log1p`, or a
+    list of `log1p` and one of the other two."""
     channel_axis: Integer | None = None
+    """The axis of a stored sample whose entries are each normalized with their own statistics. Default: the last axis
+    for a stacked field without `map`; otherwise the whole field shares its statistics."""
 
     @property
     def sources(self) -> list[Source]:
@@ -236,8 +282,11 @@ class FieldSpec(Model):
 
 class FileSet(Model):
     glob: str = Field(min_length=1)
+    """A pattern of files, such as `runs/*/out.h5`."""
     split: Name | None = None
+    """The split that all these files go into. Default: they are divided by the step's `split`."""
     values: dict[str, Any] = Field(default={})
+    """Constants that belong to these files, such as `{label: 1}`. A field reads one with `source: "@label"`."""
 
 
 def _as_file_sets(value: Any) -> Any:
@@ -248,11 +297,18 @@ class Table(Model):
     """How to read delimited text, where the file does not make it clear."""
 
     separator: str | None = Field(default=None, min_length=1, max_length=1)
+    """The character between the columns. `" "` stands for any run of blanks. Default: detected."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark: `"."` or `","`. Default: detected."""
     header: Annotated[Integer, Field(ge=0)] | None = None
+    """The number of the line that has the columns' names, or 0 if there is none. Default: detected."""
     encoding: str | None = None
+    """The name of a Python codec, such as `latin-1`. Default: detected."""
     na: Texts | None = None
+    """The texts that mean a missing value. `-999` also matches `-999.00`. Default: the usual ones, such as `NA`, `NaN`,
+    `null` and an empty cell."""
     text: Texts = Field(default=[])
+    """Columns that hold class names, although they look like numbers."""
 
 
 class ConvertSpec(Model):
@@ -261,22 +317,54 @@ class ConvertSpec(Model):
         Field(min_length=1),
         BeforeValidator(_as_file_sets, json_schema_input_type=str | FileSet | list[str | FileSet]),
     ]
+    """The [files to read](data.md#choosing-the-files): a glob, or a list of globs and of `{glob, split, values}`
+    entries."""
     fields: dict[Name, FieldSpec] = Field(default={})
+    """The dataset's [fields](fields.md), by name. Each says which variable it is read from, and how it is changed.
+    Required unless `like` is given."""
     key: str | None = None
+    r"""A regular expression that finds the simulation's name in each path, such as `snap_(\d+)\.`. Files with the same
+    name are [parts of one simulation](data.md#one-simulation-in-several-files), and companion files are paired by
+    it."""
     group_by: SourceText | None = None
+    """A column of a [long table](samples.md#a-long-table). All rows with the same value in it make one sample."""
     join: bool = False
+    """`true` joins the files into one series [in time order](coordinates.md#joining-files-in-time), so that windows and
+    shifts reach from one file into the next."""
     overlap: Literal["first", "last"] | None = None
+    """With `join`, which rows to keep where the times of two files overlap: those of the file that begins `first`, or
+    `last`. Default: overlap is an error."""
     times: Literal["check", "ignore"] = "check"
+    """`check` orders and checks rows and companion files [by their times](coordinates.md#joining-files-in-time).
+    `ignore` takes them as they come."""
     reader: FunctionRef | None = None
+    """Your [own reader](formats.md#your-own-reader) for the files, as `file.py:function`. It takes a `pathlib.Path` and
+    returns a mapping of names to arrays."""
     where: FunctionRef | None = None
+    """A [filter](data.md#leaving-samples-out), as `file.py:function`. It takes a dict with a block of samples of every
+    field, and returns one boolean for each sample: true to keep it."""
     table: Table | None = None
+    """How to read a [text table](formats.md#text-tables), where the file itself leaves that open."""
     sparse: bool = False
+    """`true` says that the chunks which an HDF5 or Zarr array lacks hold its fill value. An HDF5 dataset that was
+    created with `fillvalue=0` needs no such key."""
     split: dict[Name, Finite | Period] = Field(default={"train": 1.0})
+    """The [splits](data.md#splitting-into-training-and-validation) by name: either shares that add up to 1, as in
+    `{train: 0.8, val: 0.2}`, or [periods](data.md#splits-by-date) with `from` and `until`. Default: all is `train`."""
     split_by: Literal["file", "order", "random"] | None = None
+    """How samples are assigned to splits that are shares: by whole `file`, in `order`, or at `random`. Default: `file`
+    for several files; `order` for one file, or with `join`."""
     like: str | None = None
+    """An earlier dataset whose [fields, statistics and classes are reused](data.md#new-files-for-a-trained-model), so
+    that a model trained on it fits these files."""
     format: Literal["hdf5", "tfrecord"] = "hdf5"
+    """The format of the shards: `hdf5` or `tfrecord`."""
     compression: Literal["none", "zstd", "gzip"] = "none"
+    """How shards are compressed: `none`, `zstd` (HDF5 only) or `gzip`. It suits samples of 100 KiB and more, since
+    shuffling small compressed samples is slow. Gzipped TFRecords are only for other tools to read."""
     shard_size: Size | None = None
+    """The largest size of a shard before compression, such as `256MiB`. Default: 1/32 of the dataset, between 64 KiB
+    and 128 MiB; [more](datasets.md#windows-and-static-fields-are-stored-once) with windows and static fields."""
 
     @property
     def periods(self) -> dict[str, Period]:

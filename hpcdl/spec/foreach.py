@@ -32,7 +32,9 @@ Item = dict[str, Any]
 
 class Generated(Model):
     range: Annotated[list[Integer], BeforeValidator(as_list, json_schema_input_type=int | list[int])] | None = None
+    """Whole numbers, as from Python's `range`: `N`, `[start, stop]` or `[start, stop, step]`."""
     glob: str | None = None
+    """The paths that match this pattern, in natural order (`run2` before `run10`)."""
 
     @model_validator(mode="after")
     def _check(self) -> "Generated":

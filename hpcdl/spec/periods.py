@@ -47,7 +47,11 @@ class Period(Model):
     model_config = ConfigDict(populate_by_name=True)
 
     from_: Bound | None = Field(default=None, alias="from")
+    """The first date of the split, such as `2009`, `2009-01` or `2009-01-15T06`; or a number, where time is no date.
+    Default: the start of the data."""
     until: Bound | None = None
+    """The last date of the split. All of it is included, so `2012` reaches to the end of that year. Default: the end of
+    the data."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -2,31 +2,38 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from hpcdl.spec.base import Count, Model
 
 
 class ScoreWeightsSpec(Model):
-    area: bool = Field(default=False, description="Multiply the training's weights, if any, by cos(latitude).")
+    area: bool = False
+    """`true` weights each point by cos(latitude), times the training's weights if it had any. It applies to each target
+    whose source has latitudes."""
 
 
 class PredictSpec(Model):
-    model: str = Field(description="A train step's output: one model, or an ensemble.")
-    data: str = Field(description="A converted dataset.")
-    split: str | None = Field(default=None, description="Default: every split.")
-    batch_size: Count | None = Field(
-        default=None, description="Samples in one call, over all ranks. Default: the training's."
-    )
-    rollout: Count | None = Field(
-        default=None, description="So many steps from every sample, each fed the outputs of the one before."
-    )
-    format: Literal["hdf5", "netcdf", "zarr"] = Field(
-        default="hdf5", description="Of the predictions. The last two have dates, coordinates and units."
-    )
-    weights: Literal["none"] | ScoreWeightsSpec | None = Field(
-        default=None, description="Of the scores: none, or {area: true}. Default: the training's, if the data has them."
-    )
+    model: str
+    """The output of a `train` step. For an [ensemble](ensembles.md#predicting-with-all-members), the members' mean and
+    spread are written."""
+    data: str
+    """A converted dataset. It may lack the targets. It must have the statistics and classes of the training data, so
+    convert new files [with `like`](data.md#new-files-for-a-trained-model)."""
+    split: str | None = None
+    """The one split to predict, such as `test`. Default: all splits."""
+    batch_size: Count | None = None
+    """The samples in one call of the model, over all ranks. Default: the training's first `batch_size`, divided by its
+    `accumulate`."""
+    rollout: Count | None = None
+    """[Forecasts this many steps ahead](forecasts.md#forecasting-several-steps-ahead) from every sample, by feeding the
+    model its own output."""
+    format: Literal["hdf5", "netcdf", "zarr"] = "hdf5"
+    """The format of the [file of predictions](forecasts.md#the-file-of-predictions): `hdf5`, `netcdf` or `zarr`. The
+    last two have the source's dates, coordinates and units."""
+    weights: Literal["none"] | ScoreWeightsSpec | None = None
+    """The [weights of the scores](forecasts.md#weighted-scores): `none` for plain scores, or `{area: true}`. Default:
+    the training's `weights`, if the data has that field."""
 
     @field_validator("weights", mode="before")
     @classmethod

@@ -51,9 +51,9 @@ class OptimizerSpec(Model):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, JsonValue]
 
-    name: Annotated[str, AfterValidator(_check_optimizer)] = Field(
-        default="Adam", description="A class of torch.optim, or package.module:Class."
-    )
+    name: Annotated[str, AfterValidator(_check_optimizer)] = "Adam"
+    """A class of `torch.optim`, or `package.module:Class`. All other keys, such as `lr`, are passed to it as arguments.
+    `LBFGS` is refused."""
 
 
 _Loss = Annotated[str, AfterValidator(partial(_name_or_function, LOSSES))]

@@ -37,22 +37,32 @@ def _condition(value: Any) -> Any:
 
 
 class Carried(Model):
-    first: Any = Field(default=None, description="The value in the first round.")
-    then: Any = Field(description="The value in each later round, as the round before it gives it.")
+    first: Any = None
+    """The value in round 1. Default: `null`."""
+    then: Any
+    """The value in each later round. References in it are read in the round before."""
 
 
 class RepeatSpec(Model):
     rounds: Annotated[Count, Field(le=MAX_ROUNDS)]
-    until: Annotated[str | bool | None, BeforeValidator(_condition)] = Field(
-        default=None, description="No round follows one in which this is true."
-    )
+    """The number of rounds, up to 1,000. Raising it later runs only the new ones. It may come from a param, but not
+    from a step's result."""
+    until: Annotated[str | bool | None, BeforeValidator(_condition)] = None
+    """One reference to a result that is `true` or `false`. The first round in which it is true is the last. Any other
+    value is an error."""
     carry: dict[Annotated[str, AfterValidator(_carried_name)], Carried] = Field(default_factory=dict)
+    """Values that one round hands to the next, by name. A step reads one as `$(round.NAME)`. Each has `first` and
+    `then`, and none may refer to another."""
     steps: Annotated[dict[StepName, dict[Any, Any]], Field(min_length=1)]
+    """The steps of one round, of any kind but `repeat`. Their names must be unique in the whole workflow. Those of
+    every round count towards the limit of 10,000 steps."""
 
 
 class RepeatStep(Model):
     repeat: RepeatSpec
+    """Runs several steps [again and again, in rounds](rounds.md)."""
     after: Texts = Field(default_factory=list)
+    """Steps that all the repeated steps wait for."""
 
 
 @dataclass(frozen=True)

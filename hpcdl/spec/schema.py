@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import create_model
 
-from hpcdl.spec.base import Model, Word
 from hpcdl.spec.repeat import RepeatSpec, RepeatStep
 from hpcdl.spec.steps import KIND_MODELS
 from hpcdl.spec.track import TrackSpec
+from hpcdl.spec.workflow import WorkflowSpec
 
 _REFERENCE = {"$ref": "#/$defs/Reference"}
 
@@ -18,13 +18,8 @@ def workflow_schema() -> dict[str, Any]:
         any_step = kind if any_step is None else any_step | kind
     spec = create_model("RepeatSpec", __base__=RepeatSpec, steps=(dict[str, any_step], ...))
     any_step |= create_model("RepeatStep", __base__=RepeatStep, repeat=(spec, ...))
-    fields: dict[str, Any] = {
-        "name": (Word | None, None),
-        "params": (dict[str, Any] | None, None),
-        "track": (TrackSpec | None, None),
-        "steps": (dict[str, any_step], ...),
-    }
-    model = create_model("Workflow", __base__=Model, **fields)
+    steps = (dict[str, any_step], ...)
+    model = create_model("Workflow", __base__=WorkflowSpec, track=(TrackSpec | None, None), steps=steps)
     schema: dict[str, Any] = model.model_json_schema()
     definitions = {name: _with_references(definition) for name, definition in schema["$defs"].items()}
     definitions["Reference"] = {"type": "string", "pattern": r"\$\([\w-]+(\.[\w-]+)+\)"}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from hpcdl.spec.base import Model
 from hpcdl.spec.scalars import as_text
@@ -21,10 +21,10 @@ def has_script(step: dict[str, Any]) -> bool:
 
 
 class ScriptSpec(Model):
-    script: Annotated[str | list[str], BeforeValidator(_words, json_schema_input_type=str | list[str | float])] = Field(
-        description="An unchanged single-process Keras script and its arguments: what would follow `python`."
-    )
-    data: str | None = Field(default=None, description="Any folder. It is staged, and $(self.data) is the copy.")
+    script: Annotated[str | list[str], BeforeValidator(_words, json_schema_input_type=str | list[str | float])]
+    """A single-process Keras script and its arguments: what you would type after `python`, as one line or as a list."""
+    data: str | None = None
+    """Any folder. Every node gets a copy, which the script can be given as `$(self.data)`."""
 
     @model_validator(mode="before")
     @classmethod

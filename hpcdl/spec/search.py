@@ -18,8 +18,12 @@ MAX_TRIALS = 100_000
 
 
 class Halving(Model):
-    factor: Annotated[Count, Field(ge=2)] = Field(default=3, description="One in so many trials passes a rung.")
-    first: Count | None = Field(default=None, description="The epoch after which trials are first compared.")
+    factor: Annotated[Count, Field(ge=2)] = 3
+    """At each comparison, the best 1/`factor` of the trials continue. Each comparison comes after `factor` times as
+    many epochs as the one before."""
+    first: Count | None = None
+    """The epoch after which trials are first compared. Default: a tenth of the epochs, and after the warm-up of
+    `lr_scaling`."""
 
 
 def _switch(value: Any) -> Any:
@@ -29,15 +33,28 @@ def _switch(value: Any) -> Any:
 class BaseSearch(Model):
     """What a search over a training and one over a command share."""
 
-    space: dict[str, Axis] = Field(min_length=1, description="What varies, such as args.lr of train, and its ranges.")
-    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = Field(default=None, description="Default: the whole grid.")
-    metric: str = Field(default="val_loss", description="A key of metrics.jsonl.")
-    goal: Literal["min", "max"] | None = Field(default=None, description="Default: min.")
+    space: dict[str, Axis] = Field(min_length=1)
+    """What to vary, with the [range](search.md#the-search-space) of each. The names are keys of `train`, with dots to
+    reach into mappings, as in `optimizer.lr`. For a command they are names of your choice."""
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
+    """The number of trials, failed ones included. Required, unless `sampler` is `grid`. Default: the whole grid."""
+    metric: str = "val_loss"
+    """The name of the metric that trials are judged by, as it stands in `metrics.jsonl`. A trial's value is that of its
+    last epoch."""
+    goal: Literal["min", "max"] | None = None
+    """Whether the best value is the smallest (`min`) or the largest (`max`). It must be given if the metric's name is
+    like `accuracy` or `auc`. Default: `min`."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
-    seed: Natural = Field(default=0, description="Of the sampler. The trainings use train.seed.")
+    """How values are picked: `tpe` (Optuna's, which learns from earlier trials after ten random ones), `random` or
+    `grid`."""
+    seed: Natural = 0
+    """The seed of the sampler. It does not seed the trainings: they all use `train.seed`, unless that is in the
+    space."""
     halving: Annotated[Halving | None, BeforeValidator(_switch, json_schema_input_type=bool | Halving)] = Field(
-        default_factory=Halving, description="Stops bad trials early. false runs all to the end."
+        default_factory=Halving
     )
+    """[Stops bad trials early](search.md#stopping-bad-trials-early). `false` runs every trial to its end, and a mapping
+    sets `factor` and `first`. Default: `true`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -84,9 +101,15 @@ class BaseSearch(Model):
 
 
 class SearchSpec(BaseSearch):
-    train: TrainSpec = Field(description="What all trials share.")
-    ranks: Count = Field(default=1, description="Of one trial.")
-    isolate: bool = Field(default=False, description="Start new processes for every trial.")
+    train: TrainSpec
+    """The keys of a [training](training.md) with a `model`, which all trials share. A key that is in `space` may be
+    left out."""
+    ranks: Count = 1
+    """The ranks of one trial. The job's ranks are divided into slots of this size, along the network's switches, and
+    each slot runs one trial at a time."""
+    isolate: bool = False
+    """`true` starts new processes for every trial. Otherwise the [processes are
+    reused](search.md#processes-are-reused-between-trials)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -133,9 +156,13 @@ class SearchSpec(BaseSearch):
 
 
 class CommandSearchSpec(BaseSearch):
-    run: Word | list[Word] = Field(description="The command of one trial, which gets its values as $(trial.NAME).")
-    epochs: Count | None = Field(default=None, description="How often a whole trial writes the metric. For halving.")
-    ranks: Count | None = Field(default=None, description="Starts each trial as an MPI program.")
+    run: Word | list[Word]
+    """The command of one trial. It gets its values as `$(trial.NAME)`, and writes its metric into `$(self.out)`."""
+    epochs: Count | None = None
+    """The number of lines with the metric that a whole trial writes to `metrics.jsonl`. Without it, no trial is stopped
+    early."""
+    ranks: Count | None = None
+    """Starts each trial as an MPI program with this many ranks. Default: one plain process."""
 
     @model_validator(mode="before")
     @classmethod

@@ -81,15 +81,20 @@ class Queue(Model):
     """One range of job sizes. Several entries may share a name."""
 
     name: Word
+    """The queue's name. On Slurm it is the partition, unless `qos` is `true`."""
     nodes: tuple[Count, Count] | None = None
+    """The sizes of job that this entry is for, as `[fewest, most]` nodes. A single number is the most. Default: any
+    size."""
     walltime: Duration | None = None
+    """The longest time that a job may ask for. Slurm and LSF round times up to whole minutes."""
     min_walltime: Duration | None = None
+    """The shortest time that a job may ask for. A shorter request is raised to it."""
     jobs: Count | None = None
-    """How many jobs a user may have in it."""
+    """How many jobs one user may have in the queue."""
     qos: StrictBool | Word = False
-    """On Slurm: true if the name is a QOS and not a partition, or a QOS to use with the partition."""
+    """Slurm only: `true` if `name` is a QOS and not a partition; or the name of a QOS to use with the partition."""
     chain: bool = True
-    """Whether a job may queue its successor."""
+    """`false` if a running job may not queue the job that would take over from it. `jobs: 1` implies that."""
 
     @field_validator("nodes", mode="before")
     @classmethod
@@ -112,10 +117,13 @@ class Node(Model):
     """None means: find out on the node."""
 
     cores: Count | None = None
+    """The cores of one node. Default: found out inside the job."""
     gpus: Natural | None = None
+    """The GPUs of one node. Default: found out inside the job."""
     memory: Size | None = None
+    """The memory of one node, such as `480GB`. Default: found out inside the job."""
     gpu_order: list[Natural] | None = None
-    """The GPU beside each equal block of cores."""
+    """The GPU that is nearest to each equal block of cores, such as `[3, 2, 1, 0]`."""
 
     @field_validator("gpu_order")
     @classmethod
@@ -127,14 +135,23 @@ class Node(Model):
 
 class Topology(Model):
     source: Literal["none", "slurm", "hostname", "file", "command", "groups"] = "none"
+    """Where the layout of the network comes from: `slurm`, `hostname`, `file`, `command`, `groups`, or `none` for a
+    flat network. Default: follows from the other keys, or else `none`."""
     pattern: Pattern | None = None
-    """Each of its groups is one level of switches, from the root down."""
+    """For `hostname`: a regular expression for a node's name. Each of its groups names one level of switches, from the
+    root down."""
     per_switch: Count | None = None
-    """The pattern's last group is then a number, and this many in a row, counted from `first`, share a switch."""
+    """With `pattern`: its last group is the node's number, and this many nodes with consecutive numbers share a
+    switch."""
     first: Natural = 0
+    """With `per_switch`: the number of the first node under the first switch."""
     file: str | None = None
+    """For `file`: Slurm's `topology.conf` or `topology.yaml`, or a file of lines like `n[1-18] spine rack1`. The path
+    starts from the site file's folder."""
     command: str | None = None
+    """For `command`: a bash command that reads the job's nodes, one to a line, and prints what `file` would hold."""
     groups: dict[Word, Texts] | None = None
+    """For `groups`: the nodes under each switch, as in `{a: [n1, n3], b: 'n[2,4]'}`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -162,15 +179,23 @@ _SOURCE_KEYS = {"hostname": "pattern", "file": "file", "command": "command", "gr
 
 class Tier(Model):
     scope: Literal["node", "shared"] = "node"
+    """`node` if each node has its own storage, such as a local disk. `shared` if one copy serves all nodes. Default:
+    `node`; `shared` for DataWarp."""
     path: str | None = None
-    """The job expands `$NAME` in it. None for DataWarp, and on `local`."""
+    """The folder to copy data into. The job expands `$NAME` in it. Required, except for DataWarp and on `local`."""
     capacity: Size | None = None
+    """How much the storage holds, such as `1.4TB` or `800GiB`."""
     directives: Directives = Field(default_factory=list)
-    """For the jobs that use this tier."""
+    """Scheduler options for the jobs that use this storage, such as `-alloc_flags NVME`."""
     kind: Literal["folder", "datawarp"] = "folder"
+    """`folder`, or `datawarp` for a Cray DataWarp burst buffer under Slurm."""
     pool: Word | None = None
+    """DataWarp only: the pool to take space from."""
     persistent: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    """DataWarp only: the name of a persistent reservation to mount. With `capacity`, the job also asks to create it."""
     stage_out: str | None = None
+    """DataWarp only: a folder. After the job, what it left in `$HPCDL_STAGE_OUT` is copied to a folder under this
+    one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -190,87 +215,154 @@ class Detect(Model):
     """Either one is enough."""
 
     env: dict[str, Word] = Field(default_factory=dict)
+    """Environment variables, with the values that all of them have on this machine."""
     hostname: Pattern | None = None
+    """A regular expression that is found in this machine's host name."""
 
 
 class Pool(Model):
-    """What differs for one kind of node. None keeps the site's value."""
+    """One kind of node, as the keys in which it differs from the site."""
 
     account: Word | None = None
+    """Replaces the site's `account`."""
     queue: Word | None = None
+    """Replaces the site's `queue`."""
     queues: list[Queue] | None = None
+    """Replaces the site's `queues`. The site's `queue` then no longer applies."""
     directives: Directives | None = None
+    """Replaces the site's `directives`."""
     exclusive: bool | None = None
+    """Replaces the site's `exclusive`."""
     whole_nodes: bool | None = None
+    """Replaces the site's `whole_nodes`."""
     select: Word | None = None
+    """Replaces the site's `select`."""
     setup: Texts | None = None
+    """Replaces the site's `setup`."""
     software: Software | None = None
+    """Replaces the site's `software`."""
     stage_software: bool | None = None
+    """Replaces the site's `stage_software`."""
     container_args: Arguments | None = None
+    """Replaces the site's `container_args`."""
     launcher_args: Arguments | None = None
+    """Replaces the site's `launcher_args`."""
     gpu_aware_mpi: bool | None = None
+    """Replaces the site's `gpu_aware_mpi`."""
     node: Node | None = None
+    """Is merged into the site's `node`: only the keys given here change."""
     topology: Topology | None = None
+    """Replaces the site's `topology`."""
     storage: dict[str, Tier | None] | None = None
+    """Is merged into the site's `storage`. A tier with an empty value is removed."""
 
 
 class Site(Model):
+    extends: str | None = None  # always None here: load_site has merged that site in
+    """The site to [start from](sites.md#extending-a-site): its name, or the path of its file from this file's
+    folder."""
     name: str = "local"
+    """The site's name in messages. Default: the file's name."""
     description: str = ""
+    """One line about the site, which `hpcdl sites` shows."""
     detect: Detect | None = None
+    """How to [recognize the machine](sites.md#choosing-a-site), so that `--site` can be left out. It is not inherited
+    through `extends`."""
 
     scheduler: Literal["local", "slurm", "pbs", "lsf"] = "local"
+    """The batch scheduler: `slurm`, `pbs`, `lsf`, or `local` to run on this machine."""
     parsl: dict[str, Any] | None = None
-    """`provider` and its arguments. Jobs are then submitted through it."""
+    """Submits jobs through a [Parsl provider](sites.md#other-schedulers-through-parsl): `provider` names it, and the
+    other keys are its arguments."""
     account: Word | None = None
+    """The project that jobs are charged to."""
     queue: Word | None = None
+    """The queue (on Slurm, the partition) for steps that name none."""
     queues: list[Queue] = Field(default_factory=list)
+    """The [queues and their limits](sites.md#queues). Each job goes to the first entry that fits its nodes and
+    walltime."""
     default_walltime: Duration = 3600.0
+    """The time limit for steps that give none. The queue's limit is used if that is less."""
     directives: Directives = Field(default_factory=list)
+    """[Scheduler options](sites.md#scheduler-options-and-the-jobs-environment) for every job, such as
+    `--constraint=gpu`, without `#SBATCH`, `#PBS` or `#BSUB`."""
     exclusive: bool = True
-    """Whether a job has its nodes to itself, unless its step asks for `gpus` or `cores`."""
+    """`true` gives whole nodes to steps that ask for neither `gpus` nor `cores`. With `false`, such a step asks for
+    `node.cores` on each node, or else one core for each process, and for `node.gpus` if it can use GPUs. Default:
+    `true`; `false` in the sites `lsf` and `gpu-cluster`."""
     whole_nodes: bool = False
-    """Whether the scheduler gives every job whole nodes, whatever it asks for."""
+    """`true` if the scheduler gives every job whole nodes, whatever the job asks for."""
     select: Word | None = None
-    """On PBS, what each node of the `select` statement asks for."""
+    """PBS only: what the `select` statement asks of each node, such as `ncpus=32:ngpus=4`."""
     submit_from_jobs: bool = True
+    """`false` if a job cannot submit another job. `hpcdl run` must then stay alive, or be called again, to move the run
+    on."""
     login_shell: bool = False
+    """`true` starts the job script with `bash -l`, which some machines need for `module`."""
     setup: Texts = Field(default_factory=list)
+    """Bash, or a list of lines, that runs at the start of each job, such as `module load cuda`. An error in it stops
+    the job."""
     software: Software | None = None
-    """For steps that name none."""
+    """The [virtual environment, conda environment or container](software.md) for steps that name none. Default: hpcdl's
+    own environment."""
     stage_software: bool = False
-    """Whether a job of several ranks or nodes copies its software to the first storage with `scope: node`."""
+    """`true` [copies a step's environment or image](software.md#staging-software-to-the-nodes) to the nodes' own disks,
+    in jobs with more than one rank or node."""
     container_runtime: ContainerRuntime = "apptainer"
+    """The program that runs containers: `apptainer`, `singularity`, `shifter` or `podman-hpc`."""
     container_args: Arguments = Field(default_factory=list)
+    """Further options for the container runtime, such as folders to mount."""
 
     launcher: Launcher = "mpiexec"
+    """The program that [starts ranks](sites.md#launchers): `srun`, `mpiexec`, `mpirun`, `jsrun`, or an absolute path to
+    one. Default: `mpiexec`; `srun` in the site `slurm`."""
     launcher_args: Arguments = Field(default_factory=list)
+    """Further arguments for the site's launcher. Leave out options for binding, since hpcdl binds ranks itself."""
     max_launches: Count | None = None
-    """How many launches a job may have at a time, where each is a load on the scheduler."""
+    """How many calls of the launcher a job may have running at once. Items with `ranks` then wait their turn. A search
+    that would run more trials of several ranks at once is refused. Default: no limit."""
     warm_restarts: bool = True
-    """Whether a long training keeps its next launch ready, where the nodes have the memory for it."""
+    """`true` lets a long training keep a second set of processes [ready to take over](recovery.md#warm-restarts) after
+    a failure, if the nodes have the memory."""
     mpi: Literal["bundled", "system"] = "bundled"
+    """Which MPI library the ranks use: the one that is `bundled` with hpcdl, or the [machine's
+    own](sites.md#the-sites-mpi) (`system`)."""
     gpu_aware_mpi: bool = False
+    """`true` if MPI can send from GPU memory. It sets `MPICH_GPU_SUPPORT_ENABLED=1`, and `--smpiargs=-gpu` for `jsrun`.
+    With `false`, hpcdl's own ranks get `0` in that variable even where a module set `1`."""
     address_interface: Word | None = None
-    """The network interface on which a job's processes reach each other."""
+    """The network interface, such as `hsn0`, over which a job's nodes reach its supervisor and parameter servers.
+    Default: the address of the host name."""
 
     node: Node = Field(default_factory=Node)
+    """[What one node has](sites.md#kinds-of-node). Jobs ask for that, and a step that asks for more is refused."""
     topology: Topology = Field(default_factory=Topology)
+    """[Which switch each node is under](sites.md#topology), so that groups of ranks can be placed close together.
+    Default: a flat network."""
     storage: dict[str, Tier] = Field(default_factory=dict)
-    """Fastest first."""
+    """The [storage tiers](sites.md#storage-and-burst-buffers) that data can be staged to, by name, the fastest
+    first."""
     run_root: str | None = None
+    """The folder in which run directories are made when `--dir` is not given. Default: `runs/` in the current
+    folder."""
     pools: dict[str, Pool] = Field(default_factory=dict)
+    """The machine's [kinds of node](sites.md#kinds-of-node), by name, each with the keys that differ for it. A step
+    picks one with `resources.pool`."""
 
     file_grace: Duration = 60.0
-    """How late a file written on another node may show up."""
+    """How long a file that was written on one node may take to appear on another."""
     command_timeout: Duration = 60.0
+    """How long a command of the scheduler, such as `sbatch`, may take."""
     poll_interval: Duration = 2.0
+    """The first pause between two queries of the scheduler. Later pauses grow, up to a minute."""
     start_timeout: Duration = 1800.0
-    """For ranks to start, and for a model to compile."""
+    """How long ranks may take to start, and a model to compile. During that time it replaces the step's
+    `hang_timeout`."""
     heartbeat_timeout: Duration = 600.0
-    """A job whose supervisor has given no sign of life for this long is ended."""
+    """How long a job's supervisor may give no sign of life before the job is ended. Keep it above the longest stall of
+    the file system."""
     node_mtbf: Duration = 5 * 365 * 86400.0
-    """The mean time between the failures of one node, which spaces checkpoints."""
+    """The mean time between failures of one node, which `checkpoint_every: auto` works from. Default: five years."""
 
     @field_validator("parsl")
     @classmethod

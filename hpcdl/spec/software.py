@@ -25,10 +25,13 @@ class Software(Model):
     """With no key: the environment that hpcdl itself runs in."""
 
     venv: _Name | None = None
+    """The path of a Python virtual environment."""
     conda: _Name | None = None
-    """A path, or the name of an environment."""
+    """The name or path of a conda environment. Its activation scripts are run. For a name, the job needs `conda`,
+    `mamba` or `micromamba`."""
     container: _Name | None = None
-    """An image file or folder, or a name that the container runtime knows."""
+    """A container image: a file or folder for Apptainer and Singularity, or the image's name for Shifter and
+    podman-hpc."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,9 +23,13 @@ _MOST_COMBINATIONS = 2000
 
 class Axis(Model):
     log: _Bounds | None = None
+    """Real numbers between two positive bounds, spread evenly in their logarithm: `[1e-4, 1e-1]`."""
     uniform: _Bounds | None = None
+    """Real numbers, spread evenly between two bounds: `[0, 0.5]`."""
     choice: list[JsonValue] | None = None
+    """One of the listed values, which may be of any type: `[adam, [64, 32], null]`."""
     int: _Wholes | None = None
+    """Whole numbers, with both bounds included: `[2, 6]`. A third number is the step: `[16, 128, 16]`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -62,16 +62,33 @@ StepName = Annotated[str, AfterValidator(_step_name)]
 
 class Resources(Model):
     nodes: Count = 1
+    """The number of nodes that the step works on."""
     gpus: Natural | None = None
-    """Of each node, like `cores` and `memory`."""
+    """The GPUs on each node. A training gets one rank for each. Asking for `gpus` or `cores` lets other jobs share the
+    node. Default: the whole node's, or the share that goes with `cores`."""
     cores: Count | None = None
+    """The cores on each node, which are divided among the step's processes there. Default: the whole node's, or the
+    share that goes with `gpus`."""
     memory: Size | None = None
+    """The memory on each node, such as `32GB` or `30GiB`. Default: the whole node's, or the share that goes with `gpus`
+    or `cores`."""
     ranks_per_node: Count | None = None
+    """The number of ranks (parallel processes) on each node. Default: one for each of the step's GPUs on a node, or
+    else 1."""
     walltime: Duration | None = None
+    """The time limit of one job, such as `2h`. A step that saves its progress continues in further jobs. Default: the
+    site's `default_walltime`; no limit on `local`."""
     queue: str | None = None
+    """The queue (on Slurm, the partition) to submit to. `local` ignores it. Default: the site's `queue`, or the first
+    of its `queues` that fits."""
     pool: str | None = None
+    """The kind of node, by its name in the site's [`pools`](sites.md#kinds-of-node). `local` ignores it."""
     spare_nodes: Natural = 0
+    """Extra nodes in the job, each of which replaces a node that fails. They are idle until then, except that items and
+    conversions use them from the start."""
     min_nodes: Count | None = None
+    """The fewest nodes with which the job continues after nodes have failed. Default: `nodes`; 1 for items and
+    conversions."""
 
     @model_validator(mode="after")
     def _check(self) -> "Resources":
@@ -82,25 +99,48 @@ class Resources(Model):
 
 class Step(Model):
     stage: str = "auto"
+    """Where to [copy the step's data](staging.md) before it starts: the name of one of the site's storage tiers,
+    `none`, or `auto`. `auto` takes the first tier, and copies nothing if the data does not fit. On `local`, the name of
+    another site's tier means `auto`."""
     after: Texts = Field(default_factory=list)
+    """Steps to wait for, in addition to those that this step refers to. Use it when a step writes files outside its
+    output folder."""
     env: dict[Annotated[str, AfterValidator(_variable_name)], Word] = Field(default_factory=dict)
+    """Environment variables for the step's commands, ranks and conversion workers."""
     secrets: Annotated[
         list[Annotated[str, AfterValidator(_variable_name)]],
         BeforeValidator(as_list, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
+    """Names of variables in your shell that the step needs. Their values [are never shown](secrets.md), and a new value
+    reruns nothing."""
     software: Software | None = None
+    """The [virtual environment, conda environment or container](software.md) to run in. Default: the site's `software`,
+    or else hpcdl's own environment."""
     setup: Annotated[str, BeforeValidator(_lines, json_schema_input_type=str | list[str])] = ""
+    """Shell lines, such as `module load`, that run once in each job after the site's `setup`. The variables, functions,
+    working folder and `ulimit`s that they set reach the step's commands."""
     retries: Natural = 0
+    """How often to try again after an error in your own code or command. With `foreach`, it counts for each item or
+    member. Lost nodes and time limits do not use it up."""
     hang_timeout: Duration | None = None
+    """How long a training may go without a training step, or a command without output, before it [is taken to
+    hang](recovery.md#hangs) and is restarted. Default: for a training, 10 minutes or ten times its slowest step,
+    whichever is longer; no limit for a command."""
     launcher: str | None = None
+    """The program that starts the step's ranks: `srun`, `mpiexec`, `mpirun`, `jsrun` or a path to one. Set it for a
+    program that was built with an MPI of its own. Default: the site's."""
     resources: Resources = Field(default_factory=Resources)
+    """The [nodes, GPUs, cores, memory and time](resources.md) that the step's job asks for."""
 
 
 class ItemStep(Step):
     """A step that can have items."""
 
     foreach: Foreach | None = None
+    """The [items](run-step.md#running-a-command-for-many-items): the command runs once for each, all in one job, and
+    gets its values as `$(item.NAME)`. It is a mapping of names to lists, a list of mappings, or a CSV file."""
     allow_failures: Natural | Annotated[str, AfterValidator(_share)] = 0
+    """How many items of `foreach` may fail without failing the step: a number, or a share such as `2%`."""
 
     def items(self, folder: Path) -> list[Item] | None:
         return None if self.foreach is None else expand(self.foreach, folder, typed=isinstance(self, EnsembleStep))
@@ -115,11 +155,21 @@ class CommandStep(Step):
     """A step that runs a command of the user's."""
 
     inputs: Texts = Field(default_factory=list)
+    """Files, folders or globs that the command reads. A change to one reruns the step. If the entry contains
+    `$(item.X)`, only that item reruns."""
     data: str | None = None
+    """A folder to [copy to the nodes](staging.md). The command gets the copy as `$(self.data)`. A change in the folder
+    reruns the step."""
     cores: Count | None = None
+    """The cores of one command, item or trial, summed over its ranks. Default: an equal share of the job's cores."""
     gpus: Natural | None = None
+    """The GPUs of one command, item or trial, summed over its ranks. With `0` it sees no GPU. Default: one for each
+    rank, if the job has GPUs."""
     gpu_binding: Literal["own", "local_rank"] | None = None
+    """[Which GPUs a rank sees](resources.md#which-gpu-a-rank-sees): only its own (`own`), or all of the command's on
+    its node, as under `torchrun` (`local_rank`). Default: chosen by reading the command's Python code."""
     timeout: Duration | None = None
+    """The longest time that one command, item or trial may take, such as `30m`. It then counts as failed."""
 
     def _check_ranks(self, ranks: object) -> None:
         if self.gpu_binding == "local_rank" and not ranks:
@@ -130,10 +180,19 @@ class CommandStep(Step):
 
 class RunStep(CommandStep, ItemStep):
     run: Word | list[Word]
+    """The command: a bash script, or a list of arguments. A script runs with `-e -o pipefail`, so it stops at its first
+    error."""
     ranks: Count | Literal["all"] | None = None
+    """Starts the command as an MPI program with this many ranks, or with `all` the ranks of the job. Default: one plain
+    process."""
     resumable: bool = False
+    """`true` keeps what is in `$(self.out)` when the command is started again, so that it can continue from its own
+    checkpoints. Otherwise it starts again in an empty folder."""
     signal: Annotated[str, AfterValidator(_signal_name)] | None = None
+    """A signal, such as `USR1`, that all the command's processes get shortly before the time limit. However the command
+    exits after that, it continues in the next job. Needs `resumable`."""
     show: bool = False
+    """`true` makes `hpcdl run` print the command's output when the step is done. Not with `foreach`."""
 
     @model_validator(mode="after")
     def _check(self) -> "RunStep":
@@ -157,6 +216,7 @@ class RunStep(CommandStep, ItemStep):
 
 class ConvertStep(Step):
     convert: ConvertSpec
+    """[Converts files](data.md) into a dataset for training."""
 
     @model_validator(mode="after")
     def _check(self) -> "ConvertStep":
@@ -167,18 +227,29 @@ class ConvertStep(Step):
 
 class TrainStep(Step):
     train: TrainSpec
+    """[Trains](training.md) a PyTorch or Keras model on a dataset."""
 
 
 class EnsembleStep(ItemStep):
     train: Template
+    """The keys of a [training](training.md) with a `model`. Any of them may use `$(item.NAME)`, and so may the step's
+    `env`."""
     foreach: Foreach
-    ranks: Count | Literal["all"] = Field(default=1, description="Of one member.")
-    isolate: bool = Field(default=False, description="Start new processes for every member.")
+    """The items, in [any form that a `run` step takes](run-step.md#running-a-command-for-many-items). One member is
+    trained for each. The cells of a CSV file are read as YAML values, so `64` is a number."""
+    ranks: Count | Literal["all"] = 1
+    """The ranks of one member, or `all`. As many members train at a time as the job has ranks for."""
+    isolate: bool = False
+    """`true` starts new processes for every member. Otherwise the [processes are
+    reused](search.md#processes-are-reused-between-trials), unless the members' `env` differs."""
 
 
 class ScriptStep(Step):
     train: ScriptSpec
+    """Trains with an [unchanged Keras script](scripts.md), named by `script`."""
     inputs: Texts = Field(default_factory=list)
+    """Other files, folders or globs that the script reads, such as its settings. A change to one starts the training
+    from the beginning."""
 
     @model_validator(mode="before")
     @classmethod
@@ -190,14 +261,17 @@ class ScriptStep(Step):
 
 class PredictStep(Step):
     predict: PredictSpec
+    """[Runs a trained model](forecasts.md) over a dataset, and scores its predictions."""
 
 
 class SearchStep(Step):
     search: SearchSpec
+    """[Searches](search.md) for the best settings of a training."""
 
 
 class CommandSearchStep(CommandStep):
     search: CommandSearchSpec
+    """[Searches](search.md#searching-over-any-command) for the best settings of a command, named by `run`."""
 
     @model_validator(mode="before")
     @classmethod

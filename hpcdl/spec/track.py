@@ -4,7 +4,7 @@ import re
 from typing import Annotated
 from urllib.parse import unquote
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from hpcdl.spec.base import Duration, Model
 from hpcdl.spec.document import Document
@@ -29,11 +29,17 @@ def _project_name(name: str) -> str:
 
 
 class TrackSpec(Model):
-    mlflow: Annotated[str, AfterValidator(_without_password)] | None = Field(default=None, description="A URI.")
+    mlflow: Annotated[str, AfterValidator(_without_password)] | None = None
+    """The MLflow tracking URI of a server or a database, without a password. A relative path starts from the workflow's
+    folder."""
     tensorboard: bool = False
-    wandb: Annotated[str, AfterValidator(_project_name)] | None = Field(default=None, description="A project.")
-    every: Duration = Field(default=30.0, description="How often `hpcdl run` sends what is new.")
-    timeout: Duration = Field(default=120.0, description="How long a tracker may take to answer.")
+    """`true` writes TensorBoard event files to `tensorboard/` in the run directory."""
+    wandb: Annotated[str, AfterValidator(_project_name)] | None = None
+    """The name of a Weights & Biases project. Log in with `wandb login` first."""
+    every: Duration = 30.0
+    """How often `hpcdl run` sends new metrics. It sends less often if sending takes long. `--once` sends each time."""
+    timeout: Duration = 120.0
+    """How long a tracker may take to answer."""
 
     @property
     def trackers(self) -> list[str]:

@@ -90,93 +90,142 @@ def more_is_better(metric: str) -> bool:
 
 
 class EarlyStoppingSpec(Model):
-    metric: str = Field(default="val_loss", description="A key of metrics.jsonl.")
-    patience: Count = Field(default=5, description="Training ends after so many epochs without a better value.")
-    goal: Literal["min", "max"] | None = Field(default=None, description="Default: max for accuracy and the like.")
-    min_delta: float = Field(default=0, ge=0, allow_inf_nan=False, description="A smaller gain is none.")
+    metric: str = "val_loss"
+    """The name of the metric to watch, as it stands in `metrics.jsonl`."""
+    patience: Count = 5
+    """The training ends after this many epochs in a row without a better value."""
+    goal: Literal["min", "max"] | None = None
+    """Whether the best value is the smallest (`min`) or the largest (`max`). Default: `max` for names like accuracy and
+    AUC, else `min`."""
+    min_delta: float = Field(default=0, ge=0, allow_inf_nan=False)
+    """An improvement of less than this does not count."""
 
 
 class TrainSpec(Model):
-    data: str = Field(description="A converted dataset.")
-    model: CallableRef = Field(
-        description="file.py:name or package.module:name. It returns a torch.nn.Module, or a compiled Keras 3 model."
-    )
-    framework: Literal["keras", "torch"] | None = Field(default=None, description="Default: told from the model.")
-    args: dict[str, JsonValue] = Field(default={}, description="Keyword arguments of the model's function.")
-    inputs: Fields | None = Field(
-        default=None, description="The fields that the model is called with. Only a training_step can do without."
-    )
-    targets: Fields | None = Field(default=None, description="The fields that the loss compares its outputs with.")
-    weights: Fields | None = Field(default=None, description="The fields that hold sample weights.")
-    collate: Collate = Field(
-        default="pad", description="How ragged fields make a batch: padded with FIELD_mask, or joined with FIELD_batch."
-    )
-    loss: Losses | None = Field(
-        default=None, description="PyTorch: a name or file.py:function, or one for each target."
-    )
-    loss_weights: list[LossWeight] | dict[str, LossWeight] | None = Field(
-        default=None, description="PyTorch: the factor of each target's loss."
-    )
-    optimizer: OptimizerKey | None = Field(default=None, description="PyTorch: its name and arguments. Default: Adam.")
-    metrics: Metrics | None = Field(default=None, description="PyTorch: names or file.py:function, also by target.")
-    clip_norm: float | None = Field(
-        default=None, gt=0, allow_inf_nan=False, description="PyTorch: the largest norm of the whole batch's gradient."
-    )
-    compile: bool = Field(default=False, description="PyTorch: use torch.compile.")
-    early_stopping: EarlyStoppingSpec | None = Field(
-        default=None, description="Ends the training when a metric stops improving, and keeps the best epoch's weights."
-    )
-    device: Literal["auto", "cpu"] = Field(default="auto", description="cpu leaves the rank's GPU unused.")
+    data: str
+    """A converted dataset. The model trains on its `train` split. If it has a split named `val`, `valid` or
+    `validation`, that is evaluated after each epoch."""
+    model: CallableRef
+    """The function or class that makes the model, as `file.py:name` or `package.module:name`. It returns a
+    `torch.nn.Module` or a compiled Keras 3 model. If it has a parameter `shapes`, it gets the shape of one sample of
+    each field."""
+    framework: Literal["keras", "torch"] | None = None
+    """`torch` or `keras`. Default: [detected](training.md#pytorch-or-keras) from the keys and the model's code."""
+    args: dict[str, JsonValue] = Field(default={})
+    """Keyword arguments for the `model` function or class."""
+    inputs: Fields | None = None
+    """The fields that the model is called with: one field, a list in the model's order, or a mapping of the model's
+    input names to fields. Required, unless a PyTorch module has its own `training_step`."""
+    targets: Fields | None = None
+    """The fields that the loss compares the outputs with: one field, a list in the order of the outputs, or a mapping
+    of output names to fields. A model that computes its own loss needs none."""
+    weights: Fields | None = None
+    """The fields that hold sample weights for the loss: one field for all outputs, or a list or mapping like
+    `targets`."""
+    collate: Collate = "pad"
+    """How [samples of varying size](samples.md#batches) make a batch: `pad` pads them to the longest, and `concat`
+    (PyTorch only) joins them end to end."""
+    loss: Losses | None = None
+    """PyTorch only: the [loss](pytorch.md#losses), which is `mse`, `mae`, `huber`, `cross_entropy`,
+    `binary_cross_entropy` or `file.py:function`. Give one for all targets, or a list or mapping with one for each."""
+    loss_weights: list[LossWeight] | dict[str, LossWeight] | None = None
+    """PyTorch only: the factor of each target's loss in their sum, as a list or mapping. Default: 1 for each."""
+    optimizer: OptimizerKey | None = None
+    """PyTorch only: the optimizer's name, or a mapping with its `name` and arguments, such as `{name: AdamW, lr:
+    1e-3}`. Default: Adam."""
+    metrics: Metrics | None = None
+    """PyTorch only: further figures to log. Each is one of the losses, `rmse`, `accuracy` or `file.py:function`. Give a
+    list for all targets, or a mapping of targets to lists."""
+    clip_norm: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """PyTorch only: clips the gradient of the whole batch to this norm, before `larc` acts on it."""
+    compile: bool = False
+    """PyTorch only: `true` applies `torch.compile` to the module, or to its own `training_step` and the like."""
+    early_stopping: EarlyStoppingSpec | None = None
+    """[Ends the training](training.md#early-stopping) when a metric stops improving, and keeps the weights of the best
+    epoch."""
+    device: Literal["auto", "cpu"] = "auto"
+    """`auto` trains on the rank's GPU if it has one. `cpu` leaves the GPU unused, with no error or warning, also in a
+    later `predict` step."""
     epochs: Count = 1
+    """The number of passes over the training split. Raising it later trains only the new epochs."""
     seed: Annotated[Natural, Field(lt=2**32)] = 0
+    """The seed of the initial weights, the shuffling and `augment`."""
     shuffle: bool = True
-    batch_size: BatchSize = Field(
-        default=32, description="Samples in one update, however many ranks share them; or {epoch: size} to grow it."
-    )
-    accumulate: Count = Field(default=1, description="In how many pieces a rank works through its share of a batch.")
-    rollout: RolloutLength = Field(
-        default=1, description="Steps for which the model is fed its own output; or {epoch: steps} to grow them."
-    )
-    val_rollout: Count | None = Field(
-        default=None, description="The steps in every validation. Default: the most that rollout has."
-    )
-    lr_scaling: RateScaling | None = Field(default=None, description="Scales the learning rate with the batch size.")
-    lr_decay: Literal["cosine", "linear"] | None = Field(
-        default=None, description="Lowers the learning rate with each epoch, towards 0 at the end."
-    )
-    larc: bool | Larc = Field(default=False, description="Layer-wise adaptive rate clipping.")
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] | None = Field(
-        default=None, description="Keras's dtype policy, or PyTorch's autocast."
-    )
-    partitions: Count | list[str] = Field(
-        default=1, description="Pipeline stages in a replica, or the first layer of each stage after the first."
-    )
-    microbatches: Count | None = Field(default=None, description="The pieces of a batch that flow through the stages.")
+    """`true` shuffles the samples anew in each epoch. `false` keeps their stored order."""
+    batch_size: BatchSize = 32
+    """The samples in one update, summed over the ranks that share it: all ranks under `sync`, and one group's under the
+    other strategies. A short last batch is kept. A mapping such as `{1: 64, 10: 256}` [grows the
+    batch](large-batches.md#growing-the-batch) from those epochs on."""
+    accumulate: Count = 1
+    """Saves memory: each rank works through its share of a batch in [this many
+    pieces](large-batches.md#accumulating-gradients), and one update is made from their sum."""
+    rollout: RolloutLength = 1
+    """[Feeds the model its own output](rollouts.md) for this many steps, and averages the loss over them. A mapping
+    such as `{1: 1, 11: 3}` sets the steps from those epochs on."""
+    val_rollout: Count | None = None
+    """The steps of each rollout in validation. They are the same in every epoch, so that `val_loss` can be compared.
+    Default: the most steps in `rollout`."""
+    lr_scaling: RateScaling | None = None
+    """[Scales the learning rate](large-batches.md#scaling-the-learning-rate) with the batch size, after a warm-up."""
+    lr_decay: Literal["cosine", "linear"] | None = None
+    """[Lowers the learning rate](training.md#lowering-the-learning-rate) with each epoch, towards 0 at the end:
+    `cosine` or `linear`. Raising `epochs` then trains from the start."""
+    larc: bool | Larc = False
+    """Turns on [layer-wise adaptive rate clipping](large-batches.md#clipping-the-rate-of-each-layer): `true`, or a
+    mapping of its settings."""
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] | None = None
+    """The [precision of the computation](large-batches.md#mixed-precision): `float32`, `mixed_float16` or
+    `mixed_bfloat16`. It sets PyTorch's autocast, or Keras's dtype policy. Default: the model's own."""
+    partitions: Count | list[str] = 1
+    """Keras only: cuts the model into [pipeline stages](pipelines.md), one to a rank. Give the number of stages, or a
+    list that names the first layer of each stage after the first."""
+    microbatches: Count | None = None
+    """With `partitions`: the number of pieces in which a batch flows through the stages. `accumulate` multiplies it,
+    and a short last batch makes fewer. Default: 4 for each stage."""
     strategy: Literal["sync", "downpour", "easgd", "local_sgd", "hybrid"] = "sync"
-    groups: Count | None = Field(default=None, description="Into how many groups of close nodes the ranks are placed.")
-    servers: Count | None = Field(default=None, description="Parameter servers, each with a slice of the weights.")
-    relays: Natural | None = Field(default=None, description="Sub-masters between the groups and the servers.")
-    max_staleness: Natural | None = Field(
-        default=None, description="Rounds that a group may be ahead of the slowest. 0 is lockstep."
-    )
-    period: Count | None = Field(default=None, description="Steps that a group takes alone between two exchanges.")
-    elasticity: float = Field(default=0.9, gt=0, lt=1, description="EASGD's beta: how hard the groups pull the centre.")
-    gradient_compression: Literal["none", "bfloat16"] = Field(
-        default="none", description="The type in which gradients cross the network."
-    )
-    gradient_lag: bool = Field(
-        default=False, description="Apply each gradient a step late, and sum it over the ranks meanwhile."
-    )
-    shard: ShardKey = Field(
-        default=False, description="PyTorch: split the model over the ranks (FSDP2). Class names pick the units."
-    )
-    callbacks: FunctionRef | None = Field(default=None, description="file.py:function that returns Keras callbacks.")
-    augment: FunctionRef | None = Field(default=None, description="file.py:function, (sample, rng) -> sample.")
-    init: str | None = Field(
-        default=None, description="Weights to start from: a train step's output, or a .pt, .keras or .weights.h5 file."
-    )
+    """[How the ranks combine their work](strategies.md). With `sync`, every update is made from the gradients of all
+    ranks. `hybrid`, `downpour`, `local_sgd` and `easgd` train in groups that exchange through parameter servers."""
+    groups: Count | None = None
+    """The number of groups that the ranks are divided into. Nodes that are close in the network go together; with more
+    groups than nodes, each node is divided. Under `sync` it only orders the nodes, and changes no result. Default: one
+    for each switch under `hybrid`, else one for each rank."""
+    servers: Count | None = None
+    """The number of parameter servers, each of which owns an equal slice of the weights. Not for `sync`. Default: one
+    for each group or relay, but at most one for each node and 32 in all; 1 on a single machine."""
+    relays: Natural | None = None
+    """The number of relays between the groups and the servers. A relay passes on the updates of neighbouring groups,
+    and averages those that arrive while it waits for a server. Not for `sync`. Default: 0."""
+    max_staleness: Natural | None = None
+    """How many exchanges with the servers a group may be ahead of the slowest group before it waits. 0 keeps all groups
+    in lockstep. Not for `sync`. Default: no limit; 0 under `local_sgd`."""
+    period: Count | None = None
+    """For `local_sgd` and `easgd`: the training steps that a group takes alone between two exchanges with the servers.
+    Default: 4."""
+    elasticity: float = Field(default=0.9, gt=0, lt=1)
+    """For `easgd`: β, the strength of the pull between the groups' weights and the servers'. With G groups, an exchange
+    moves each towards the other by β/G of their difference."""
+    gradient_compression: Literal["none", "bfloat16"] = "none"
+    """`bfloat16` halves the bytes of the gradients that travel between nodes and to servers, by rounding them to 8
+    significant bits. `none` sends them as they are."""
+    gradient_lag: bool = False
+    """`true` sums each step's gradients over the ranks while the next step computes, and applies them one step late."""
+    shard: ShardKey = False
+    """PyTorch only: [splits weights, gradients and optimizer state](sharding.md) over the ranks, with FSDP2. Give
+    `true`, or a list of the class names of the model's blocks. Needs `strategy: sync`."""
+    callbacks: FunctionRef | None = None
+    """Keras only: a function that returns a list of [Keras callbacks](keras.md#callbacks), as `file.py:function`."""
+    augment: FunctionRef | None = None
+    """A function that [changes each training sample](training.md#augmenting-samples), as `file.py:function`. It takes
+    the sample and a random generator, and returns the sample."""
+    init: str | None = None
+    """Weights to start from: the output of a `train` step, or a `.pt`, `.keras` or `.weights.h5` file. The optimizer
+    starts afresh."""
     xla: Xla = "auto"
+    """Keras only: whether to [compile with XLA](keras.md#speed): `true`, `false`, or `auto`, which times a few steps
+    both ways."""
     checkpoint_every: Interval = "auto"
+    """How often to save a checkpoint: a time such as `10m`, a number of steps, or `auto`, which [weighs the cost of
+    saving against the risk of a failure](recovery.md#how-often-checkpoints-are-saved)."""
 
     @field_validator(*_OPTION_IS_FOR)
     @classmethod

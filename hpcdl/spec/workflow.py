@@ -44,11 +44,19 @@ def _run_name(name: str) -> str:
     return name
 
 
-class Outline(Model):
+class WorkflowSpec(Model):
+    """The top level of a workflow file. `track` and each step are checked later, with their references filled in."""
+
     name: Annotated[Word, AfterValidator(_run_name)] | None = None
+    """The name of the run directory, `runs/NAME`. Default: the file's name, or its folder's if the file is
+    `workflow.yaml`."""
     params: dict[str, Any] | None = None
+    """Named values that steps use as `$(params.NAME)`, and that `--set NAME=VALUE` overrides. A value may use
+    `$(env.X)` and other params."""
     track: Any = None
+    """The [experiment trackers](tracking.md) that get the run's metrics."""
     steps: Annotated[dict[StepName, dict[Any, Any]], Field(min_length=1)]
+    """The steps, by name. A name has up to 100 letters, digits, `_` and `-`."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class Workflow:
             name = substitute(document.data.get("name"), self.lookup, ("name",))
         except BadReference as error:
             raise document.error(error.place, str(error)) from None
-        outline = validate(Outline, {**document.data, "name": name}, document)
+        outline = validate(WorkflowSpec, {**document.data, "name": name}, document)
         self.repeats = {
             name: Repeat.read(name, document, self.lookup) for name, data in outline.steps.items() if "repeat" in data
         }
