@@ -140,6 +140,32 @@ def test_vasps_output_is_read_if_it_is_whole(lab, name, form):
         lab.values("a", "energy")
 
 
+@pytest.mark.parametrize(
+    ("name", "form", "step", "energy"),
+    [
+        ("OUTCAR_example_1", "vasp-out", r"(?<=-\n)\s*POTLOK(?s:.*)FREE ENERGIE(.*\n){5}", r"(?<=sigma->0\) =) +\S+"),
+        ("vasprun_pstress.xml", "vasp-xml", r"(?s)<calculation>.*</calculation>", r'(?<="e_0_energy">) +\S+'),
+    ],
+)
+def test_a_long_run_of_vasp_is_not_parsed_from_its_start_for_each_stretch(lab, monkeypatch, name, form, step, energy):
+    text = (Path(ase.__file__).parent / "test/testdata/vasp" / name).read_text()
+    start, stop = re.search(step, text).span()
+    steps = (re.sub(energy, f"  -{number}.5", text[start:stop]) for number in range(7))
+    (path := lab.folder / "a").write_text(text[:start] + "".join(steps) + text[stop:])
+    expected, parsed, iread = [each.get_potential_energy() for each in ase.io.read(path, ":", form)], [], ase.io.iread
+
+    def counting(file, *arguments, **options):
+        parsed.append(len(file.read()))
+        file.seek(0)
+        return iread(file, *arguments, **options)
+
+    monkeypatch.setattr(ase.io, "iread", counting)
+    monkeypatch.setattr("hpcdl.data.readers.atoms._ATOMS_PER_STRETCH", 1)
+    monkeypatch.setattr("hpcdl.data.readers.atoms._VASP_STEPS_PER_READ", 2)
+    assert lab.values(path, "energy").tolist() == expected and len(set(expected)) == 7
+    assert max(parsed) < len(text) + 2 * (stop - start)
+
+
 def test_the_words_of_a_title_are_no_variables(lab):
     frames = (f"1\nAtoms. Timestep: {step} E = -{step}.5 done=T\nH 0.0 0.0 0.0\n" for step in range(3))
     (path := lab.folder / "a").write_text("".join(frames))

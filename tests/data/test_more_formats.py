@@ -147,6 +147,19 @@ def test_parquet_gives_any_rows_in_any_order_and_holds_few(lab, monkeypatch):
         assert pa.total_allocated_bytes() - before < 5 << 20
 
 
+def test_raw_bytes_in_parquet_are_text_only_if_the_step_says_so(lab):
+    cells = [b"up", b"on", b"up"]
+    kinds = {"plain": pa.binary(), "fixed": pa.binary(2), "large": pa.large_binary()}
+    columns = {name: pa.array(cells, kind) for name, kind in kinds.items()}
+    columns |= {"coded": pa.array(cells).dictionary_encode(), "listed": pa.array([cells] * 3)}
+    parquet.write_table(pa.table(columns), lab.folder / "a")
+    for name in columns:
+        with pytest.raises(HpcdlError, match=f"a: '{name}': it holds raw bytes"):
+            lab.values("a", name)
+    lab.convert("a", {"x": {"source": "plain"}}, table={"text": ["plain"]})
+    assert lab.read()["x"].tolist() == [1, 0, 1]
+
+
 def test_a_damaged_page_of_parquet_is_named(lab):
     table = pa.table({"v": np.arange(2000.0)})
     parquet.write_table(table, path := lab.folder / "a", 1000, compression="none", write_page_checksum=True)

@@ -37,7 +37,7 @@ from hpcdl.spec.convert import ConvertSpec
 _ITEMS_PER_TASK = 256
 _SCRATCH_PER_WORKER = 1 << 30
 # Raise this when a survey holds something new, so that none of the old ones is reused.
-_SURVEY_VERSION = 4
+_SURVEY_VERSION = 5
 
 
 class ConversionDriver:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.readers import atoms_text
+from hpcdl.data.readers import atoms_text, atoms_vasp
 from hpcdl.data.readers.base import (
     TEXT,
     Coordinate,
@@ -43,6 +43,7 @@ _LAMMPS_UNITS = {
 }
 # The fields of a block are read one after another, so its stretches should stay at hand.
 _CACHED_STRETCHES, _ATOMS_PER_STRETCH = 64, 1 << 13
+_VASP_STEPS_PER_READ = 64
 
 
 class Trajectory(Reader):
@@ -207,7 +208,7 @@ def open_lammps(path: Path, options: Options) -> Reader:
 def _open_frames(path: Path, options: Options, kind: str, frames: Callable[[slice], Iterable[Any]]) -> Reader:
     """Of a format in which ASE finds the frames."""
     notes = options.notes
-    if not notes:
+    if "forms" not in notes:
         forms: dict[str, Any] = {}
         starts, count, atoms = [0], 0, 0
         try:
@@ -215,7 +216,8 @@ def _open_frames(path: Path, options: Options, kind: str, frames: Callable[[slic
                 _note_forms(forms, _frame(each), count)
                 count, atoms = count + 1, atoms + len(each)
                 if atoms >= _ATOMS_PER_STRETCH:
-                    starts, atoms = [*starts, count], 0
+                    starts.append(count)
+                    atoms = 0
         except (ValueError, IndexError, KeyError, OSError, AssertionError) as error:
             raise HpcdlError(f"it is truncated or damaged after {count:,} frames: {error}") from None
         if not count:
@@ -232,20 +234,25 @@ def open_traj(path: Path, options: Options) -> Reader:
     return _open_frames(path, options, "ASE trajectory", frames)
 
 
-def _open_vasp(path: Path, options: Options, kind: str, form: str, ending: str) -> Reader:
-    if ending.encode() not in tail_of(path):
-        raise HpcdlError(f"it is truncated, or VASP did not finish: its end lacks '{ending}'")
+def _open_vasp(path: Path, options: Options, output: atoms_vasp.VaspFormat) -> Reader:
+    if output.ending.encode() not in tail_of(path):
+        raise HpcdlError(f"it is truncated, or VASP did not finish: its end lacks '{output.ending}'")
+    if "offsets" not in options.notes:
+        options.notes["offsets"] = output.step_offsets(path)
+    offsets = options.notes["offsets"]
 
     def frames(some: slice) -> Iterator[Any]:
-        with open(path, errors="replace") as file:
-            yield from ase.io.iread(file, some, form, parallel=False)
+        steps = range(len(offsets) - 1)[some]
+        for first in range(0, len(steps), _VASP_STEPS_PER_READ):
+            excerpt = output.excerpt(path, offsets, steps[first : first + _VASP_STEPS_PER_READ])
+            yield from ase.io.iread(excerpt, slice(None), output.ase_name, parallel=False)
 
-    return _open_frames(path, options, kind, frames)
+    return _open_frames(path, options, output.kind, frames)
 
 
 def open_outcar(path: Path, options: Options) -> Reader:
-    return _open_vasp(path, options, "VASP's OUTCAR", "vasp-out", "General timing and accounting")
+    return _open_vasp(path, options, atoms_vasp.OUTCAR)
 
 
 def open_vasprun(path: Path, options: Options) -> Reader:
-    return _open_vasp(path, options, "VASP's XML", "vasp-xml", "</modeling>")
+    return _open_vasp(path, options, atoms_vasp.VASPRUN)

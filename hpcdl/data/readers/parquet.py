@@ -36,6 +36,7 @@ class Parquet(Reader):
 
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
+        self._declared_text = options.table.text if options.table else []
         if tail_of(path, 4) != b"PAR1":
             raise HpcdlError("it is truncated: the footer that describes its columns is absent")
         # Without a buffer, Arrow reads a column of a row group whole, and that may be the whole file.
@@ -68,7 +69,13 @@ class Parquet(Reader):
         empty = pa.array([], self._file.schema_arrow.field(column).type)
         sizes = _item_sizes((batch for _, batch in cursor.batches(0)), members, empty)
         is_jagged, item = sizes[:1] == [-1], tuple(sizes[sizes[:1] == [-1] :])
-        stored = _to_numpy(_flattened(empty, members)[1]).dtype
+        leaves = _flattened(empty, members)[1]
+        if _is_binary(leaves.type) and name not in self._declared_text:
+            raise Unsupported(
+                "it holds raw bytes, which are neither numbers nor text; if they are text, list the column in "
+                "'table.text', and otherwise decode them in a 'reader' function"
+            )
+        stored = _to_numpy(leaves).dtype
         dtype = TEXT if stored.kind == "O" else plain_dtype(stored)
 
         def read(region: Region) -> np.ndarray | Ragged:
@@ -182,6 +189,11 @@ def _block(array: Any, members: list[str], sizes: list[int], first_row: int) -> 
             return Ragged(values, counts.astype(np.int64))
         values = values.reshape(len(level), size, *values.shape[1:])
     return values
+
+
+def _is_binary(kind: Any) -> bool:
+    """Whether an Arrow type holds bytes that the file does not declare to be UTF-8."""
+    return "binary" in str(kind.value_type if pa.types.is_dictionary(kind) else kind)
 
 
 def _to_numpy(array: Any) -> np.ndarray:
