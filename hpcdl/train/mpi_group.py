@@ -84,14 +84,13 @@ class MpiGroup(Group):
         return least
 
     def sum_in_place(self, flat: np.ndarray) -> None:
-        for start in range(0, flat.size, _MOST_ITEMS):
-            self._comm.Allreduce(mpi4py.MPI.IN_PLACE, flat[start : start + _MOST_ITEMS])
+        for piece in _pieces(flat):
+            _sum(self._comm, piece)
 
     def sum_by_node(self, flat: np.ndarray, *, compressed: bool = False) -> None:
         """In place: within each node, then across the nodes, so that the array leaves a node only once."""
         across = _sum_in_16_bits if compressed and not self.on_one_node else _sum
-        for start in range(0, flat.size, _MOST_ITEMS):
-            piece = flat[start : start + _MOST_ITEMS]
+        for piece in _pieces(flat):
             if not self.has_two_levels:
                 across(self._comm, piece)
             elif self._evenly_spread and piece.size > _FEW_ITEMS:
@@ -109,9 +108,8 @@ class MpiGroup(Group):
                 self._node.Bcast(piece)
 
     def broadcast_in_place(self, array: np.ndarray) -> None:
-        flat = array.reshape(-1).view(np.uint8)
-        for start in range(0, flat.size, _MOST_ITEMS):
-            self._comm.Bcast(flat[start : start + _MOST_ITEMS])
+        for piece in _pieces(array.reshape(-1).view(np.uint8)):
+            self._comm.Bcast(piece)
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
         """The rows of all ranks, in the order of the ranks."""
@@ -156,28 +154,43 @@ class MpiGroup(Group):
 
     def all_gather_in_place(self, flat: np.ndarray) -> None:
         """Fills the other ranks' slices, which must be of one length."""
-        self._comm.Allgather(mpi4py.MPI.IN_PLACE, flat)
+        if flat.size <= _MOST_ITEMS:
+            self._comm.Allgather(mpi4py.MPI.IN_PLACE, flat)
+            return
+        for owner, part in enumerate(flat.reshape(self.size, -1)):
+            for piece in _pieces(part):
+                self._comm.Bcast(piece, owner)
 
     def reduce_scatter(self, flat: np.ndarray, own: np.ndarray) -> None:
         """Fills `own` with the sum over ranks of this rank's slice. The slices must be of one length."""
-        self._comm.Reduce_scatter_block(flat, own)
+        if flat.size <= _MOST_ITEMS:
+            self._comm.Reduce_scatter_block(flat, own)
+            return
+        for owner, part in enumerate(flat.reshape(self.size, -1)):
+            for piece, total in zip(_pieces(part), _pieces(own), strict=True):
+                self._comm.Reduce(piece, total if owner == self.rank else None, root=owner)
 
     def gather_slices(self, own: np.ndarray, length: int) -> np.ndarray | None:
         """On the leader, a new array of every rank's `own` slice."""
         if not self.leads:
-            for start in range(0, own.size, _MOST_ITEMS):
-                self._comm.Send(own[start : start + _MOST_ITEMS], 0)
+            for piece in _pieces(own):
+                self._comm.Send(piece, 0)
             return None
         flat = np.empty(length, own.dtype)
         first, *others = (flat[part] for part in self.slices(length))
         first[:] = own
         for source, part in enumerate(others, 1):
-            for start in range(0, part.size, _MOST_ITEMS):
-                self._comm.Recv(part[start : start + _MOST_ITEMS], source)
+            for piece in _pieces(part):
+                self._comm.Recv(piece, source)
         return flat
 
     def _partners(self) -> list[tuple[int, int]]:
         return [((self.rank + shift) % self.size, (self.rank - shift) % self.size) for shift in range(1, self.size)]
+
+
+def _pieces(flat: np.ndarray) -> list[np.ndarray]:
+    """Views of a flat array that are each short enough for one call of MPI."""
+    return [flat[start : start + _MOST_ITEMS] for start in range(0, flat.size, _MOST_ITEMS)]
 
 
 def _counts(length: int, parts: int) -> list[int]:
