@@ -65,16 +65,43 @@ def test_what_has_no_mean_is_refused_and_one_member_gets_a_warning(runs):
     assert "only one member, so its spread is 0" in results(runs.single)["warnings"][0]
 
 
-def test_the_losses_of_keras_tell_which_outputs_are_logits():
+def test_keras_tells_which_outputs_are_logits_and_where_their_classes_are(tmp_path):
+    (tmp_path / "model.py").write_text("""
+from keras import Input, Model, layers, losses
+def build():
+    x, sparse = Input([3, 3]), losses.SparseCategoricalCrossentropy
+    softmax = layers.Dense(3, "softmax")
+    outputs = [
+        (layers.Dense(3)(x), sparse(from_logits=True)),
+        (softmax(x), sparse()),
+        (layers.Dense(3)(x), losses.CategoricalCrossentropy(from_logits=True)),
+        (softmax(2 * x), sparse(from_logits=True)),
+        (layers.Dense(1)(x), losses.BinaryCrossentropy(from_logits=True)),
+        (layers.Flatten()(layers.Dense(1, "sigmoid")(x)), losses.BinaryCrossentropy(from_logits=True)),
+        (layers.Dense(3)(x), losses.CategoricalCrossentropy(from_logits=True, axis=-2)),
+    ]
+    model = Model(x, [output for output, _ in outputs])
+    model.compile(loss=[loss for _, loss in outputs])
+    return model
+""")
     code = """
-from hpcdl.frameworks.keras.losses import keras, logit_outputs
-x = keras.Input([2])
-model = keras.Model(x, [keras.layers.Dense(2)(x) for _ in range(4)])
-sparse, dense = keras.losses.SparseCategoricalCrossentropy, keras.losses.CategoricalCrossentropy
-model.compile(loss=[sparse(from_logits=True), sparse(), dense(from_logits=True), "categorical_crossentropy"])
-ones = keras.ops.ones((1, 2))
-model.compute_loss(y=[ones[:, 0], ones[:, 0], ones, ones], y_pred=[ones] * 4)
-print(logit_outputs(model))
+from pathlib import Path
+import numpy as np
+from hpcdl.data.feed import Share
+from hpcdl.frameworks.keras import make_predictor, model as models
+from hpcdl.spec.train import TrainSpec
+from hpcdl.train.outputs import code_digest
+samples = Share({"x": np.ones((2, 3, 3)), "y": np.ones((2, 3))}, np.arange(2), 2)
+spec = TrainSpec(data="", model="model.py:build", inputs="x", targets=list("yyxyyyx"), epochs=1)
+model = models.build_model(spec, {})
+wiring = models.wire(model, spec, samples)
+data = wiring.batch(samples).data
+model.compute_loss(y=data.y, y_pred=model(data.x))
+model.save("model.keras")
+card = {"spec": spec.dump(), "code": code_digest(spec.model), "shapes": {}, "inputs": "x"}
+for each in make_predictor(Path(), card | {"targets": models.describe_targets(model, wiring)}, samples).targets:
+    print(each["classes"], each["logits"], each.get("class_axis", -1))
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=540)
-    assert done.stdout.strip() == "[(0,), (2,)]", done.stderr
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=540)
+    expected = ["argmax True -1", "argmax False -1"] * 2 + ["0.0 True -1", "0.5 False -1", "argmax True 1"]
+    assert done.stdout.splitlines() == expected, done.stderr

@@ -11,13 +11,12 @@ import numpy as np
 
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, losses, optimizers, precision, scaling
-from hpcdl.frameworks.keras.backend import keras
+from hpcdl.frameworks.keras import backend, optimizers, precision, scaling
 from hpcdl.frameworks.keras.callbacks import KerasCallbacks
 from hpcdl.frameworks.keras.device import device_in_use
 from hpcdl.frameworks.keras.flat import CompiledFlatWeights
 from hpcdl.frameworks.keras.internals import runtime
-from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms, misfits
+from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms, describe_targets, misfits
 from hpcdl.frameworks.keras.packing import Gradients, wire_type
 from hpcdl.frameworks.keras.pipeline import prepare as pipeline
 from hpcdl.frameworks.keras.prepare import prepare
@@ -136,17 +135,11 @@ class KerasLearner(Learner):
     def export(self, out: Path) -> dict[str, Any]:
         self.replica.save(out / MODEL_FILE)
         sync(out / MODEL_FILE)
-        rules, logits = losses.class_rules(self._model), losses.logit_outputs(self._model)
-        targets = keras.tree.flatten_with_path(self._wiring.targets) if self._spec.targets else []
         return {
             "xla": self.choices["xla"],
             "onednn": self.choices["onednn"],
             "inputs": self._wiring.inputs,
-            "targets": [
-                {"output": path, "field": name, "classes": rules.get(path), "logits": path in logits}
-                for path, name in targets
-                if name
-            ],
+            "targets": describe_targets(self._model, self._wiring) if self._spec.targets else [],
         }
 
     def seeds(self) -> list[float]:

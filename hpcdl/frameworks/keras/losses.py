@@ -46,10 +46,6 @@ def has_sums(model: Any) -> bool:
     return any(getattr(loss, "reduction", _MEANS[0]) in ("sum", "none", None) for _, loss in entries)
 
 
-def takes_logits(model: Any) -> bool:
-    return any(getattr(loss, "from_logits", False) for _, loss in compiled.losses_by_output(model))
-
-
 def item_by_item(model: Any) -> list[tuple]:
     """The paths of the outputs whose loss is known to want a target of the same shape."""
 
@@ -72,12 +68,18 @@ def class_rules(model: Any) -> dict[tuple, float | str]:
     return rules
 
 
+def class_axes(model: Any) -> dict[tuple, int]:
+    """The axis on which each output has its classes, by its path. It is the last unless the loss names another."""
+    axes = {path: _setting(loss, "axis", -1) for path, loss in compiled.losses_by_output(model)}
+    return {path: axis if isinstance(axis, int) else -1 for path, axis in axes.items()}
+
+
 def logit_outputs(model: Any) -> list[tuple]:
-    """The paths of the outputs that their losses take as logits."""
+    """The paths of the outputs whose losses have `from_logits=True`."""
+    return [path for path, loss in compiled.losses_by_output(model) if _setting(loss, "from_logits", False)]
 
-    def takes_logits(loss: Any) -> bool:
-        if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):  # it alone lacks the attribute
-            return bool(loss.get_config().get("from_logits"))
-        return bool(getattr(loss, "from_logits", False))
 
-    return [path for path, loss in compiled.losses_by_output(model) if takes_logits(loss)]
+def _setting(loss: Any, name: str, default: Any) -> Any:
+    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):  # it alone does not keep them as attributes
+        return loss.get_config().get(name, default)
+    return getattr(loss, name, default)

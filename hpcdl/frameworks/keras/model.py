@@ -199,6 +199,19 @@ def misfits(model: Any, wiring: Wiring, shapes: Mapping[str, tuple[int, ...]]) -
     return found
 
 
+def describe_targets(model: Any, wiring: Wiring) -> list[dict[str, Any]]:
+    """The `targets` of model.json, as `Predictor.targets` lists them. A loss must have been computed."""
+    rules, logits, axes = losses.class_rules(model), losses.logit_outputs(model), losses.class_axes(model)
+    targets = []
+    for path, name in keras.tree.flatten_with_path(wiring.targets):
+        target = {"output": path, "field": name, "classes": rules.get(path), "logits": path in logits}
+        last = len(wiring.output_shapes.get(path, ()))
+        if rules.get(path) == "argmax" and (axis := axes[path] % (last + 1)) != last:
+            target["class_axis"] = axis
+        targets += [target] if name else []
+    return targets
+
+
 def first_call(model: Any, inputs: Any, samples: Share) -> Any:
     samples = padded(samples)
     x = fill(inputs, samples.arrays)

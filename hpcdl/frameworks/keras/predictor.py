@@ -12,6 +12,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.device import device_in_use
+from hpcdl.frameworks.keras.internals.layers import is_probability
 from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, fill, first_call, load_weights, wire
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.outputs import code_digest
@@ -23,11 +24,33 @@ class KerasPredictor:
         self.device, self.warnings = device_in_use(trained.device)
         self._inputs, model = card["inputs"], _load(folder / MODEL_FILE, trained, card, samples)
         self.targets = _with_weights(card["targets"], model, trained, samples)
-        self._call = backend.compiled(lambda x: model.predict_step((x,)), "eager" if model.run_eagerly else "graph")
+        self._model = model
+        self._call = backend.compiled(self._forward, "eager" if model.run_eagerly else "graph")
+        self._probabilities: set[tuple] = set()
+        """The paths of the outputs that end in a softmax or a sigmoid, once the model has been called."""
+        if any(map(_is_taken_for_logits, self.targets)):
+            backend.trace(self._call, self._arguments(samples.arrays))
+        for target in self.targets:
+            # Keras trains such an output as probabilities, whatever `from_logits` says.
+            if _is_taken_for_logits(target) and tuple(target["output"]) in self._probabilities:
+                target.update(logits=False, classes=0.5 if target["classes"] == 0.0 else target["classes"])
 
     def predict(self, arrays: Mapping[str, Any]) -> dict[tuple, np.ndarray]:
-        result = self._call(fill(self._inputs, collate(arrays, "pad", few_lengths=True)))
+        result = self._call(self._arguments(arrays))
         return {tuple(path): _as_array(tensor) for path, tensor in keras.tree.flatten_with_path(result)}
+
+    def _arguments(self, arrays: Mapping[str, Any]) -> Any:
+        return fill(self._inputs, collate(arrays, "pad", few_lengths=True))
+
+    def _forward(self, x: Any) -> Any:
+        outputs = self._model.predict_step((x,))
+        self._probabilities = {path for path, each in keras.tree.flatten_with_path(outputs) if is_probability(each)}
+        return outputs
+
+
+def _is_taken_for_logits(target: Mapping[str, Any]) -> bool:
+    """Whether the training's loss had `from_logits=True`. An older model.json shows that only in the threshold."""
+    return bool(target.get("logits")) or target["classes"] == 0.0
 
 
 def _load(file: Path, trained: TrainSpec, card: Mapping[str, Any], samples: Share) -> Any:

@@ -72,7 +72,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     with probes.undone([*model.variables, *model.optimizer.variables]), access.watching(reads=True) as used:
         with flop.counting(model) as count:
             eager.trace_evaluation(trial)
-        if data.rollout and losses.takes_logits(model):
+        if data.rollout and losses.logit_outputs(model):
             raise HpcdlError("rollout: the loss has from_logits=True, and logits cannot go back into the inputs")
         if data.validation:
             replica.trace_evaluation(example_of(spec.validation_steps))

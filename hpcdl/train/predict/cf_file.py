@@ -76,6 +76,8 @@ class CfFile:
         if column.lengths is not None:
             axes = self._ragged_axes(target, axes, column.lengths)
         rule = self._model.targets.get(target, {}).get("classes")
+        class_axis = self._model.targets.get(target, {}).get("class_axis", -1)
+        has_class_axis = rule == "argmax" and class_axis in (1, -1)
         parts = {name if name in self._own_names else self._free(name): ""}
         if geometry and without_ones(shape) == without_ones(geometry.shape):
             if rule is None and geometry.channels:
@@ -84,8 +86,8 @@ class CfFile:
             elif rule is None:
                 parts = dict.fromkeys(parts, geometry.units())
             own = self._field_axes(target, geometry, rule is None and bool(geometry.channels))
-        elif geometry and rule == "argmax" and end != "_class" and len(shape) == len(geometry.shape) + 1:
-            come_first = self._model.targets[target].get("class_axis") == 1  # of a batch
+        elif geometry and has_class_axis and end != "_class" and len(shape) == len(geometry.shape) + 1:
+            come_first = class_axis == 1  # of a batch
             classes = _Axes({self._dimension("class", shape[0 if come_first else -1]): 0})
             own = self._field_axes(target, geometry, False)
             own = classes + own if come_first else own + classes

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
+from hpcdl.frameworks.keras.backend import Tensor, Variable, keras, tf
 
 Node = Any
 """One call in a functional model: `operation`, `input_tensors` and `outputs`."""
@@ -17,6 +17,17 @@ def get_mask(tensor: Tensor) -> Tensor:
 
 def set_mask(tensor: Tensor, mask: Tensor) -> None:
     keras.src.backend.common.masking.set_keras_mask(tensor, mask)
+
+
+def is_probability(output: Tensor) -> bool:
+    """Whether a softmax or a sigmoid made this output, apart from changes of its shape or type."""
+    while not hasattr(output, "_keras_logits"):  # the mark by which Keras's losses tell
+        if not tf.is_symbolic_tensor(output):
+            return False
+        if output.op.type not in ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose"):
+            return output.op.type in ("Softmax", "Sigmoid")
+        output = output.op.inputs[0]
+    return True
 
 
 def functional_of(model: Any) -> Any:
