@@ -37,10 +37,10 @@ def logs(
     from hpcdl.store.secrets import Secrets
 
     folder = RunDir(dir)
-    step = _step_meant(view_run(folder), step, dir)
+    view = view_run(folder)
+    step = _step_meant(view, step, dir)
     printer = _Printer(rank, Secrets.load(folder.secrets))
     while True:
-        view = view_run(folder)
         attempts = [folder.step(step).attempt(one) for one in view.steps[step].attempts]
         is_last = not follow or view.steps[step].state in ("done", "failed", "cancelled", "skipped")
         is_last |= view.state in ("done", "failed", "cancelled") or bool(attempt and attempt < len(attempts))
@@ -56,6 +56,7 @@ def logs(
         if is_last:
             break
         time.sleep(0.3)
+        view = view_run(folder)
     if rank and not printer.has_printed:
         raise HpcdlError(f"rank {rank} of step {step} printed nothing")
 

@@ -133,19 +133,13 @@ def _source(order: Order) -> tuple[Path, Plan | None]:
         raise HpcdlError(f"{order.path} holds neither a run nor a workflow.yaml")
     if order.dir and RunDir(order.dir).path != RunDir(order.path).path:
         raise HpcdlError(f"{order.path} is a run directory already, so it takes no --dir")
-    return _file_of(RunDir(order.path), last), last
-
-
-def _file_of(folder: RunDir, plan: Plan) -> Path:
-    """A project may have been moved or copied together with its runs."""
-    beside = Path(os.path.normpath(folder.path / plan.file_from_run))
-    return beside if beside.is_file() else Path(plan.file)
+    return RunDir(order.path).workflow_file(last), last
 
 
 def _check_same_project(folder: RunDir, workflow: Workflow) -> None:
     """Two projects' workflows with one name would take each other's outputs for their own."""
     stored = Plan.read(folder.plan)
-    if stored and (other := _file_of(folder, stored)).is_file() and not other.parent.samefile(workflow.folder):
+    if stored and (other := folder.workflow_file(stored)).is_file() and not other.parent.samefile(workflow.folder):
         raise HpcdlError(f"{folder.path} is the run of {other}; give this workflow another name, or use --dir")
 
 

@@ -5,7 +5,7 @@ It only reads, so it works on someone else's run. It gives out no value of a hid
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -20,6 +20,7 @@ from hpcdl.spec.base import Model
 from hpcdl.spec.hidden import hidden_variables
 from hpcdl.steps.code import SCRIPT_SUFFIXES
 from hpcdl.steps.table import kind_for
+from hpcdl.store.flatten import flatten
 from hpcdl.store.hashes import UNKNOWN, canonical
 from hpcdl.store.records import Attempt, Identity, Resolved, TaskRecord
 from hpcdl.store.run_dir import lineage_of
@@ -57,23 +58,6 @@ class Provenance:
     files: dict[str, str] | None = None
     """Like `code`, from name to hash. The hash of a large file is UNKNOWN until a job has read it."""
     notes: list[str] = field(default_factory=list)
-
-
-def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The values in nested mappings, by dotted name. A list of mappings counts by each one's `name`, or its place.
-
-    The names of such a list are also a value, as their order may matter.
-    """
-    if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
-        named = {entry["name"]: entry for entry in value if isinstance(entry.get("name"), str)}
-        if name and len(named) == len(value) > 1:
-            yield name, list(named)
-        value = named if len(named) == len(value) else dict(enumerate(value))
-    if isinstance(value, dict) and (value or not name):
-        for key, inner in value.items():
-            yield from flatten(inner, f"{name}.{key}" if name else str(key))
-    else:
-        yield name, value
 
 
 def set_keys(model: Model) -> dict[str, Any]:

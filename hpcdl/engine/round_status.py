@@ -1,14 +1,14 @@
 """How the repeats of a run stand, and each round's results. It only reads."""
 
-import json
 import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hpcdl.spec.references import in_round
+from hpcdl.store.flatten import flatten
+from hpcdl.store.json_files import RESULTS_FILE, read_json
 from hpcdl.store.records import SETTLED, PlannedRepeat
 
 if TYPE_CHECKING:
@@ -91,11 +91,11 @@ class RepeatView:
         if self.run.steps[name].state != "done":
             return {}
         try:
-            results = json.loads((self.run.folder.step(name).out / "results.json").read_bytes())
+            results = read_json(self.run.folder.step(name).out / RESULTS_FILE)
             parts = [member["results"] for member in results["members"]] if kind == "ensemble" else [results]
         except (OSError, ValueError, LookupError):
             return {}
-        numbers = [dict(_flattened(part)) for part in parts]
+        numbers = list(map(_numbers_in, parts))
         keys = [key for key in next(iter(numbers), ()) if re.fullmatch(_SHOWN.get(kind, ".*"), key)]
         if kind != "ensemble":
             return {key: numbers[0][key] for key in keys}
@@ -103,9 +103,6 @@ class RepeatView:
         return {f"mean {key}": statistics.fmean(one[key] for one in numbers) for key in keys}
 
 
-def _flattened(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, float]]:
-    if isinstance(value, dict) and len(keys) < _DEEPEST:
-        for key, inner in value.items():
-            yield from _flattened(inner, (*keys, key))
-    elif keys and type(value) in (int, float) and abs(value) < 1e300:
-        yield ".".join(keys), value
+def _numbers_in(results: Any) -> dict[str, float]:
+    values = flatten(results, lists=False, depth=_DEEPEST)
+    return {key: value for key, value in values if key and type(value) in (int, float) and abs(value) < 1e300}

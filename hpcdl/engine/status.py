@@ -11,7 +11,7 @@ from hpcdl.engine.round_status import RepeatView
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.site import Site
 from hpcdl.store.events import read_failures
-from hpcdl.store.records import HEARTBEAT, SETTLED, Attempt, Claim, Plan, ProgressRecord, Result, State, StepState
+from hpcdl.store.records import LONG_SILENCE, SETTLED, Attempt, Claim, Plan, ProgressRecord, Result, State, StepState
 from hpcdl.store.run_dir import RunDir
 
 _SHOWN_OF_FAILURES = {"time", "cause", "rank", "node", "message"}
@@ -109,7 +109,7 @@ def _look(folder: RunDir, plan: Plan, name: str) -> StepState:
             if not now.live or now.live.token != attempt.token:
                 return now
             state.state, state.message = "waiting", "its job has ended; `hpcdl run` goes on from here"
-    elif (progress := ProgressRecord.read(records.progress)) and time.time() - progress.time > 12 * HEARTBEAT:
+    elif (progress := ProgressRecord.read(records.progress)) and time.time() - progress.time > LONG_SILENCE:
         state.message = f"no sign of life for {format_duration(time.time() - progress.time)}; `hpcdl run` finds out why"
     if result := Result.read(records.result):
         attempt.end(result)

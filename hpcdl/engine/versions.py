@@ -20,6 +20,7 @@ from hpcdl.steps.kind import Kind
 from hpcdl.steps.repair import undo_repair
 from hpcdl.steps.table import kind_for
 from hpcdl.store.hashes import UNKNOWN, FileHashes, hash_value
+from hpcdl.store.json_files import RESULTS_FILE, read_json
 from hpcdl.store.records import Commit, Identity, Repair, Resolved
 from hpcdl.store.run_dir import lineage_of
 
@@ -100,11 +101,11 @@ def _as_stored(value: Any) -> Any:
 
 def _read_results(out: Path, step: str) -> Any:
     try:
-        return json.loads((out / "results.json").read_bytes())
+        return read_json(out / RESULTS_FILE)
     except FileNotFoundError:
         raise BadReference(f"step {step} left no results.json in {out}") from None
     except (OSError, ValueError) as error:
-        raise BadReference(f"{out / 'results.json'} cannot be read as JSON: {error}") from None
+        raise BadReference(f"{out / RESULTS_FILE} cannot be read as JSON: {error}") from None
 
 
 def hashes_for(run: Run, name: str) -> FileHashes:

@@ -1,7 +1,6 @@
 """What differs between runs, and their results, as rows with a value for each run."""
 
 import difflib
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcdl.engine.provenance import HiddenValue, NoValue, Provenance, RunProvenance, flatten
+from hpcdl.engine.provenance import HiddenValue, NoValue, Provenance, RunProvenance
 from hpcdl.spec.foreach import describe_item
 from hpcdl.spec.repeat import Repeat
+from hpcdl.store.flatten import flatten
 from hpcdl.store.hashes import UNKNOWN, canonical, hash_file
+from hpcdl.store.json_files import RESULTS_FILE, read_json
 from hpcdl.store.secrets import Secrets
 
 _PARTS_OF_A_STEP = ("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds")
@@ -70,8 +71,8 @@ class RunComparison:
         for run in self.runs:
             folder, plan = run.view.folder, run.view.plan
             copies = [path for path in folder.code.rglob("*") if path.name == Path(name).name]
-            homes = (Path(plan.file).parent, (folder.path / plan.file_from_run).parent)
-            for path in (*copies, *(home / os.path.expanduser(name) for home in homes)):
+            originals = [file.parent / os.path.expanduser(name) for file in folder.workflow_files(plan)]
+            for path in (*copies, *originals):
                 with suppress(OSError):
                     if path.is_file() and hash_file(path) == digest:
                         return self.hide(path.read_text(errors="replace"))
@@ -108,7 +109,7 @@ class RunComparison:
     def _read_results(self, number: int, name: str) -> dict[str, Any] | None:
         run = self.runs[number]
         try:
-            results = json.loads((run.view.folder.step(name).out / "results.json").read_bytes())
+            results = read_json(run.view.folder.step(name).out / RESULTS_FILE)
             return dict(flatten(run.portable(results)))
         except FileNotFoundError:
             return {}

@@ -7,12 +7,10 @@ from typing import Literal
 
 from hpcdl.engine.status import RunView
 from hpcdl.store.events import Event, read_events
-from hpcdl.store.records import HEARTBEAT, Attempt, Claim, ProgressRecord
+from hpcdl.store.records import LONG_SILENCE, Attempt, Claim, ProgressRecord
 from hpcdl.store.run_dir import AttemptDir, lineage_of
 
 Use = Literal["useful", "overhead", "lost", "replaced"]
-
-_SILENCE = 12 * HEARTBEAT
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def _follow(job: JobHistory, folder: AttemptDir, use: Use, now: float) -> None:
     has_failed = attempt.outcome not in (None, "ok")
     if attempt.started is not None:
         progress = None if attempt.outcome == "ok" else ProgressRecord.read(folder.progress)
-        if progress and end - progress.time > _SILENCE:
+        if progress and end - progress.time > LONG_SILENCE:
             end = progress.time  # a lost job gets its `ended` only when somebody looks, which may be days later
         end = max(end, attempt.started)
         events = read_events(folder.events)

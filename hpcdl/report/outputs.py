@@ -1,6 +1,5 @@
 """Finds and reads what a step has written, also while it is still writing."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from hpcdl.engine.status import RunView
 from hpcdl.store.atomic import read_record
+from hpcdl.store.json_files import read_json, read_lines
 from hpcdl.store.records import TaskRecord
 
 
@@ -35,7 +35,7 @@ class StepOutputs:
     def value(self, name: str) -> Any:
         """Of a JSON file that a command wrote. None if it is not there, or not whole."""
         with suppress(ValueError):
-            return json.loads(path.read_bytes()) if (path := self._newest(name)) else None
+            return read_json(path) if (path := self._newest(name)) else None
         return None
 
     def planned_items(self) -> dict[str, dict[str, Any]]:
@@ -53,11 +53,7 @@ class StepOutputs:
 
     def lines(self, name: str) -> list[dict[str, Any]]:
         """Of a JSON Lines file, without one that is cut off."""
-        path, lines = self._newest(name), []
-        for line in path.read_bytes().splitlines() if path else ():
-            with suppress(ValueError):
-                lines.append(json.loads(line))
-        return [line for line in lines if isinstance(line, dict)]
+        return list(read_lines(path).values()) if (path := self._newest(name)) else []
 
     def _newest(self, name: str) -> Path | None:
         found = [folder / name for folder in self.folders if (folder / name).is_file()]

@@ -1,5 +1,6 @@
 """A training's curves, its speed, and where its time went."""
 
+import statistics
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -114,5 +115,5 @@ def _total(lines: Lines, key: str) -> float:
 
 
 def _median(lines: Lines, key: str) -> float | None:
-    values = sorted(line[key] for line in lines if is_number(line.get(key)))
-    return (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2 if values else None
+    values = [line[key] for line in lines if is_number(line.get(key))]
+    return statistics.median(values) if values else None

@@ -16,6 +16,7 @@ from hpcdl.spec.scalars import as_text
 from hpcdl.spec.steps import KIND_MODELS, Step
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.job import Job
+from hpcdl.store.flatten import flatten
 from hpcdl.store.hashes import FileHashes, canonical
 from hpcdl.store.records import FrozenFunction, Identity, Resolved
 from hpcdl.store.run_dir import RunDir, round_folder
@@ -112,7 +113,7 @@ class Kind(ABC, Generic[S]):
         ignored = (*_NEVER_IN_LINEAGE, *self.outside_lineage)
         parts = {
             key: self.portable(value)
-            for key, value in _flatten(self.resolved.spec)
+            for key, value in flatten(self.resolved.spec, lists=False)
             if not any(key == name or key.startswith(f"{name}.") for name in ignored)
         }
         parts |= {name: self.portable(value) for name, value in self.resolved.values.items()}
@@ -232,11 +233,3 @@ def links_of_rounds(step: Resolved) -> Iterator[tuple[str, str]]:
     for latest, folder in step.rounds.items():
         name, last = split_round(latest)
         yield from ((in_round(name, number), f"{folder}/{round_folder(number)}") for number in range(1, last + 1))
-
-
-def _flatten(spec: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in spec.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

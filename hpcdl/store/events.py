@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from hpcdl.store.atomic import FORMAT
 from hpcdl.store.records import Cause, Outcome, Record
 
 Phase = Literal["setup", "staging", "starting", "working"]
@@ -29,7 +30,7 @@ class Event(Record):
 def append_event(path: Path, event: Event) -> None:
     # A full disk is for the step to meet.
     with suppress(OSError), open(path, "a") as file:
-        file.write(json.dumps({"format": 1, **event.model_dump(exclude_defaults=True)}) + "\n")
+        file.write(json.dumps({"format": FORMAT, **event.model_dump(exclude_defaults=True)}) + "\n")
 
 
 def read_events(path: Path) -> list[Event]:

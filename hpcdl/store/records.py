@@ -22,6 +22,9 @@ SETTLED = ("done", "skipped")
 """The states of a step that nothing has to wait for. A step is skipped when `until` ends its repeat early."""
 
 HEARTBEAT = 5.0
+"""The most seconds between two writes of a supervisor's progress record."""
+LONG_SILENCE = 12 * HEARTBEAT
+"""The seconds without a heartbeat after which `status` and the report take a job for lost."""
 
 _DIGEST = "hidden:"
 

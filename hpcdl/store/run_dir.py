@@ -189,6 +189,18 @@ class RunDir:
             raise HpcdlError(f"{self.path} is not a run directory: {cause}")
         return plan
 
+    def workflow_files(self, plan: Plan) -> tuple[Path, Path]:
+        """The two places where the plan's workflow file may be, as a project may have been moved with its runs.
+
+        The first keeps its position relative to this run directory, and the second is its original path.
+        """
+        return Path(os.path.normpath(self.path / plan.file_from_run)), Path(plan.file)
+
+    def workflow_file(self, plan: Plan) -> Path:
+        """The first of `workflow_files` that exists, or else the original path."""
+        moved, original = self.workflow_files(plan)
+        return moved if moved.is_file() else original
+
     def step(self, name: str) -> StepDir:
         return StepDir(self.path / "steps" / name)
 

@@ -1,11 +1,11 @@
 """Reads metrics.jsonl and results.json as numbers. Any command may have written them, and may still be writing."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from hpcdl.engine.provenance import flatten
+from hpcdl.store.flatten import flatten
+from hpcdl.store.json_files import read_object
 from hpcdl.store.secrets import Secrets
 from hpcdl.tracking.tracker import MetricsRow
 
@@ -13,14 +13,8 @@ _AXES = ("step", "iteration", "epoch")
 _LARGEST_STEP = 2**53
 
 
-def read_objects(path: Path) -> dict[int, dict[str, Any]]:
-    """The lines that hold a whole JSON object, by number."""
-    lines = enumerate(_read(path).splitlines(), 1)
-    return {number: found for number, line in lines if (found := _object(line))}
-
-
 def read_results(path: Path) -> dict[str, float]:
-    return {name: value for name, value in numbers_in(_object(_read(path))).items() if name != "format"}
+    return {name: value for name, value in numbers_in(read_object(path)).items() if name != "format"}
 
 
 def numbers_in(record: dict[str, Any]) -> dict[str, float]:
@@ -64,15 +58,3 @@ def rows_of(lines: dict[int, dict[str, Any]], started: float, *, is_training: bo
 
 def _is_count(value: float | None) -> bool:
     return value is not None and value.is_integer() and 0 <= value < _LARGEST_STEP
-
-
-def _read(path: Path) -> bytes:
-    return path.read_bytes() if path.is_file() else b""
-
-
-def _object(text: bytes) -> dict[str, Any]:
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return found if isinstance(found, dict) else {}

@@ -13,7 +13,6 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 
 from pydantic import Field
 
@@ -156,9 +155,8 @@ class Sender:
         """Made when first needed, as the libraries take seconds to import."""
         module, folder = importlib.import_module(f"hpcdl.tracking.to_{self._name}"), self._run.view.folder
         plan = self._run.view.plan
-        for home in (Path(plan.file).parent, (folder.path / plan.file_from_run).parent):
-            if (home / Path(plan.file).name).is_file():
-                os.chdir(home)  # for a relative URI. The project may have been moved together with its runs
+        if (workflow := folder.workflow_file(plan)).is_file():
+            os.chdir(workflow.parent)  # for a relative URI
         self._await_answer()
         setup = TrackerSetup(self._spec, plan.name, folder.path, folder.tracker_files(self._name), self._await_answer)
         return getattr(module, _CLASSES[self._name])(setup)

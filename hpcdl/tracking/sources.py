@@ -10,20 +10,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hpcdl.engine.provenance import HiddenValue, NoValue, RunProvenance, flatten, set_keys
+from hpcdl.engine.provenance import HiddenValue, NoValue, RunProvenance, set_keys
 from hpcdl.spec.ensemble import member_keys
 from hpcdl.spec.space import with_point
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps.search.trial_store import TRIALS_FILE
 from hpcdl.store.atomic import read_record
+from hpcdl.store.flatten import flatten
 from hpcdl.store.hashes import hash_value
+from hpcdl.store.json_files import METRICS_FILE, RESULTS_FILE, read_lines
 from hpcdl.store.records import Attempt, TaskRecord
 from hpcdl.store.run_dir import lineage_of
-from hpcdl.tracking.metrics_files import numbers_in, read_objects, read_results, rows_of, without_secrets
+from hpcdl.tracking.metrics_files import numbers_in, read_results, rows_of, without_secrets
 from hpcdl.tracking.tracker import TrackedRun, TrackedState
-from hpcdl.train.outputs import METRICS_FILE, metrics_of
+from hpcdl.train.outputs import metrics_of
 
-_RESULTS_FILE = "results.json"
 _STEP_STATES: dict[str, TrackedState] = {"done": "done", "failed": "failed", "cancelled": "cancelled"}
 _TRIAL_STATES: dict[str, TrackedState] = {"complete": "done", "pruned": "pruned"}
 
@@ -65,16 +66,16 @@ class StepSources:
 
     def stamp(self, source: MetricsSource) -> str:
         """Changes whenever there may be something new to send, and reads no file."""
-        stats = [path.stat() for name in (METRICS_FILE, _RESULTS_FILE) if (path := source.folder / name).is_file()]
+        stats = [path.stat() for name in (METRICS_FILE, RESULTS_FILE) if (path := source.folder / name).is_file()]
         return hash_value([self._origin, source.identity, source.state, [(s.st_size, s.st_mtime_ns) for s in stats]])
 
     def read(self, source: MetricsSource) -> TrackedRun | None:
         """None while it has nothing to show."""
         secrets, started = self._run.secrets, source.started or self._started or self._attempt.submitted
-        lines = {at: without_secrets(line, secrets) for at, line in read_objects(source.folder / METRICS_FILE).items()}
+        lines = {at: without_secrets(line, secrets) for at, line in read_lines(source.folder / METRICS_FILE).items()}
         rows = rows_of(lines, started, is_training=self._is_training)
         has_results = source.state in ("done", "pruned")
-        results = numbers_in(secrets.hide_in(read_results(source.folder / _RESULTS_FILE))) if has_results else {}
+        results = numbers_in(secrets.hide_in(read_results(source.folder / RESULTS_FILE))) if has_results else {}
         results = {**source.results, **results}
         if not (rows or results or (source.state == "failed" and source.name != self._name)):
             return None
@@ -108,7 +109,7 @@ class StepSources:
 
     def _trials(self) -> Iterator[MetricsSource]:
         out, work = self._version.lasting_out, self._version.work
-        ended = {f"{trial['trial']:04}": trial for trial in read_objects(out / TRIALS_FILE).values()}
+        ended = {f"{trial['trial']:04}": trial for trial in read_lines(out / TRIALS_FILE).values()}
         for name, trial in ended.items():
             yield self._trial(trial, out / "trials" / name, _TRIAL_STATES.get(trial["state"], "failed"))
         tries: dict[str, list[Path]] = {}

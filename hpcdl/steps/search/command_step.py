@@ -14,12 +14,13 @@ from hpcdl.spec.steps import CommandSearchStep
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand
 from hpcdl.steps.run import CommandKind
-from hpcdl.steps.search.command_files import UnreadableOutput, read_results
+from hpcdl.steps.search.command_files import read_results
 from hpcdl.steps.search.command_trials import CommandTrials
 from hpcdl.steps.search.results import conclude
 from hpcdl.steps.search.study import Study
 from hpcdl.steps.search.trial_store import Trial
 from hpcdl.store.hashes import FileHashes
+from hpcdl.store.json_files import BadOutput
 
 
 class CommandSearchKind(CommandKind[CommandSearchStep]):
@@ -50,7 +51,7 @@ class CommandSearchKind(CommandKind[CommandSearchStep]):
         def results_of(best: Trial) -> dict[str, Any]:
             try:
                 return {"results": read_results(study.trial_store.out / "trials" / best.name)}
-            except UnreadableOutput:  # it was pruned as it wrote them
+            except BadOutput:  # it was pruned as it wrote them
                 return {"results": {}}
 
         has_curves = any(trial.curve for trial in study.trial_store.ended.values())

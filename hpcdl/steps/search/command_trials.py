@@ -15,9 +15,10 @@ from hpcdl.steps.commands import Exit
 from hpcdl.steps.job import CommandPool, Job, StepFailed
 from hpcdl.steps.retry import MOST_TRIES
 from hpcdl.steps.run import CommandKind, ScriptWatch
-from hpcdl.steps.search.command_files import UnreadableOutput, read_curve, read_value
+from hpcdl.steps.search.command_files import read_curve, read_value
 from hpcdl.steps.search.study import Study
 from hpcdl.steps.search.trial_store import Trial
+from hpcdl.store.json_files import BadOutput
 
 _TICK = 0.2
 _FILES_PER_SECOND = 100
@@ -85,7 +86,7 @@ class CommandTrials:
             rungs = [rung for rung in spec.rungs if rung > len(this.trial.curve)]
             if this.has_lost or future.done() or not rungs:
                 continue
-            with suppress(UnreadableOutput):  # it is told when the command has ended
+            with suppress(BadOutput):  # it is told when the command has ended
                 curve = read_curve(this.out, spec.metric, has_ended=False)
                 if len(curve) >= (self._kind.step.search.epochs or 0):
                     continue  # stopping it now would save nothing, and lose its files
@@ -124,7 +125,7 @@ class CommandTrials:
         try:
             trial.curve = read_curve(this.out, study.spec.metric, has_ended=True)
             value = read_value(this.out, study.spec.metric)
-        except UnreadableOutput as error:
+        except BadOutput as error:
             study.end(trial, "crashed", this.out, self._kind.secrets.hide(f"trial {trial.trial}: {error}"))
         else:
             study.end(trial, "complete", this.out, value=value)

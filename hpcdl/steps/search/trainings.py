@@ -1,11 +1,8 @@
 """The trials of a search over `train`, as the executor wants them."""
 
-import json
-import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.space import Point
@@ -15,6 +12,7 @@ from hpcdl.steps.search.study import Study
 from hpcdl.steps.search.trial_store import Trial
 from hpcdl.steps.trials.source import TrialTraining
 from hpcdl.store.atomic import read_record
+from hpcdl.store.json_files import METRICS_FILE, read_lines
 
 
 class TrainingTrials:
@@ -66,14 +64,8 @@ class TrainingTrials:
         self._study.report(len(running))
 
     def _measured(self, training: TrialTraining) -> Trial:
-        trial, history = self._study.trial(training.number), _history(training.out)
+        trial = self._study.trial(training.number)
+        history = read_lines(training.out / METRICS_FILE, strict=True, is_growing=True).values()
         trial.curve = max([line.get(training.metric) for line in history], trial.curve, key=len)
         trial.seconds = round(sum(line["seconds"] for line in history), 3)
         return trial
-
-
-def _history(out: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl."""
-    if "metrics.jsonl" not in os.listdir(out):  # listing makes a network file system drop what it has cached
-        return []
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().split("\n")[:-1]]
