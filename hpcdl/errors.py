@@ -11,6 +11,10 @@ class HpcdlError(Exception):
     """A problem that the user can fix. The message names the file, the place and the cause."""
 
 
+class MissingInput(HpcdlError):
+    """A file or folder that a step reads does not exist."""
+
+
 def suggest(word: object, known: Iterable[object], *, most: int = 12) -> str:
     """The end of a sentence about an unknown `word`: the nearest right spelling, or else the choices."""
     names = [str(name) for name in known]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hpcdl.data.manifest import MANIFEST, STAGED, find_manifest, stored_files
-from hpcdl.errors import HpcdlError
+from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec import globs
 from hpcdl.spec.convert import ConvertSpec
 
@@ -15,7 +15,7 @@ def matches(pattern: str, base: Path) -> list[str]:
     if found := globs.find(pattern, base):
         return found
     place = "" if os.path.isabs(os.path.expanduser(pattern)) else f" in {base}"
-    raise HpcdlError(f"no file matches '{pattern}'{place}")
+    raise MissingInput(f"no file matches '{pattern}'{place}")
 
 
 def like_folder(like: str, base: Path) -> Path:
@@ -28,7 +28,7 @@ def source_files(spec: ConvertSpec, base: Path) -> list[str]:
     names = [name for pattern in dict.fromkeys(patterns) for name in matches(pattern, base)]
     if spec.like:
         if not (like_folder(spec.like, base) / MANIFEST).is_file():
-            raise HpcdlError(f"like: {spec.like} is not a finished dataset: it has no {MANIFEST}")
+            raise MissingInput(f"like: {spec.like} is not a finished dataset: it has no {MANIFEST}")
         names.append(os.path.join(os.path.expanduser(spec.like), MANIFEST))
     return list(dict.fromkeys(names))
 

@@ -12,7 +12,7 @@ from hpcdl.cluster.providers.here import held_allocation, site_here, site_of_all
 from hpcdl.engine.requests import Wish, job_script, wish_of
 from hpcdl.engine.run import Run
 from hpcdl.engine.versions import describe
-from hpcdl.errors import HpcdlError
+from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec.check import Checked, check_workflow
 from hpcdl.spec.document import Document, Place, read_document
 from hpcdl.spec.hidden import check_secrets, hidden_variables, secret_variables
@@ -202,15 +202,8 @@ def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
             if (wish.tier or wish.site.parsl) and not run.on_this_machine:
                 job_script(run, wish)  # a burst buffer's directives cannot take every path, nor Parsl every request
         except HpcdlError as error:
-            yield (
-                (
-                    *at,
-                    "stage"
-                    if "storage" in str(error) or (name in draft.wishes and draft.wishes[name].tier)
-                    else "resources",
-                ),
-                str(error),
-            )
+            is_storage = "storage" in str(error) or (name in draft.wishes and draft.wishes[name].tier)
+            yield (*at, "stage" if is_storage else "resources"), str(error)
         # After another step, a script without a suffix may be one that it builds.
         pinned = [script for script in kind.scripts() if name not in checked.late or Path(script).suffix]
         run.plan.scripts[name] = {script: hash_file(kind.path(script)) for script in pinned}
@@ -229,8 +222,9 @@ def _missing_inputs(kind: Kind[Any], workflow: Workflow) -> Iterator[Problem]:
         key, _, problem = str(error).partition(": ")
         if key.partition(".")[0] not in source.data:
             key, problem = f"{source.kind}.files", str(error)
-        hint = "; if an earlier step makes it, name that step in after" if source.needs else ""
-        yield (*source.place, *key.split(".")), problem + hint
+        if source.needs and isinstance(error, MissingInput):
+            problem += "; if an earlier step makes it, name that step in after"
+        yield (*source.place, *key.split(".")), problem
 
 
 def _missing_software(kind: Kind[Any], site: Site, at: Place) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
-from hpcdl.errors import HpcdlError, suggest
+from hpcdl.errors import MissingInput, suggest
 from hpcdl.spec import globs
 from hpcdl.spec.references import REFERENCE, BadReference, Lookup, descend, in_round, split_round, substitute
 from hpcdl.spec.scalars import as_text
@@ -168,7 +168,7 @@ class Kind(ABC, Generic[S]):
             return matches
         path = self.path(name)
         hint = suggest(path.name, os.listdir(path.parent) if path.parent.is_dir() else [])
-        raise HpcdlError(f"{key}: there is no {path}{hint if hint.endswith('?') else ''}")
+        raise MissingInput(f"{key}: there is no {path}{hint if hint.endswith('?') else ''}")
 
     def matches(self, pattern: str, lookup: Lookup) -> list[str]:
         """Of an entry of `inputs`."""

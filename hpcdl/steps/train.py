@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hpcdl.data.manifest import MANIFEST
-from hpcdl.errors import HpcdlError
+from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec.steps import PredictStep, TrainStep
 from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, Shape
@@ -31,7 +31,7 @@ class OnRanks(Kind[S]):
         """The manifest holds the checksums of the shards, so it stands for them."""
         for folder in self.existing(name, key):
             if not (self.path(folder) / MANIFEST).is_file():
-                raise HpcdlError(f"{key}: {self.path(folder)} is not a converted dataset: it has no {MANIFEST}")
+                raise MissingInput(f"{key}: {self.path(folder)} is not a converted dataset: it has no {MANIFEST}")
             yield f"{folder}/{MANIFEST}"
 
     def one_model(self, init: str, key: str) -> list[str]:

@@ -39,6 +39,7 @@ def test_each_mistake_is_named_with_its_line(project):
     assert len(lines) == len(MISTAKES), lines
     for number, (line, (*_, words)) in enumerate(zip(lines, MISTAKES, strict=True)):
         assert f"w.yaml:{start.count(chr(10)) + 1 + number}: steps.s{number}." in line and words in line
+        assert ("name that step in after" in line) == ("there is no " in words), line
     assert "steps.bare.train.model: this key is required" in last
 
 
