@@ -6,7 +6,6 @@ original, so whatever it finds relative to itself is there.
 
 import logging
 import os
-import shutil
 import stat
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +20,7 @@ from hpcdl.job.enter_software import moved
 from hpcdl.store.atomic import replacing
 from hpcdl.store.hashes import hash_value
 from hpcdl.store.lease import lease
+from hpcdl.store.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -153,21 +153,29 @@ class Contents:
                 level = [entry for found in listed for entry in found]
 
 
-def archive_of(contents: Contents, fingerprint: str, cache: Path, check: Callable[[], None], patience: float) -> Path:
-    """Packs it, unless an earlier job has. `check` raises if the work is to stop."""
-    folder = cache / hash_value(list(contents.prefixes.items()))[:12]
-    archive = folder / "archive" / f"{fingerprint}.tar"
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    with lease(folder / "lease", patience):
-        if not archive.exists():
-            log.info("packing the software into %s", archive)
-            shutil.rmtree(archive.parent, ignore_errors=True)
-            archive.parent.mkdir(exist_ok=True)
-            with replacing(archive) as unfinished:
-                contents.write(unfinished, check)
-                if contents.fingerprint(check)[0] != fingerprint:
-                    raise HpcdlError("it changed while it was being packed")
-    return archive
+def archive_path(contents: Contents, fingerprint: str, run: RunDir) -> Path:
+    return run.software / hash_value(list(contents.prefixes.items()))[:12] / "archive" / f"{fingerprint}.tar"
+
+
+def pack(contents: Contents, fingerprint: str, run: RunDir, check: Callable[[], None], patience: float) -> None:
+    """Writes the archive at `archive_path`, unless an earlier job has. `check` raises if the work is to stop.
+
+    Older archives of the same installations are removed first, except those that a running job has a link to.
+    """
+    archive = archive_path(contents, fingerprint, run)
+    archive.parents[1].mkdir(0o700, parents=True, exist_ok=True)
+    with lease(archive.parents[1] / "lease", patience):
+        if archive.exists():
+            return
+        log.info("packing the software into %s", archive)
+        archive.parent.mkdir(exist_ok=True)
+        for name in set(os.listdir(archive.parent)) - run.archives_in_use():
+            with suppress(OSError):
+                archive.with_name(name).unlink()
+        with replacing(archive) as unfinished:
+            contents.write(unfinished, check)
+            if contents.fingerprint(check)[0] != fingerprint:
+                raise HpcdlError("it changed while it was being packed")
 
 
 def _list(folder: str, bytecode: bool) -> list[Entry]:

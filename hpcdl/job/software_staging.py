@@ -13,10 +13,11 @@ from hpcdl.job.launcher import Launcher
 from hpcdl.job.process import STUB
 from hpcdl.job.slots import Slot
 from hpcdl.job.software import description_of, entering
-from hpcdl.job.software_archive import CODE, Contents, archive_of
+from hpcdl.job.software_archive import CODE, Contents, archive_path, pack
 from hpcdl.job.software_unpack import ARCHIVE
 from hpcdl.job.staging import Interrupted, remove_folders, run_staging, tier_folder
 from hpcdl.store.atomic import write_record
+from hpcdl.store.run_dir import AttemptDir, RunDir
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 class SoftwareSupply:
     """The software that `launcher` has been given, or else hpcdl's own environment."""
 
-    def __init__(self, launcher: Launcher, tier: str, owner: str, cache: Path) -> None:
-        self._launcher, self._tier, self._owner, self._cache = launcher, tier, owner, cache
+    def __init__(self, launcher: Launcher, tier: str, run: RunDir, attempt: AttemptDir) -> None:
+        self._launcher, self._tier, self._run, self._attempt = launcher, tier, run, attempt
         self._unstaged, self._file = launcher.software, launcher.scratch / "staged-software.json"
         self._staged: dict[str, Any] = {}
         self._supplied: set[str] = set()
@@ -67,7 +68,7 @@ class SoftwareSupply:
     def _prepare(self) -> dict[str, Any]:
         """Puts what the nodes are to receive into one folder, and tells them where it goes."""
         launcher, description = self._launcher, description_of(self._launcher)
-        folder = tier_folder(launcher, self._tier, self._owner)
+        folder = tier_folder(launcher, self._tier, self._attempt.path.name)
         capacity = launcher.site.storage[self._tier].capacity
         environment = Path(description["prefix"]) if description["prefix"] else None
         image = description["container"] and description["container"]["image"]
@@ -76,14 +77,15 @@ class SoftwareSupply:
         fingerprint, size = contents.fingerprint(self._check)
         image_size = os.path.getsize(image) if image else 0
         self._check_room(size, image_size, capacity)
-        archive = archive_of(contents, fingerprint, self._cache, self._check, launcher.site.start_timeout)
-        self._check_room(archive.stat().st_size, image_size, capacity)
-        self.size = archive.stat().st_size + image_size
-
-        (source := launcher.scratch / "software").mkdir(exist_ok=True)
+        archive, source = archive_path(contents, fingerprint, self._run), self._attempt.software
+        source.mkdir(parents=True, exist_ok=True)
+        # The link comes before the archive, so that a job which packs a newer one never finds this one unused.
         for name, original in {ARCHIVE: archive, **({IMAGE: image} if image else {})}.items():
             (source / name).unlink(missing_ok=True)
             (source / name).symlink_to(original)
+        pack(contents, fingerprint, self._run, self._check, launcher.site.start_timeout)
+        self._check_room(archive.stat().st_size, image_size, capacity)
+        self.size = archive.stat().st_size + image_size
         # Variables and scripts may spell a path by way of links.
         spellings = {os.path.realpath(path): str(path) for path in (sys.base_prefix, environment) if path}
         places = dict(contents.copied) | {str(launcher.scratch / CODE): CODE}

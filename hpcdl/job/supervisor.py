@@ -152,7 +152,7 @@ class Supervisor:
         folders.version.path.mkdir(parents=True, exist_ok=True)
         warning = enter_step(self.launcher, self.kind, self.task.identity, self.attempt.log, self._begin_setup)
         if tier := self.task.software_tier:
-            self._software = SoftwareSupply(self.launcher, tier, self.attempt.path.name, self.run_dir.software)
+            self._software = SoftwareSupply(self.launcher, tier, self.run_dir, self.attempt)
             self._stage(None)
         self.report("")
         if self.kind.data() is None:

@@ -109,6 +109,11 @@ class AttemptDir:
         """What the supervisor shares with its launches and workers."""
         return self.path / "launches"
 
+    @property
+    def software(self) -> Path:
+        """Links to the archive and the image that the job stages as its software."""
+        return self.scratch / "software"
+
     def set_aside(self, out: Path, launch: int) -> None:
         """Empties the folder `out` for a restart within the job, and keeps what the launch of this number wrote."""
         out.rename(self.scratch / f"out-{launch}")
@@ -203,6 +208,12 @@ class RunDir:
 
     def step(self, name: str) -> StepDir:
         return StepDir(self.path / "steps" / name)
+
+    def archives_in_use(self) -> set[str]:
+        """The names of the files that unfinished attempts stage as their software, and may stage again to a spare."""
+        attempts = (AttemptDir(path, Path(), "") for path in self.path.glob("steps/*/attempts/*/"))
+        links = (link for attempt in attempts if not attempt.result.exists() for link in attempt.software.glob("*"))
+        return {link.resolve().name for link in links}
 
     def sent(self, tracker: str) -> Path:
         """What the tracker is known to have."""

@@ -15,11 +15,13 @@ from hpcdl.cluster.providers.base import Allocation
 from hpcdl.errors import HpcdlError
 from hpcdl.job.here import launcher_here
 from hpcdl.job.software import use_software
-from hpcdl.job.software_archive import Contents, archive_of
+from hpcdl.job.software_archive import Contents, pack
 from hpcdl.job.software_staging import SoftwareSupply
 from hpcdl.spec.site_files import load_site
 from hpcdl.spec.software import Software
 from hpcdl.steps.commands import Command
+from hpcdl.store.records import JobRecord
+from hpcdl.store.run_dir import RunDir
 from hpcdl.train.framework import STAND_IN_VARIABLE
 from tests import numpy_framework
 from tests.environments import make_venv
@@ -112,19 +114,26 @@ def test_a_step_that_names_no_software_gets_hpcdls_own_environment(project, tier
 
 
 @pytest.mark.slow
-def test_a_node_that_takes_anothers_place_gets_a_copy(project, tier):
+def test_a_node_that_takes_anothers_place_gets_a_copy_although_another_job_has_packed_again(project, tier):
+    run = RunDir(project.dir)
+    attempt = run.step("b").attempt(JobRecord(number=1, token="job"))
     with launcher_here(load_site(None), Allocation("job", ("n1", "n2"), None), project.folder) as launcher:
         use_software(launcher, Software(venv="env"), project.folder, (), (), project.folder / "log")
-        supply = SoftwareSupply(launcher, "nvme", "job", project.folder / "archives")
+        supply = SoftwareSupply(launcher, "nvme", run, attempt)
         for node in ("n1", "n2"):
+            if node == "n2":
+                next(project.folder.glob("env/lib/*/site-packages/only_in_venv.py")).write_text("OFFSET = 7")
+                project.run()
+                assert seen(project)["offset"] == 7 and len(list(run.software.glob("*/archive/*"))) == 2
             launcher.resources = dataclasses.replace(launcher.resources, nodes=[node])
             assert supply.lacking() == [node]
             supply.deliver()
             assert not (supply.lacking() or supply.warning)
             command = launcher.in_software(Command(["look", str(project.folder)], str(project.folder / "log")))
             assert launcher.run_plain(command, launcher.one_per_node()).ok
-            files = json.loads((project.folder / node).read_text())["files"]
-            assert all(Path(file).is_relative_to(tier / "hpcdl-job" / node) for file in files)
+            found = json.loads((project.folder / node).read_text())
+            assert all(Path(file).is_relative_to(tier / "hpcdl-1-job" / node) for file in found["files"])
+            assert found["offset"] != 7
 
 
 def test_a_spare_on_slurm_runs_from_its_own_copy_and_all_copies_are_removed(project, slurm, tier):
@@ -206,8 +215,8 @@ def test_any_change_to_a_file_changes_the_fingerprint_and_bytecode_does_not(tmp_
         fingerprints.append(contents.fingerprint(bool)[0])
     assert len(set(fingerprints)) == len(fingerprints)
     with pytest.raises(HpcdlError, match="changed while it was being packed"):
-        archive_of(contents, fingerprints[0], tmp_path / "cache", bool, 10)
-    assert not list(tmp_path.glob("cache/*/archive/*"))
+        pack(contents, fingerprints[0], RunDir(tmp_path / "run"), bool, 10)
+    assert not list(tmp_path.glob("run/software/*/archive/*"))
 
 
 def test_a_job_asks_for_the_tier_and_a_site_without_one_is_refused(project):
