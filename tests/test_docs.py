@@ -1,5 +1,6 @@
 """The manual's examples are valid, its links lead somewhere, and it names every key, command and option."""
 
+import inspect
 import json
 import re
 import textwrap
@@ -16,7 +17,7 @@ from hpcdl.spec.document import parse_document
 from hpcdl.spec.schema import workflow_schema
 from hpcdl.spec.site import Site
 from hpcdl.spec.site_files import load_site
-from hpcdl.spec.steps import STEP_MODELS, Step
+from hpcdl.spec.steps import KIND_MODELS, STEP_MODELS, Step
 from hpcdl.spec.train import TrainSpec
 from hpcdl.spec.workflow import Workflow
 
@@ -103,28 +104,21 @@ def test_the_schema_has_the_descriptions_without_their_links():
     assert rollout["description"].startswith("Feeds the model its own output for this many steps")
 
 
-def words_in_code(pages):
-    """Those in backquotes in the text. Turning up in an example explains nothing."""
-    spans = [span for page in pages for span in re.findall(r"`([^`]+)`", BLOCK.sub("", page.read_text()))]
-    return set(re.findall(r"[\w-]+", " ".join(spans)))
+def test_every_key_is_in_a_table():
+    def declared(model, name):
+        return next(base.__name__ for base in model.__mro__ if name in inspect.get_annotations(base)), name
+
+    in_tables = {declared(*field) for page in MANUAL for field in key_tables.fields_in(page.read_text())}
+    kinds = re.findall(r"^\| \[`(\w+)`\]", (ROOT / "docs/reference/workflows.md").read_text(), re.MULTILINE)
+    in_tables |= {(model.__name__, kind) for model in KIND_MODELS.values() for kind in kinds}
+    keys = {declared(model, name) for model in key_tables.models().values() for name in model.model_fields}
+    assert sorted(keys - in_tables) == []
 
 
-def keys_of(schema):
-    models = [schema, *schema["$defs"].values()]
-    return {(model["title"], key) for model in models for key in model.get("properties", ())}
-
-
-def test_every_key_of_a_workflow_file_is_documented():
-    known = words_in_code(page for page in MANUAL if page.name != "sites.md" and "benchmarks" not in page.name)
-    keys = keys_of(workflow_schema())
-    assert ("TrainSpec", "epochs") in keys
-    assert not (missing := sorted({key for _, key in keys} - known)), " ".join(missing)
-
-
-def test_every_key_of_a_site_file_is_documented():
-    known, keys = words_in_code([ROOT / "docs/reference/sites.md"]), keys_of(Site.model_json_schema())
-    assert ("Queue", "walltime") in keys
-    assert not (missing := sorted({key for _, key in keys} - known)), " ".join(missing)
+def test_the_index_lists_every_page_of_the_reference():
+    folder = ROOT / "docs/reference"
+    listed = re.findall(r"\]\(([\w-]+\.md)\)", (folder / "README.md").read_text())
+    assert {page.name for page in folder.glob("*.md")} - {*listed, "README.md"} == set()
 
 
 @pytest.mark.parametrize("name", [name for name, one in typer.main.get_command(app).commands.items() if not one.hidden])

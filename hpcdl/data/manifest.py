@@ -1,4 +1,4 @@
-"""A dataset's `manifest.json`, and the checksums in it. docs/reference/data.md describes the format."""
+"""A dataset's `manifest.json`, and the checksums in it. docs/reference/datasets.md describes the format."""
 
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
