@@ -25,13 +25,15 @@ def run(
     A mistake in the files raises HpcdlError before anything runs. A step that fails does not raise: look at "state".
     """
     from hpcdl.engine.driver import driving, follow
-    from hpcdl.engine.planning import Order
+    from hpcdl.engine.planning import RunOptions
     from hpcdl.report.write import reporting
     from hpcdl.spec.params import plain_values
     from hpcdl.tracking.processes import tracking
 
-    order = Order(Path(path), os.fspath(site) if site else None, Path(dir) if dir else None, plain_values(params or {}))
-    with tracking(reporting(driving(order))) as begun:
+    options = RunOptions(
+        Path(path), os.fspath(site) if site else None, Path(dir) if dir else None, plain_values(params or {})
+    )
+    with tracking(reporting(driving(options))) as begun:
         return status(follow(begun, lambda _: None).dir.path)
 
 

@@ -22,7 +22,7 @@ from hpcdl.cli import (
     sync,
     validate,
 )
-from hpcdl.cli.process import run_command
+from hpcdl.cli.exit_codes import run_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

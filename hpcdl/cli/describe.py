@@ -7,7 +7,7 @@ from hpcdl.spec.base import format_duration
 from hpcdl.store.events import read_failures
 from hpcdl.store.records import ProgressRecord
 
-_MOST_MISHAPS = 8
+_MOST_FAILURES = 8
 _CAUSES = {
     "node_failure": "node failure",
     "preempted": "preemption",
@@ -45,11 +45,11 @@ def _progress(progress: ProgressRecord) -> str:
     return f"{text} ({share})" if text else share
 
 
-def mishap(cause: str | None, effect: str, message: str) -> str:
+def describe_failure(cause: str | None, effect: str, message: str) -> str:
     return f"{_CAUSES.get(cause or '', cause)} ({effect}): " + message.partition("\n")[0]
 
 
-def mishaps(view: RunView, name: str) -> list[str]:
+def failure_lines(view: RunView, name: str) -> list[str]:
     """What has ended the step's jobs, or been got over within one, in order."""
     found = []
     for attempt in view.steps[name].ran:
@@ -58,7 +58,7 @@ def mishaps(view: RunView, name: str) -> list[str]:
         if attempt.ended and attempt.outcome not in ("ok", "cancelled"):
             found.append((attempt.ended, attempt.cause, f"end of attempt {attempt.number}", attempt.message))
     lines = [
-        f"{time.strftime('%b %d %H:%M:%S', time.localtime(moment))}  {mishap(cause, effect, message)}"
-        for moment, cause, effect, message in found[-_MOST_MISHAPS:]
+        f"{time.strftime('%b %d %H:%M:%S', time.localtime(moment))}  {describe_failure(cause, effect, message)}"
+        for moment, cause, effect, message in found[-_MOST_FAILURES:]
     ]
     return [f"… {len(found) - len(lines)} more; see --json"] * (len(found) > len(lines)) + lines

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from hpcdl.cli.common import SiteOption, short_path
-from hpcdl.cli.process import STEP_FAILED
+from hpcdl.cli.exit_codes import STEP_FAILED
 from hpcdl.report.wording import count
 
 
@@ -31,7 +31,7 @@ def doctor(
 
     It checks the scheduler, launcher, MPI, storage and GPUs.
     """
-    from hpcdl.engine.doctor import Examination
+    from hpcdl.engine.doctor import SiteCheck
     from hpcdl.spec.base import parse_duration
 
     try:
@@ -40,18 +40,18 @@ def doctor(
         raise typer.BadParameter(str(error), param_hint="--wait") from None
     if workflow and not step:
         raise typer.BadParameter("name the step whose software to try", param_hint="STEP")
-    examination = Examination(
+    site_check = SiteCheck(
         site, dir, patience, framework and framework.value, (workflow, step) if workflow and step else None
     )
-    print(f"Trying site {examination.site.name}")
+    print(f"Trying site {site_check.site.name}")
     failed = 0
-    for check in examination.checks():
+    for check in site_check.checks():
         print(f"{'ok' if check.advice is None else 'FAILED':<6}  {check.name:<12}  {check.finding}")
         if check.advice is not None:
             failed += 1
             print(f"{'':<22}→ {check.advice}")
     if failed:
-        print(f"{count(failed, 'check')} failed. The job's files are in {short_path(examination.folder)}.")
+        print(f"{count(failed, 'check')} failed. The job's files are in {short_path(site_check.folder)}.")
         raise typer.Exit(STEP_FAILED)
-    examination.remove_files()
+    site_check.remove_files()
     print("The site works.")

@@ -3,7 +3,7 @@
 from hpcdl.cli.common import short_path
 from hpcdl.engine.planning import Draft
 from hpcdl.engine.preview import preview
-from hpcdl.engine.requests import Wish, job_script
+from hpcdl.engine.requests import JobSpec, job_script
 from hpcdl.job.step_context import software_of
 from hpcdl.report.wording import count
 from hpcdl.spec.base import format_duration
@@ -17,25 +17,25 @@ _WORDS = {"done": "up to date", "running": "is running", "run": "would run", "fa
 
 def show_dry_run(draft: Draft) -> None:
     run = draft.run
-    verdicts = preview(run)
+    previews = preview(run)
     print(f"{run.plan.name} on site {run.site.name}, in {short_path(run.dir.path)} (a dry run)\n")
     width = max(map(len, run.plan.targets))
-    jobs: dict[str, Wish] = {}
+    jobs: dict[str, JobSpec] = {}
     heading = ""
     for name in run.plan.targets:
-        verdict, before = verdicts[name], heading
+        step_preview, before = previews[name], heading
         if (heading := _round_of(run.workflow.steps[name])) != before:
             print(heading if name == run.plan.targets[0] or not heading else f"\n{heading}")
-        print(f"{name:<{width}}  {_WORDS[verdict.action]}{': ' * bool(verdict.reason)}{verdict.reason}")
-        if verdict.action == "run":
-            wish = verdict.wish or draft.wishes.get(name)
+        print(f"{name:<{width}}  {': '.join(filter(None, [_WORDS[step_preview.action], step_preview.reason]))}")
+        if step_preview.action == "run":
+            job_spec = step_preview.job_spec or draft.job_specs.get(name)
             print(
-                f"{'':<{width}}  {_resources(wish) if wish else 'its job is known once the steps before it have run'}"
+                f"{'':<{width}}  {_resources(job_spec) if job_spec else 'its job is known once the steps before it have run'}"
             )
-            jobs |= {name: wish} if wish else {}
-    if not any(verdicts[name].action == "run" for name in run.plan.targets):
+            jobs |= {name: job_spec} if job_spec else {}
+    if not any(previews[name].action == "run" for name in run.plan.targets):
         print("\nNothing to do.")
-    elif limited := [wish for wish in jobs.values() if wish.fit.walltime]:
+    elif limited := [job_spec for job_spec in jobs.values() if job_spec.fit.walltime]:
         which = "" if len(limited) == len(jobs) else f" of the {len(limited)} with a walltime"
         gpu_hours = sum(map(_gpu_hours, limited))
         cost = f"{_hours(sum(map(_node_hours, limited)))} node-hours" + f" and {_hours(gpu_hours)} GPU-hours" * bool(
@@ -43,9 +43,10 @@ def show_dry_run(draft: Draft) -> None:
         )
         print(f"\nAt most {cost} for one job of each step{which}.")
     first = {split_round(name)[0]: name for name in reversed(jobs)}  # one round's scripts stand for all
-    for name, wish in ((name, wish) for name, wish in jobs.items() if first[split_round(name)[0]] == name):
+    for name, job_spec in ((name, job_spec) for name, job_spec in jobs.items() if first[split_round(name)[0]] == name):
         print(
-            f"\n----- job script of {name} -----\n{job_script(run, wish, len(run.states[name].attempts) + 1)}", end=""
+            f"\n----- job script of {name} -----\n{job_script(run, job_spec, len(run.states[name].attempts) + 1)}",
+            end="",
         )
 
 
@@ -57,37 +58,39 @@ def _round_of(source: StepSource) -> str:
     return f"{repeat.name}, round {source.round.number} of {repeat.spec.rounds}{condition}:"
 
 
-def _resources(wish: Wish) -> str:
-    parts = [count(wish.nodes, "node")]
-    if wish.all_nodes > wish.nodes:
-        parts.append(f"{wish.all_nodes - wish.nodes:,} spare")
-    if wish.demand.ranks:
-        parts.append(count(wish.demand.ranks, "rank"))
-    if items := wish.kind.resolved.items:
-        parts.append(count(len(items), "member" if isinstance(wish.kind.step, EnsembleStep) else "item"))
-    if wish.demand.slots:
-        parts.append(f"{wish.demand.slots:,} at a time")
-    if isinstance(wish.kind.step, TrainStep):
-        parts += planned_groups(wish.kind.step.train, wish.nodes, wish.ranks_per_node)
-    if wish.fit.queue:
-        parts.append(f"queue {wish.fit.queue}")
-    if wish.fit.walltime:
-        parts.append(f"{format_duration(wish.fit.walltime)}, {_hours(_node_hours(wish))} node-hours")
-    if wish.gpus:
-        parts.append(count(wish.gpus, "GPU") + f", {_hours(_gpu_hours(wish))} GPU-hours" * bool(wish.fit.walltime))
-    if software := software_of(wish.kind.step, wish.site):
+def _resources(job_spec: JobSpec) -> str:
+    parts = [count(job_spec.nodes, "node")]
+    if job_spec.all_nodes > job_spec.nodes:
+        parts.append(f"{job_spec.all_nodes - job_spec.nodes:,} spare")
+    if job_spec.demand.ranks:
+        parts.append(count(job_spec.demand.ranks, "rank"))
+    if items := job_spec.kind.resolved.items:
+        parts.append(count(len(items), "member" if isinstance(job_spec.kind.step, EnsembleStep) else "item"))
+    if job_spec.demand.slots:
+        parts.append(f"{job_spec.demand.slots:,} at a time")
+    if isinstance(job_spec.kind.step, TrainStep):
+        parts += planned_groups(job_spec.kind.step.train, job_spec.nodes, job_spec.ranks_per_node)
+    if job_spec.fit.queue:
+        parts.append(f"queue {job_spec.fit.queue}")
+    if job_spec.fit.walltime:
+        parts.append(f"{format_duration(job_spec.fit.walltime)}, {_hours(_node_hours(job_spec))} node-hours")
+    if job_spec.gpus:
+        parts.append(
+            count(job_spec.gpus, "GPU") + f", {_hours(_gpu_hours(job_spec))} GPU-hours" * bool(job_spec.fit.walltime)
+        )
+    if software := software_of(job_spec.kind.step, job_spec.site):
         parts.append(f"in the {software}")
-    if wish.tier:
-        parts.append(f"staged to {wish.tier}")
+    if job_spec.tier:
+        parts.append(f"staged to {job_spec.tier}")
     return ", ".join(parts)
 
 
-def _node_hours(wish: Wish) -> float:
-    return wish.all_nodes * (wish.fit.walltime or 0) / 3600
+def _node_hours(job_spec: JobSpec) -> float:
+    return job_spec.all_nodes * (job_spec.fit.walltime or 0) / 3600
 
 
-def _gpu_hours(wish: Wish) -> float:
-    return wish.gpus * (wish.fit.walltime or 0) / 3600
+def _gpu_hours(job_spec: JobSpec) -> float:
+    return job_spec.gpus * (job_spec.fit.walltime or 0) / 3600
 
 
 def _hours(hours: float) -> str:

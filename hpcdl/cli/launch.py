@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from hpcdl.cli.common import SiteOption
-from hpcdl.cli.process import STEP_FAILED
+from hpcdl.cli.exit_codes import STEP_FAILED
 
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script is the script's."""

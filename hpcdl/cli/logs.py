@@ -38,7 +38,7 @@ def logs(
 
     folder = RunDir(dir)
     view = view_run(folder)
-    step = _step_meant(view, step, dir)
+    step = _resolve_step_name(view, step, dir)
     printer = _Printer(rank, Secrets.load(folder.secrets))
     while True:
         attempts = [folder.step(step).attempt(one) for one in view.steps[step].attempts]
@@ -61,7 +61,7 @@ def logs(
         raise HpcdlError(f"rank {rank} of step {step} printed nothing")
 
 
-def _step_meant(view: "RunView", name: str, dir: Path) -> str:
+def _resolve_step_name(view: "RunView", name: str, dir: Path) -> str:
     """A repeated step's name alone means the latest round in which it has run."""
     from hpcdl.spec.references import in_round
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hpcdl.cli.describe import detail, elapsed, mishap
+from hpcdl.cli.describe import describe_failure, detail, elapsed
 from hpcdl.engine.run import Run
 from hpcdl.engine.status import RunView, StepView, view_run
 from hpcdl.store.events import read_failures
@@ -66,7 +66,7 @@ class _Events:
                 yield (attempt.token, "started"), f"started ({why})" if is_local else f"started on {nodes}"
             if attempt.outcome is None or attempt.restarts:
                 for number, failure in enumerate(read_failures(run.dir.step(name).attempt(attempt).events)):
-                    yield (attempt.token, number), mishap(failure.cause, "restart", failure.message)
+                    yield (attempt.token, number), describe_failure(failure.cause, "restart", failure.message)
             if attempt.outcome not in (None, "ok") and (attempt is not step.ran[-1] or step.state == "waiting"):
                 cause = attempt.message.partition("\n")[0]
                 yield (attempt.token, "ended"), f"attempt {attempt.number} ended ({attempt.outcome}): {cause}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hpcdl.cli.common import SetOption, SiteOption, print_warnings, short_path
-from hpcdl.cli.process import INTERRUPTED, STEP_FAILED
+from hpcdl.cli.exit_codes import INTERRUPTED, STEP_FAILED
 from hpcdl.errors import HpcdlError
 
 if TYPE_CHECKING:
@@ -33,22 +33,22 @@ def run(
     """Run or resume a workflow."""
     from hpcdl.cli.progress import progress_display
     from hpcdl.engine.driver import driving, follow, is_handed_over
-    from hpcdl.engine.planning import Order, draft_plan
+    from hpcdl.engine.planning import RunOptions, draft_plan
     from hpcdl.engine.status import view_run
     from hpcdl.report.write import reporting
     from hpcdl.tracking.processes import tracking
 
     if dry_run + detach + once > 1:
         raise HpcdlError("choose one of --dry-run, --detach and --once")
-    order = Order(workflow, site, dir, {}, settings or (), steps or (), force or (), keep or (), here, dry_run)
+    options = RunOptions(workflow, site, dir, {}, settings or (), steps or (), force or (), keep or (), here, dry_run)
     if dry_run:
         from hpcdl.cli.dry_run import show_dry_run
 
-        print_warnings((draft := draft_plan(order)).run.warnings)
+        print_warnings((draft := draft_plan(options)).run.warnings)
         return show_dry_run(draft)
     # A shell starts background commands with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    driven = reporting(driving(order, once=once, detach=detach))
+    driven = reporting(driving(options, once=once, detach=detach))
     with driven if detach else tracking(driven, print) as current:
         where = short_path(current.dir.path)
         print(f"{current.plan.name} on site {current.site.name}, in {where}")

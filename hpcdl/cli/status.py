@@ -11,7 +11,7 @@ from hpcdl.report.wording import number, shortened
 if TYPE_CHECKING:
     from hpcdl.engine.round_status import RepeatView
 
-_MOST_ROUNDS, _MOST_OF_A_STEP = 8, 4
+_MOST_ROUNDS, _MOST_KEYS_PER_STEP = 8, 4
 
 
 def status(
@@ -19,7 +19,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
 ) -> None:
     """Show how a run stands."""
-    from hpcdl.cli.describe import detail, elapsed, mishaps
+    from hpcdl.cli.describe import detail, elapsed, failure_lines
     from hpcdl.engine.status import view_run
     from hpcdl.store.run_dir import RunDir
 
@@ -36,7 +36,7 @@ def status(
         print(f"\n{repeat.name}: {repeat.summary}")
         _print_results(repeat)
     for name, step in view.steps.items():
-        if lines := mishaps(view, name):
+        if lines := failure_lines(view, name):
             print(f"\n{name} met:", *lines, sep="\n  ")
         if step.state == "failed" and "\n" in step.message:
             print(f"\n{name}: {step.message}")
@@ -46,7 +46,7 @@ def _print_results(repeat: "RepeatView") -> None:
     found = [
         (shortened(f"{step}: {key if key.isprintable() else ascii(key)}", 40), series)
         for step, keys in repeat.results.items()
-        for key, series in list(keys.items())[:_MOST_OF_A_STEP]
+        for key, series in list(keys.items())[:_MOST_KEYS_PER_STEP]
     ]
     if rounds := sorted({at for _, series in found for at in series})[-_MOST_ROUNDS:]:
         rows = [[label, *(number(series[at]) if at in series else "" for at in rounds)] for label, series in found]

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from hpcdl.cli.common import LatestDirArgument, latest_run, short_path
-from hpcdl.cli.process import STEP_FAILED
+from hpcdl.cli.exit_codes import STEP_FAILED
 from hpcdl.errors import HpcdlError
 from hpcdl.report.wording import count
 

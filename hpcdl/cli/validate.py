@@ -15,8 +15,8 @@ def validate(
     settings: SetOption = None,
 ) -> None:
     """Check a workflow, its files and its fit to the site."""
-    from hpcdl.engine.planning import Order, draft_plan
+    from hpcdl.engine.planning import RunOptions, draft_plan
 
-    run = draft_plan(Order(workflow, site, settings=settings or (), dry=True)).run
+    run = draft_plan(RunOptions(workflow, site, settings=settings or (), dry=True)).run
     print_warnings(run.warnings)
     print(f"{workflow} is valid for site {run.site.name}: {count(len(run.plan.needs), 'step')}.")

@@ -45,7 +45,7 @@ def visible_gpus(environ: Mapping[str, str]) -> list[str]:
     return _gpus(environ)[1]
 
 
-def gpu_maker(environ: Mapping[str, str]) -> str | None:
+def gpu_vendor(environ: Mapping[str, str]) -> str | None:
     """`nvidia`, `amd` or `intel`. None if the process sees no GPU."""
     variable, gpus = _gpus(environ)
     return {_CUDA: "nvidia", _ROCR: "amd", _LEVEL_ZERO: "intel"}[variable] if gpus else None

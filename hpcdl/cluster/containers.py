@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from hpcdl.cluster.binding import gpu_maker
+from hpcdl.cluster.binding import gpu_vendor
 
-_OF_THE_HOST = re.compile(
+_HOST_VARIABLES = re.compile(
     r"(PATH|LD_LIBRARY_PATH|LD_PRELOAD|PYTHONHOME|PYTHONPATH|VIRTUAL_ENV|CONDA_\w+|BASH_ENV|ENV|_)$"
 )
 # Runtimes differ in whether the image's variables or the host's win, so those that must are set again inside.
@@ -20,7 +20,7 @@ shift
 _SIGNALS = 'signals="HUP INT QUIT TERM USR1 USR2 ALRM URG XCPU"'
 # Apptainer unmounts the image when its first process ends. A warning may end a shell while its program still saves, so
 # after a signal this one stays until all that have inherited its pipe are gone.
-_OUTLAST = f"""{_SIGNALS}
+_WAIT_FOR_CHILDREN = f"""{_SIGNALS}
 trap signalled=1 $signals
 exec {{pipe}}> >(trap '' $signals; read -r _); reader=$!
 "$@"; code=$?
@@ -58,22 +58,22 @@ class Container:
         added = {f"HPCDL_SET_{name}": environ[name] for name in forced if name in environ and name != "PYTHONPATH"}
         added["HPCDL_PYTHONPATH"] = python_path
         outside = {name: value for name, value in environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")} | added
-        maker = gpu_maker(environ)
+        vendor = gpu_vendor(environ)
         if self.runtime == "shifter":
             # It mounts the centre's file systems by itself, and refuses volumes on top of them.
             start = [self.program, f"--image={self.image}", *self.arguments, "--"]
             script = 'exec "$@"'
         elif self.runtime == "podman-hpc":
-            start = [self.program, "run", "--rm", "--interactive", "--entrypoint=", *["--gpu"] * bool(maker)]
+            start = [self.program, "run", "--rm", "--interactive", "--entrypoint=", *["--gpu"] * bool(vendor)]
             start += ["--network=host", "--ipc=host", "--pid=host", *self._mounts()]
             # Only the names, so that no value shows in the list of processes.
-            start += [f"--env={name}" for name in outside if name.isidentifier() and not _OF_THE_HOST.match(name)]
+            start += [f"--env={name}" for name in outside if name.isidentifier() and not _HOST_VARIABLES.match(name)]
             start += [*self.arguments, self.image]
             script, argv = _FOLLOW_PODMAN, [str(os.getpid()), *argv]
         else:
-            gpus = {"nvidia": ["--nv"], "amd": ["--rocm"]}.get(maker or "", [])
+            gpus = {"nvidia": ["--nv"], "amd": ["--rocm"]}.get(vendor or "", [])
             start = [self.program, "--quiet", "exec", *gpus, *self._mounts(), *self.arguments, self.image]
-            script = _OUTLAST
+            script = _WAIT_FOR_CHILDREN
         return [*start, "bash", "-c", _ENTER + script, "container", os.getcwd(), *argv], outside
 
     def _mounts(self) -> list[str]:

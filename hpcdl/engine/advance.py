@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from hpcdl.engine.conclude import adopt
+from hpcdl.engine.local_cores import free_cores, share_cores
 from hpcdl.engine.observe import cancel_job, give_up, observe
-from hpcdl.engine.requests import wish_of
+from hpcdl.engine.requests import job_spec_of
+from hpcdl.engine.resolve import FromSteps, resolve
 from hpcdl.engine.rounds import is_skipped, link_last_rounds
 from hpcdl.engine.run import Run
-from hpcdl.engine.sharing import free_cores, share_cores
 from hpcdl.engine.submit import Ready, drop_successor, has_room_in_queue, start_attempt, submit_again
-from hpcdl.engine.versions import FromSteps, changes, choose_version, hashes_for, reason_to_run, resolve, usable_commit
+from hpcdl.engine.versions import changes, choose_version, hashes_for, reason_to_run, usable_commit
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.references import BadReference
 from hpcdl.store.lease import lease
@@ -22,7 +23,7 @@ _REMEMBERED_FILES = 10
 
 
 @contextmanager
-def holding(folder: RunDir, known: Run | None = None) -> Iterator[Run]:
+def leased_run(folder: RunDir, known: Run | None = None) -> Iterator[Run]:
     """The run as it is now, with the right to change it. `known` is reused if its plan still holds."""
     with lease(folder.engine_lease, LEASE_WAIT):
         plan = folder.read_plan()
@@ -32,7 +33,7 @@ def holding(folder: RunDir, known: Run | None = None) -> Iterator[Run]:
 
 
 def advance(run: Run, *, ask: bool = True, in_job: bool = False, outlived: Collection[str] = ()) -> None:
-    """Needs `holding`. Without `ask`, the scheduler hears only of steps that have just become ready."""
+    """Needs `leased_run`. Without `ask`, the scheduler hears only of steps that have just become ready."""
     observe(run, ask, outlived)
     is_cancelled = run.dir.cancelled.exists()
     _begin_plan(run)
@@ -122,7 +123,7 @@ def _prepare(run: Run, name: str) -> Ready | None:
     state.version = version or state.version
     state.reason = state.reason or reason_to_run(run, name, identity, version)
     del state.damaged[_REMEMBERED_FILES:]
-    return Ready(name, wish_of(run, kind), identity, version)
+    return Ready(name, job_spec_of(run, kind), identity, version)
 
 
 def _start(run: Run, ready: list[Ready], in_job: bool, may_submit: bool) -> None:
@@ -136,6 +137,6 @@ def _start(run: Run, ready: list[Ready], in_job: bool, may_submit: bool) -> None
         elif run.plan.here:
             has_room = not any(run.live())
         else:
-            has_room = may_submit and (step.wish.fit.chain or not in_job) and has_room_in_queue(run, step.wish)
+            has_room = may_submit and (step.job_spec.fit.chain or not in_job) and has_room_in_queue(run, step.job_spec)
         if has_room:
             start_attempt(run, step, cores.get(step.name), in_job)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdl.engine.advance import holding
+from hpcdl.engine.advance import leased_run
 from hpcdl.engine.run import Run
 from hpcdl.store.atomic import point_link, temporary_beside
 from hpcdl.store.run_dir import RunDir, VersionDir, lineage_of
@@ -27,18 +27,18 @@ def list_superseded(folder: RunDir) -> list[Superseded]:
 
 
 def remove_superseded(folder: RunDir) -> list[Superseded]:
-    with holding(folder) as run:
+    with leased_run(folder) as run:
         found = _measure(_unused(run))
         # A half-removed output must never pass for a whole one, and the engine should not wait for the removal.
-        signposts = [(entry.step, link) for entry in found for link in _links_to_current_items(run, entry)]
-        doomed = [entry.path.rename(temporary_beside(entry.path)) for entry in found]
-        for name, link in signposts:
+        item_links = [(entry.step, link) for entry in found for link in _links_to_current_items(run, entry)]
+        renamed = [entry.path.rename(temporary_beside(entry.path)) for entry in found]
+        for name, link in item_links:
             link.parent.mkdir(parents=True, exist_ok=True)
             point_link(link, folder.step(name).out / link.name)
         for entry in found:
             if not (link := folder.step(entry.step).out).exists():
                 link.unlink(missing_ok=True)
-    for path in doomed:
+    for path in renamed:
         shutil.rmtree(path)
     return found
 

@@ -9,7 +9,7 @@ from hpcdl.store.atomic import point_link
 from hpcdl.store.events import read_failures
 from hpcdl.store.records import Commit, Result, State, StepState, TaskRecord
 
-_NOT_THE_USERS_FAULT = ("walltime", "preempted", "node_failure", "killed", "hang")
+_EXTERNAL_OUTCOMES = ("walltime", "preempted", "node_failure", "killed", "hang")
 
 
 def conclude(run: Run, name: str, result: Result) -> None:
@@ -81,7 +81,7 @@ def _inputs_were_made_again(run: Run, name: str) -> bool:
 
 def _after_failure(run: Run, name: str, result: Result) -> State:
     state = run.states[name]
-    if result.outcome not in _NOT_THE_USERS_FAULT or result.final:
+    if result.outcome not in _EXTERNAL_OUTCOMES or result.final:
         errors = sum(attempt.outcome in ("error", "oom") for attempt in state.attempts[state.tries_from :])
         errors -= sum(attempt.cause == "damaged_input" for attempt in state.attempts[state.tries_from :])
         task = TaskRecord.read(run.dir.step(name).attempt(state.attempts[-1]).task)
@@ -99,7 +99,7 @@ def _after_failure(run: Run, name: str, result: Result) -> State:
 def _tries_without_progress(state: StepState) -> int:
     count = 0
     for attempt in reversed(state.attempts[state.tries_from :]):
-        if attempt.progressed or attempt.outcome not in _NOT_THE_USERS_FAULT:
+        if attempt.progressed or attempt.outcome not in _EXTERNAL_OUTCOMES:
             break
         count += 1
     return count

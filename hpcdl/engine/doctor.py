@@ -13,9 +13,10 @@ from pathlib import Path
 from hpcdl.cluster.node_request import node_request, stated_gpus
 from hpcdl.cluster.providers.base import JobRequest, Refused, Staging, Unanswered
 from hpcdl.cluster.providers.table import provider_for
-from hpcdl.cluster.sizing import choose_tier, fit_job
-from hpcdl.engine.planning import Order, draft_plan
-from hpcdl.engine.requests import Wish
+from hpcdl.cluster.queues import fit_job
+from hpcdl.cluster.tiers import choose_tier
+from hpcdl.engine.planning import RunOptions, draft_plan
+from hpcdl.engine.requests import JobSpec
 from hpcdl.errors import HpcdlError
 from hpcdl.job.probe import Check, ProbeFiles, read_checks
 from hpcdl.spec.base import format_duration
@@ -28,7 +29,7 @@ from hpcdl.store.secrets import Secrets
 _WALLTIME = 600.0
 
 
-class Examination:
+class SiteCheck:
     def __init__(
         self,
         site: str | None,
@@ -39,17 +40,17 @@ class Examination:
     ) -> None:
         """`step` is a workflow and a step of it, whose kind of node, setup and software the job is to have."""
         self.patience, self.framework = patience, framework
-        self.wish: Wish | None = None
+        self.job_spec: JobSpec | None = None
         self.secrets = Secrets()
         if step:
-            draft = draft_plan(Order(step[0], site, steps=[step[1]]))
+            draft = draft_plan(RunOptions(step[0], site, steps=[step[1]]))
             if step[1] in draft.run.workflow.repeats:
                 raise HpcdlError(f"{step[1]} is a repeat; name one of its steps")
             name = draft.run.workflow.named(step[1])[0]
-            if name not in draft.wishes:
+            if name not in draft.job_specs:
                 raise HpcdlError(f"the keys of step {step[1]} are not known until the steps before it have run")
-            self.wish, self.secrets = draft.wishes[name], draft.run.secrets
-        self.site = self.wish.site if self.wish else load_site(site)
+            self.job_spec, self.secrets = draft.job_specs[name], draft.run.secrets
+        self.site = self.job_spec.site if self.job_spec else load_site(site)
         self.name = f"hpcdl-doctor-{secrets.token_hex(4)}"
         self.folder = (parent or Path(os.path.expanduser(self.site.run_root or "."))).absolute() / self.name
         self.files = ProbeFiles(self.folder)
@@ -85,15 +86,20 @@ class Examination:
         smallest = min((queue.nodes[0] if queue.nodes else 1 for queue in self.site.queues), default=1)
         largest = max((queue.nodes[1] if queue.nodes else 2 for queue in self.site.queues), default=2)
         nodes = max(smallest, min(2, largest))
-        wish = self.wish
-        queue = wish.kind.step.resources.queue if wish and not self.site.queues else None
+        job_spec = self.job_spec
+        queue = job_spec.kind.step.resources.queue if job_spec and not self.site.queues else None
         fit = fit_job(self.site, nodes, _WALLTIME, queue)
         tier = choose_tier(self.site, "auto")
-        node = wish.node if wish else node_request(self.site, cores=stated_gpus(self.site) or 1)
+        node = job_spec.node if job_spec else node_request(self.site, cores=stated_gpus(self.site) or 1)
         command = [sys.executable, "-P", "-m", "hpcdl.job.probe", str(self.folder)]
         request = JobRequest(self.name, command, self.folder, nodes, 1, fit.walltime, fit.queue, node=node)
-        order = {"site": (wish.job_site if wish else self.site).dump(), "nodes": nodes, "tier": tier, **vars(fit)}
-        step = wish.kind.resolved.model_dump(exclude={"items"}) if wish else None
+        order = {
+            "site": (job_spec.job_site if job_spec else self.site).dump(),
+            "nodes": nodes,
+            "tier": tier,
+            **vars(fit),
+        }
+        step = job_spec.kind.resolved.model_dump(exclude={"items"}) if job_spec else None
         write_record(self.files.order, {**order, "step": step, "framework": self.framework})
         return replace(request, staging=Staging(tier, self.files.data, 1 << 20) if tier else None)
 

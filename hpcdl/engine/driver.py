@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from hpcdl.engine.advance import advance, holding
-from hpcdl.engine.begin import begin, cancel
-from hpcdl.engine.planning import Draft, Order, draft_plan
+from hpcdl.engine.advance import advance, leased_run
+from hpcdl.engine.begin import begin
+from hpcdl.engine.cancel import cancel
+from hpcdl.engine.planning import Draft, RunOptions, draft_plan
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.store.lease import LeaseBusy, lease
@@ -16,15 +17,15 @@ from hpcdl.store.records import Plan, TaskRecord
 from hpcdl.store.run_dir import RunDir
 
 _SLOWEST_POLL = 60.0
-_TIDY_TIME = 10.0
+_CLEAN_UP_TIME = 10.0
 _FULL_DISK_TIME = 30.0
 
 
 @contextmanager
-def driving(order: Order, *, once: bool = False, detach: bool = False) -> Iterator[Run]:
+def driving(options: RunOptions, *, once: bool = False, detach: bool = False) -> Iterator[Run]:
     """Checks and stores the plan. Only one driver has a run at a time."""
-    draft = None if _goes_on_frozen(order, once) else draft_plan(order)
-    run = draft.run if draft else Run(RunDir(order.path))
+    draft = None if _uses_stored_plan(options, once) else draft_plan(options)
+    run = draft.run if draft else Run(RunDir(options.path))
     if once or detach:
         _check_unattended(run, draft if detach else None)
     with ExitStack() as stack:
@@ -40,11 +41,11 @@ def driving(order: Order, *, once: bool = False, detach: bool = False) -> Iterat
         yield run
 
 
-def _goes_on_frozen(order: Order, once: bool) -> bool:
+def _uses_stored_plan(options: RunOptions, once: bool) -> bool:
     """`run DIR` comes back to jobs that are at work, and `--once` is for cron: neither looks at the user's files."""
-    if order != Order(order.path) or not RunDir(order.path).plan.is_file():
+    if options != RunOptions(options.path) or not RunDir(options.path).plan.is_file():
         return False
-    run = Run(RunDir(order.path))
+    run = Run(RunDir(options.path))
     run.load()
     is_at_work = any(run.live()) and not run.dir.cancelled.exists() and not run.on_this_machine
     return once or is_at_work
@@ -66,7 +67,7 @@ def _check_unattended(run: Run, draft: Draft | None) -> None:
         raise HpcdlError(f"{why} only while hpcdl stays running; use tmux in place of --detach and --once")
     if draft is None:
         return
-    barred = [wish.fit.queue for wish in draft.wishes.values() if not wish.fit.chain]
+    barred = [job_spec.fit.queue for job_spec in draft.job_specs.values() if not job_spec.fit.chain]
     if barred or not run.site.submit_from_jobs:
         where = f"in queue {barred[0]} of" if barred else "on"
         raise HpcdlError(
@@ -81,7 +82,7 @@ def turn(run: Run, ask: bool = True) -> Run:
     end_by = time.monotonic() + _FULL_DISK_TIME
     while True:
         try:
-            with holding(run.dir, run) as run:
+            with leased_run(run.dir, run) as run:
                 advance(run, ask=ask)
             return run
         except OSError as error:
@@ -114,11 +115,11 @@ def follow(run: Run, show: Callable[[Run], None], until: Callable[[Run], bool] |
     except KeyboardInterrupt:
         if run.on_this_machine:
             cancel(run.dir)
-            _tidy(turn(run))
+            _clean_up_jobs(turn(run))
         raise
     if until is None:
         run = turn(run) if any(state.successor for state in run.states.values()) else run
-        _tidy(run)
+        _clean_up_jobs(run)
     return run
 
 
@@ -135,12 +136,12 @@ def is_handed_over(run: Run) -> bool:
     return all(attempt.job for attempt in live) if live else is_over(run)
 
 
-def _tidy(run: Run) -> None:
+def _clean_up_jobs(run: Run) -> None:
     """A job writes its result a moment before it ends, and nothing of the run should outlast the command."""
     if not run.on_this_machine:
         return
     last = {name: state.attempts[-1] for name, state in run.states.items() if state.attempts}
-    jobs, end_by = [attempt.job for attempt in last.values() if attempt.job], time.monotonic() + _TIDY_TIME
+    jobs, end_by = [attempt.job for attempt in last.values() if attempt.job], time.monotonic() + _CLEAN_UP_TIME
     while any(job.state == "running" for job in run.provider().status(jobs).values()) and time.monotonic() < end_by:
         time.sleep(0.01)
     run.provider().cancel(jobs)  # clears away what killed jobs left

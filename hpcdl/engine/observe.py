@@ -30,13 +30,13 @@ def observe(run: Run, ask: bool, outlived: Collection[str] = ()) -> None:
         for name, attempt in run.live():
             if attempt.job is None:
                 attempt.job = next(iter(find_job(run, name, attempt) or ()), None)
-    statuses = _ask(run) if ask else {}
+    statuses = _poll_scheduler(run) if ask else {}
     for name, attempt in list(run.live()):
         status = statuses.get(attempt.job or "")
         if name in outlived and (status is None or status.state != "ended"):
             status = JobStatus("ended", status.reason if status else None, "its successor has started")
         if status:
-            _judge(run, name, attempt, status, name in outlived)
+            _apply_status(run, name, attempt, status, name in outlived)
     for name in run.states:
         run.save(name)
 
@@ -69,7 +69,7 @@ def give_up(run: Run, name: str, attempt: Attempt, outcome: Outcome, message: st
     _read_records(run, name, attempt)
 
 
-def _ask(run: Run) -> dict[str, JobStatus]:
+def _poll_scheduler(run: Run) -> dict[str, JobStatus]:
     by_pool: dict[str | None, list[str]] = {}
     for _, attempt in run.live():
         if attempt.job:
@@ -108,7 +108,7 @@ def _not_yet_visible(run: Run, name: str, result: Result) -> str | None:
     return next((str(path) for path in (out, *map(out.joinpath, result.files)) if not os.path.lexists(path)), None)
 
 
-def _judge(run: Run, name: str, attempt: Attempt, status: JobStatus, outlived: bool) -> None:
+def _apply_status(run: Run, name: str, attempt: Attempt, status: JobStatus, outlived: bool) -> None:
     folder = run.dir.step(name).attempt(attempt)
     if folder.result.exists():
         _read_records(run, name, attempt)

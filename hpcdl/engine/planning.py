@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.cluster.providers.here import held_allocation, site_here, site_of_allocation
-from hpcdl.engine.requests import Wish, job_script, wish_of
+from hpcdl.engine.requests import JobSpec, job_script, job_spec_of
+from hpcdl.engine.resolve import resolve_own_keys
 from hpcdl.engine.run import Run
-from hpcdl.engine.versions import describe
 from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec.check import Checked, check_workflow
 from hpcdl.spec.document import Document, Place, read_document
@@ -33,7 +33,7 @@ from hpcdl.usercode import with_local_imports
 
 
 @dataclass(frozen=True)
-class Order:
+class RunOptions:
     """What the user asked for."""
 
     path: Path
@@ -52,38 +52,40 @@ class Order:
 @dataclass(frozen=True)
 class Draft:
     run: Run
-    wishes: dict[str, Wish]
+    job_specs: dict[str, JobSpec]
     """Of the steps whose resources are known already."""
     code: dict[Path, tuple[str, str]]
     """Place in the run's code folder → the file that goes there, and its hash."""
 
 
-def draft_plan(order: Order) -> Draft:
+def draft_plan(options: RunOptions) -> Draft:
     """Raises HpcdlError with every mistake that can be found before anything runs."""
-    file, last = _source(order)
+    file, last = _source(options)
     document = read_document(file)
-    overrides = merge_overrides(last.overrides if last else {}, order.params, parse_settings(order.settings, document))
-    stored = Secrets.load(RunDir(order.path).secrets).values if last else {}
+    overrides = merge_overrides(
+        last.overrides if last else {}, options.params, parse_settings(options.settings, document)
+    )
+    stored = Secrets.load(RunDir(options.path).secrets).values if last else {}
     environ = {**os.environ, **stored, **(last.environ if last else {})}
     workflow = Workflow(document, Path(os.path.abspath(file)), overrides, environ)
     # A run goes on with the variables that it began with, but a secret may have been renewed.
     environ |= {name: os.environ[name] for name in secret_variables(workflow) & os.environ.keys()}
     hidden = {name: environ[name] for name in sorted(hidden_variables(workflow) & environ.keys())}
     checked = check_workflow(workflow)
-    site_source = order.site or (last.site_source if last else None)
-    site_source = site_source or (site_here() if order.here else default_site())
-    site = site_of_allocation(site_source) if order.here else load_site(site_source, placeholders=order.dry)
-    here = order.here and not site.is_local
+    site_source = options.site or (last.site_source if last else None)
+    site_source = site_source or (site_here() if options.here else default_site())
+    site = site_of_allocation(site_source) if options.here else load_site(site_source, placeholders=options.dry)
+    here = options.here and not site.is_local
     if here:
         held_allocation(site)
     if last:
-        folder = RunDir(order.path)
+        folder = RunDir(options.path)
     else:
-        folder = RunDir(order.dir or Path(os.path.expanduser(site.run_root or "runs"), workflow.name))
-    if not last and not order.dir:
+        folder = RunDir(options.dir or Path(os.path.expanduser(site.run_root or "runs"), workflow.name))
+    if not last and not options.dir:
         _check_same_project(folder, workflow)
-    steps, force, keep = (_named(workflow, names) for names in (order.steps, order.force, order.keep))
-    order = replace(order, steps=steps, force=force, keep=keep)
+    steps, force, keep = (_named(workflow, names) for names in (options.steps, options.force, options.keep))
+    options = replace(options, steps=steps, force=force, keep=keep)
     plan = Plan(
         id=secrets.token_hex(6),
         name=workflow.name,
@@ -94,12 +96,12 @@ def draft_plan(order: Order) -> Draft:
         environ={name: value for name, value in _used_variables(document, environ).items() if name not in hidden},
         hidden=list(hidden),
         site=site.dump(),
-        site_source=_lasting(site_source),
+        site_source=_absolute_if_path(site_source),
         needs={name: source.follows for name, source in workflow.steps.items()},
         repeats=_repeats(workflow),
-        targets=_targets(order, workflow, _unfinished_targets(folder, last)),
-        force=list(order.force),
-        keep=list(order.keep),
+        targets=_targets(options, workflow, _unfinished_targets(folder, last)),
+        force=list(options.force),
+        keep=list(options.keep),
         here=here,
     )
     run = Run(folder, plan)
@@ -123,17 +125,17 @@ def store_code(draft: Draft) -> None:
                     raise HpcdlError(f"{file} changed while the run was being started; run again")
 
 
-def _source(order: Order) -> tuple[Path, Plan | None]:
-    if not order.path.is_dir():
-        return order.path, None
-    last = Plan.read(RunDir(order.path).plan)
-    if last is None and (order.path / "workflow.yaml").is_file():
-        return order.path / "workflow.yaml", None
+def _source(options: RunOptions) -> tuple[Path, Plan | None]:
+    if not options.path.is_dir():
+        return options.path, None
+    last = Plan.read(RunDir(options.path).plan)
+    if last is None and (options.path / "workflow.yaml").is_file():
+        return options.path / "workflow.yaml", None
     if last is None:
-        raise HpcdlError(f"{order.path} holds neither a run nor a workflow.yaml")
-    if order.dir and RunDir(order.dir).path != RunDir(order.path).path:
-        raise HpcdlError(f"{order.path} is a run directory already, so it takes no --dir")
-    return RunDir(order.path).workflow_file(last), last
+        raise HpcdlError(f"{options.path} holds neither a run nor a workflow.yaml")
+    if options.dir and RunDir(options.dir).path != RunDir(options.path).path:
+        raise HpcdlError(f"{options.path} is a run directory already, so it takes no --dir")
+    return RunDir(options.path).workflow_file(last), last
 
 
 def _check_same_project(folder: RunDir, workflow: Workflow) -> None:
@@ -152,7 +154,7 @@ def _unfinished_targets(folder: RunDir, last: Plan | None) -> list[str]:
     return [] if all(map(run.is_done, last.targets)) else last.targets
 
 
-def _lasting(site: str) -> str:
+def _absolute_if_path(site: str) -> str:
     return os.path.abspath(os.path.expanduser(site)) if "/" in site or site.endswith((".yaml", ".yml")) else site
 
 
@@ -179,11 +181,11 @@ def _repeats(workflow: Workflow) -> dict[str, PlannedRepeat]:
     }
 
 
-def _targets(order: Order, workflow: Workflow, unfinished: list[str]) -> list[str]:
-    if both := set(order.force) & set(order.keep):
+def _targets(options: RunOptions, workflow: Workflow, unfinished: list[str]) -> list[str]:
+    if both := set(options.force) & set(options.keep):
         raise HpcdlError(f"step {both.pop()} cannot be both forced and kept")
-    named = order.steps or unfinished
-    wanted = workflow.with_upstream({*named, *order.force}) if named else workflow.steps
+    named = options.steps or unfinished
+    wanted = workflow.with_upstream({*named, *options.force}) if named else workflow.steps
     return [name for name in workflow.steps if name in wanted]
 
 
@@ -194,15 +196,15 @@ def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
         at = run.workflow.steps[name].place
         if name not in targets or at in faulty:
             continue
-        resolved = describe(run, name, step, checked.values[name])
+        resolved = resolve_own_keys(run, name, step, checked.values[name])
         resolved.items = checked.items.get(name)
         kind = kind_for(resolved, run.dir)
         try:
-            wish = draft.wishes[name] = wish_of(run, kind)
-            if (wish.tier or wish.site.parsl) and not run.on_this_machine:
-                job_script(run, wish)  # a burst buffer's directives cannot take every path, nor Parsl every request
+            job_spec = draft.job_specs[name] = job_spec_of(run, kind)
+            if (job_spec.tier or job_spec.site.parsl) and not run.on_this_machine:
+                job_script(run, job_spec)  # a burst buffer's directives cannot take every path, nor Parsl every request
         except HpcdlError as error:
-            is_storage = "storage" in str(error) or (name in draft.wishes and draft.wishes[name].tier)
+            is_storage = "storage" in str(error) or (name in draft.job_specs and draft.job_specs[name].tier)
             yield (*at, "stage" if is_storage else "resources"), str(error)
         # After another step, a script without a suffix may be one that it builds.
         pinned = [script for script in kind.scripts() if name not in checked.late or Path(script).suffix]

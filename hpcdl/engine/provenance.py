@@ -12,13 +12,13 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+from hpcdl.engine.resolve import resolve_own_keys
 from hpcdl.engine.run import Run
 from hpcdl.engine.status import RunView
-from hpcdl.engine.versions import describe
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.base import Model
 from hpcdl.spec.hidden import hidden_variables
-from hpcdl.steps.code import SCRIPT_SUFFIXES
+from hpcdl.steps.command_code import SCRIPT_SUFFIXES
 from hpcdl.steps.table import kind_for
 from hpcdl.store.flatten import flatten
 from hpcdl.store.hashes import UNKNOWN, canonical
@@ -161,7 +161,7 @@ class RunProvenance:
             code = dict(plan.scripts.get(name, {}))
             for function in filter(None, map(plan.functions.get, functions)):
                 code |= function.files
-            keys = self._keys(describe(self.run, name, step, values), {})
+            keys = self._keys(resolve_own_keys(self.run, name, step, values), {})
             for key, value in [*keys.items(), *((f"$({name})", value) for name, value in values.items())]:
                 is_command = key in ("run", "setup", "inputs", "search.run", "train.script") or key.startswith("env.")
                 if not is_command and _AWAITED.search(str(value)):

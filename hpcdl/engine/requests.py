@@ -9,7 +9,8 @@ from typing import Any
 from hpcdl.cluster.node_request import NodeRequest, node_request, stated_gpus
 from hpcdl.cluster.providers.base import JobRequest, Refused, Staging
 from hpcdl.cluster.providers.here import held_allocation
-from hpcdl.cluster.sizing import Fit, choose_tier, filled_by_scheduler, fit_job
+from hpcdl.cluster.queues import Fit, fit_job
+from hpcdl.cluster.tiers import choose_tier, filled_by_scheduler
 from hpcdl.data.sources import folder_size
 from hpcdl.engine.run import Run
 from hpcdl.job.binding import usable_cores
@@ -23,7 +24,7 @@ from hpcdl.store.records import JobRecord
 
 
 @dataclass(frozen=True)
-class Wish:
+class JobSpec:
     """One job of a step, fitted to the site."""
 
     kind: Kind[Any]
@@ -74,7 +75,7 @@ def machine_cores(site: Site) -> int:
     return site.node.cores or len(usable_cores())
 
 
-def wish_of(run: Run, kind: Kind[Any]) -> Wish:
+def job_spec_of(run: Run, kind: Kind[Any]) -> JobSpec:
     """Raises HpcdlError, naming the limit, if the site cannot grant it."""
     resources = kind.step.resources
     site, nodes = run.site.for_pool(resources.pool), resources.nodes
@@ -103,7 +104,7 @@ def wish_of(run: Run, kind: Kind[Any]) -> Wish:
     if kind.data() is None or (tier and run.plan.here and filled_by_scheduler(site.storage[tier])):
         tier = None
     uses_gpus = bool(resources.gpus or (gpus and demand.gpus != 0))
-    return Wish(kind, site, node, nodes, ranks_per_node, fit, tier, demand, uses_gpus)
+    return JobSpec(kind, site, node, nodes, ranks_per_node, fit, tier, demand, uses_gpus)
 
 
 def _gpus_to_use(run: Run, site: Site, resources: Resources) -> int | None:
@@ -170,31 +171,31 @@ def _check_demand(site: Site, resources: Resources, demand: Demand, gpus: int | 
         raise Refused(f"one command needs {demand.min_cores} cores, and {where} has {site.node.cores}")
 
 
-def job_request(run: Run, wish: Wish, job: JobRecord, after: str | None = None) -> JobRequest:
-    name, data = wish.kind.resolved.name, wish.kind.data()
+def job_request(run: Run, job_spec: JobSpec, job: JobRecord, after: str | None = None) -> JobRequest:
+    name, data = job_spec.kind.resolved.name, job_spec.kind.data()
     staging = None
-    if wish.tier and data:
-        is_sized = filled_by_scheduler(wish.site.storage[wish.tier]) and data.is_dir()
-        staging = Staging(wish.tier, data, folder_size(data) if is_sized else None)
+    if job_spec.tier and data:
+        is_sized = filled_by_scheduler(job_spec.site.storage[job_spec.tier]) and data.is_dir()
+        staging = Staging(job_spec.tier, data, folder_size(data) if is_sized else None)
     command = [sys.executable, "-P", "-m", "hpcdl", "job", str(run.dir.path), name, job.token]
     return JobRequest(
         name=run.job_name(name, job.token),
         command=command,
         folder=run.dir.step(name).attempt(job).path,
-        nodes=wish.all_nodes,
-        ranks_per_node=wish.ranks_per_node,
-        walltime=wish.fit.walltime,
-        queue=wish.fit.queue,
+        nodes=job_spec.all_nodes,
+        ranks_per_node=job_spec.ranks_per_node,
+        walltime=job_spec.fit.walltime,
+        queue=job_spec.fit.queue,
         staging=staging,
-        software_tier=wish.software_tier,
+        software_tier=job_spec.software_tier,
         after=after,
         avoid=run.states[name].failed_nodes if name in run.states else (),
         epilogue=command,  # outside a job it only turns the engine, as a successor would
-        node=wish.node,
+        node=job_spec.node,
     )
 
 
-def job_script(run: Run, wish: Wish, attempt: int = 1) -> str:
+def job_script(run: Run, job_spec: JobSpec, attempt: int = 1) -> str:
     """As it would be submitted, but for its token."""
-    request = job_request(run, wish, JobRecord(number=attempt, token="TOKEN"))
-    return run.provider(wish.kind.step.resources.pool).script(request)
+    request = job_request(run, job_spec, JobRecord(number=attempt, token="TOKEN"))
+    return run.provider(job_spec.kind.step.resources.pool).script(request)

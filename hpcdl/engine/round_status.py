@@ -14,18 +14,18 @@ from hpcdl.store.records import SETTLED, PlannedRepeat
 if TYPE_CHECKING:
     from hpcdl.engine.status import RunView
 
-_OF_TRAINING = r"loss|val_.*"
+_TRAINING_KEYS = r"loss|val_.*"
 _SHOWN = {
     "convert": r"samples\..*",
-    "train": _OF_TRAINING,
-    "script": _OF_TRAINING,
-    "ensemble": _OF_TRAINING,
+    "train": _TRAINING_KEYS,
+    "script": _TRAINING_KEYS,
+    "ensemble": _TRAINING_KEYS,
     "predict": r"errors\..*",
     "search": r"best\.value",
     "command search": r"best\.value",
 }
 """The keys of results.json that are followed through the rounds. A command's are all."""
-_MOST_OF_A_STEP, _DEEPEST = 50, 4
+_MOST_KEYS_PER_STEP, _DEEPEST = 50, 4
 
 Series = dict[int, float]
 """A result by round."""
@@ -75,7 +75,7 @@ class RepeatView:
         for number in range(1, self.round + 1):
             for step in self.plan.steps:
                 for key, value in self._numbers(step, number).items():
-                    if key in found[step] or len(found[step]) < _MOST_OF_A_STEP:
+                    if key in found[step] or len(found[step]) < _MOST_KEYS_PER_STEP:
                         found[step].setdefault(key, {})[number] = value
         return found
 

@@ -80,7 +80,7 @@ def view_run(folder: RunDir, plan: Plan | None = None, states: dict[str, StepSta
     plan = plan or folder.read_plan()
     view = RunView(folder, plan, {})
     for name, needs in plan.needs.items():
-        state = states[name] if states else _look(folder, plan, name)
+        state = states[name] if states else _current_state(folder, plan, name)
         live, ran = state.live, state.attempts[state.tries_from :]
         if state.plan != plan.id and not live:
             state, ran = StepState(attempts=state.attempts), []
@@ -92,7 +92,7 @@ def view_run(folder: RunDir, plan: Plan | None = None, states: dict[str, StepSta
     return view
 
 
-def _look(folder: RunDir, plan: Plan, name: str) -> StepState:
+def _current_state(folder: RunDir, plan: Plan, name: str) -> StepState:
     """The stored state, with what a live job has written since the engine's last turn."""
     state = folder.step(name).read_state()
     if not (attempt := state.live):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hpcdl.cluster.providers.base import QueueFull, Refused, Unanswered
 from hpcdl.engine.observe import cancel_job, find_job, give_up
-from hpcdl.engine.requests import Wish, job_request, wish_of
+from hpcdl.engine.requests import JobSpec, job_request, job_spec_of
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.faults import fault_point
@@ -22,32 +22,32 @@ class Ready:
     """A step that has all it needs, and work to do."""
 
     name: str
-    wish: Wish
+    job_spec: JobSpec
     identity: Identity
     version: str | None
 
 
 def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> None:
     """Hands the step to its waiting successor, or else submits a job."""
-    state, wish, step = run.states[ready.name], ready.wish, run.dir.step(ready.name)
-    if state.successor and state.successor.shape != wish.shape:
+    state, job_spec, step = run.states[ready.name], ready.job_spec, run.dir.step(ready.name)
+    if state.successor and state.successor.shape != job_spec.shape:
         drop_successor(run, ready.name)
         state.successor = None
-    job, state.successor = state.successor or _new_job(wish, len(state.attempts) + 1), None
-    attempt = Attempt(**job.model_dump(), version=ready.version, cores=cores, gpus=wish.uses_gpus)
+    job, state.successor = state.successor or _new_job(job_spec, len(state.attempts) + 1), None
+    attempt = Attempt(**job.model_dump(), version=ready.version, cores=cores, gpus=job_spec.uses_gpus)
     step.attempt(attempt).create(private_logs=bool(run.secrets.pattern))
     TaskRecord(
-        step=wish.kind.resolved,
+        step=job_spec.kind.resolved,
         identity=ready.identity,
-        site=wish.job_site.dump(),
+        site=job_spec.job_site.dump(),
         here=run.plan.here,
-        nodes=wish.nodes,
-        ranks_per_node=wish.ranks_per_node,
-        walltime=wish.fit.walltime,
+        nodes=job_spec.nodes,
+        ranks_per_node=job_spec.ranks_per_node,
+        walltime=job_spec.fit.walltime,
         cores=cores,
-        tier=wish.tier,
-        software_tier=wish.software_tier,
-        spare_nodes=wish.all_nodes - wish.nodes,
+        tier=job_spec.tier,
+        software_tier=job_spec.software_tier,
+        spare_nodes=job_spec.all_nodes - job_spec.nodes,
         avoid=state.failed_nodes,
     ).write(step.attempt(attempt).task)
     state.attempts.append(attempt)
@@ -55,9 +55,9 @@ def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> No
     if attempt.submissions:
         run.save(ready.name)
         if attempt.job and state.failed_nodes:
-            run.provider(attempt.pool).avoid(attempt.job, job_request(run, wish, attempt))
+            run.provider(attempt.pool).avoid(attempt.job, job_request(run, job_spec, attempt))
     else:
-        _submit(run, ready.name, wish, in_job)
+        _submit(run, ready.name, job_spec, in_job)
     if ready.version:
         ready.identity.write(step.identity)
 
@@ -73,11 +73,11 @@ def submit_again(run: Run, name: str, attempt: Attempt, in_job: bool) -> None:
     elif attempt.submissions >= _MOST_SUBMISSIONS:
         give_up(run, name, attempt, "error", f"no job after {attempt.submissions} tries: {run.states[name].message}")
     else:
-        _submit(run, name, wish_of_attempt(run, name, attempt), in_job)
+        _submit(run, name, job_spec_of_attempt(run, name, attempt), in_job)
 
 
-def wish_of_attempt(run: Run, name: str, attempt: Attempt) -> Wish:
-    return wish_of(run, kind_for(TaskRecord.require(run.dir.step(name).attempt(attempt).task).step, run.dir))
+def job_spec_of_attempt(run: Run, name: str, attempt: Attempt) -> JobSpec:
+    return job_spec_of(run, kind_for(TaskRecord.require(run.dir.step(name).attempt(attempt).task).step, run.dir))
 
 
 def queue_successor(run: Run, name: str, attempt: Attempt) -> None:
@@ -92,15 +92,15 @@ def queue_successor(run: Run, name: str, attempt: Attempt) -> None:
         state.successor.job = found[0] if found else None
         run.save(name)
         return
-    wish = wish_of_attempt(run, name, attempt)
-    if not state.successor and not (wish.fit.chain and has_room_in_queue(run, wish)):
+    job_spec = job_spec_of_attempt(run, name, attempt)
+    if not state.successor and not (job_spec.fit.chain and has_room_in_queue(run, job_spec)):
         return
-    job = state.successor = state.successor or _new_job(wish, attempt.number + 1)
+    job = state.successor = state.successor or _new_job(job_spec, attempt.number + 1)
     job.submissions, job.submitted = job.submissions + 1, time.time()
     run.save(name)
     run.dir.step(name).attempt(job).create(private_logs=bool(run.secrets.pattern))
     try:
-        job.job = provider.submit(job_request(run, wish, job, after=attempt.job))
+        job.job = provider.submit(job_request(run, job_spec, job, after=attempt.job))
     except Unanswered:
         pass
     except HpcdlError:
@@ -116,24 +116,26 @@ def drop_successor(run: Run, name: str) -> None:
         state.successor = None
 
 
-def has_room_in_queue(run: Run, wish: Wish) -> bool:
+def has_room_in_queue(run: Run, job_spec: JobSpec) -> bool:
     jobs = [job for state in run.states.values() for job in (state.live, state.successor) if job]
-    return wish.fit.jobs is None or sum(job.queue == wish.fit.queue for job in jobs) < wish.fit.jobs
+    return job_spec.fit.jobs is None or sum(job.queue == job_spec.fit.queue for job in jobs) < job_spec.fit.jobs
 
 
-def _new_job(wish: Wish, number: int) -> JobRecord:
-    pool = wish.kind.step.resources.pool
-    return JobRecord(number=number, token=secrets.token_hex(6), shape=wish.shape, pool=pool, queue=wish.fit.queue)
+def _new_job(job_spec: JobSpec, number: int) -> JobRecord:
+    pool = job_spec.kind.step.resources.pool
+    return JobRecord(
+        number=number, token=secrets.token_hex(6), shape=job_spec.shape, pool=pool, queue=job_spec.fit.queue
+    )
 
 
-def _submit(run: Run, name: str, wish: Wish, in_job: bool) -> None:
+def _submit(run: Run, name: str, job_spec: JobSpec, in_job: bool) -> None:
     state = run.states[name]
     attempt = state.attempts[-1]
     attempt.submissions, attempt.submitted = attempt.submissions + 1, time.time()
     run.save(name)
     fault_point("submit.before", step=name)
     try:
-        job = run.provider(attempt.pool).submit(job_request(run, wish, attempt))
+        job = run.provider(attempt.pool).submit(job_request(run, job_spec, attempt))
         fault_point("submit.after", step=name)
         attempt.job = job
     except Unanswered as error:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcdl.cluster.binding import RANK_VARIABLE
-from hpcdl.cluster.vitals import free_memory
+from hpcdl.cluster.processes import free_memory
 from hpcdl.control.client import ControlClient
 from hpcdl.job import rank_stub
 from hpcdl.job.binding import Binding
@@ -25,7 +25,7 @@ from hpcdl.steps.commands import Command, Exit, last_lines, log_tail
 MARK = "HPCDL_AGENT"
 """Each agent gives its processes its own value in this variable, so that the next agent finds what is left."""
 
-_OF_A_LAUNCHER = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|MPI_LOCAL|HPCDL_RANK_VARIABLE")
+_LAUNCHER_VARIABLES = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|MPI_LOCAL|HPCDL_RANK_VARIABLE")
 _KEPT_BYTES = 16384
 _UNCONFIRMED_BYTES = 1 << 20
 _DRAIN_TIME = 2.0
@@ -84,8 +84,8 @@ class AgentProcess:
         """The stub stays until the exit is reported, or else its launcher might end the other ranks first."""
         with ExitStack() as stack:
             try:
-                is_met = not self._lacks_memory(_MEMORY_FOR_STANDBY) and self._meet_stub(stack)
-                exit = self._run(stack) if is_met else Exit(-signal.SIGTERM, unexplained=True)
+                has_stub = not self._lacks_memory(_MEMORY_FOR_STANDBY) and self._accept_stub(stack)
+                exit = self._run(stack) if has_stub else Exit(-signal.SIGTERM, unexplained=True)
             except (EOFError, ConnectionError, TimeoutError):
                 exit = Exit(-signal.SIGKILL, unexplained=True)
             except OSError as error:
@@ -118,7 +118,7 @@ class AgentProcess:
         with suppress(BrokenPipeError), open(descriptor, "w") as stdin:
             stdin.write(self._launch.release)
 
-    def _meet_stub(self, stack: ExitStack) -> bool:
+    def _accept_stub(self, stack: ExitStack) -> bool:
         address = rank_stub.socket_address(self._launch.name, self._rank)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
@@ -127,7 +127,7 @@ class AgentProcess:
             listener.listen()
             stub = None
             if not self._launch.by_launcher:
-                environ = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.match(name)}
+                environ = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.match(name)}
                 argv = [*STUB, self._launch.name, str(self._rank)]
                 stub = subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=environ, start_new_session=True)
                 stack.callback(stub.wait)

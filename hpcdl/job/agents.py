@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _LONGEST_SILENCE = 60.0
 _SILENCE_WHEN_AWAITED = 10.0
 _PINGS_PER_SECOND = 2000
-_STARTING_TIME, _QUITTING_TIME = 30.0, 5.0
+_STARTING_TIME, _EXIT_TIME = 30.0, 5.0
 
 LaunchAgents = Callable[[Sequence[str], Body, GiveUp], Exit]
 """Starts an agent with these settings on each of the nodes, and returns when all have ended."""
@@ -36,9 +36,9 @@ LaunchAgents = Callable[[Sequence[str], Body, GiveUp], Exit]
 class AgentListener(Protocol):
     """What an agent's messages about one worker group are given to."""
 
-    def hear(self, kind: str, rank: int, exit: Exit | None) -> None: ...
+    def on_message(self, kind: str, rank: int, exit: Exit | None) -> None: ...
 
-    def lose(self, node: str, silent: bool) -> None: ...
+    def on_agent_lost(self, node: str, silent: bool) -> None: ...
 
 
 @dataclass
@@ -87,12 +87,12 @@ class Agents:
         else:
             listen_on, host = "*", socket.gethostname()
         self.server = ControlServer(folder / f"control-{os.getpid()}.json", listen_on, host)
-        self.server.handlers |= dict.fromkeys(("started", "frozen", "exit", "pong"), self._hear)
+        self.server.handlers |= dict.fromkeys(("started", "frozen", "exit", "pong"), self._on_message)
         self.server.handlers |= {"hello": self._hello, "output": self._output, "flush": self._confirm}
         self.server.on_tick, self.server.on_unreachable = self._tick, self._unreachable
 
     @property
-    def any_came(self) -> bool:
+    def any_connected(self) -> bool:
         """Whether an agent of another node has ever connected."""
         return len(self._marks) > (self._own in self._marks)
 
@@ -146,10 +146,10 @@ class Agents:
 
     def close(self) -> None:
         with self._lock:
-            self._end_by = time.monotonic() + _QUITTING_TIME + len(self._by_node) / _PINGS_PER_SECOND
+            self._end_by = time.monotonic() + _EXIT_TIME + len(self._by_node) / _PINGS_PER_SECOND
             self.send(list(self._by_node), encode("quit"))
         for thread in self._threads:
-            thread.join(max(0.0, self._end_by + 2 * _QUITTING_TIME - time.monotonic()))
+            thread.join(max(0.0, self._end_by + 2 * _EXIT_TIME - time.monotonic()))
         self.server.close()
         self.logs.close()
 
@@ -187,7 +187,7 @@ class Agents:
         """On a large job they come one by one, so the wait goes on for as long as some do."""
         silence = Silence()
         while missing := self.absent(missing):
-            patience = self._site.command_timeout + _STARTING_TIME if self.any_came else self._site.start_timeout
+            patience = self._site.command_timeout + _STARTING_TIME if self.any_connected else self._site.start_timeout
             if launched.done() and self._own not in missing:
                 return launched.result()
             if silence.look(len(missing)) > patience or self._stop_signal.ending.is_set():
@@ -207,13 +207,13 @@ class Agents:
             if self._told:
                 self.server.send(peer, self._told)
 
-    def _hear(self, peer: bytes, body: Body) -> None:
+    def _on_message(self, peer: bytes, body: Body) -> None:
         if not (agent := self._by_peer.get(peer)):
             return
         agent.heard, agent.limit = self._clock.now(), self._limit
         if group := self._groups.get(body.get("launch", "")):
             exit = Exit(**body["exit"] | {"lost": ()}) if "exit" in body else None
-            group.hear(body["kind"], body["rank"], exit)
+            group.on_message(body["kind"], body["rank"], exit)
 
     def _output(self, peer: bytes, body: Body) -> None:
         self.logs.add(body["log"], body["text"].encode("latin-1"))
@@ -253,4 +253,4 @@ class Agents:
         if silent:
             self.server.send(agent.peer, encode("quit"))  # should it ever wake
         for group in groups:
-            group.lose(agent.node, silent)
+            group.on_agent_lost(agent.node, silent)

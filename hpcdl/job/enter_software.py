@@ -19,7 +19,7 @@ OWN_VARIABLES = "HPCDL_OWN_VARIABLES"
 RECEIVED, IMAGE = "received", "image"
 """In a node's copy of the software: the folder of the files that came as they are, and the image among them."""
 
-_OF_THE_LAUNCH = re.compile(
+_LAUNCH_VARIABLES = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_|\w+_NUM_THREADS$|\w+_VISIBLE_DEVICES$|ZE_AFFINITY_MASK"
 )
 
@@ -66,7 +66,7 @@ def main(description: str, *words: str) -> None:
         container["folders"] += [
             path for folder in folders for path in (folder, os.path.realpath(folder)) if path != "/"
         ]
-        forced = {*own, *software["forced"], *filter(_OF_THE_LAUNCH.match, environ)}
+        forced = {*own, *software["forced"], *filter(_LAUNCH_VARIABLES.match, environ)}
         argv, environ = Container(**container).command(argv, environ, forced, os.pathsep.join(python_path))
     else:
         environ.pop("PYTHONHOME", None)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcdl.cluster.providers.base import Allocation
 from hpcdl.cluster.providers.here import held_allocation, site_of_allocation
-from hpcdl.cluster.sizing import filled_by_scheduler
+from hpcdl.cluster.tiers import filled_by_scheduler
 from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.staging import copy_to_nodes, remove_leftovers, tier_folder

@@ -128,7 +128,7 @@ class Launcher:
         return Slot(0, [(node, 1, None) for node in self.resources.nodes])
 
     def start(self, spec: WorkerSpec) -> WorkerGroup:
-        return WorkerGroup(self, dataclasses.replace(spec, command=self.with_meeting(spec)))
+        return WorkerGroup(self, dataclasses.replace(spec, command=self.with_rendezvous(spec)))
 
     def run_plain(self, command: Command, slot: Slot, give_up: GiveUp = bool) -> Exit:
         """Without MPI, once for each binding of the slot."""
@@ -137,17 +137,17 @@ class Launcher:
     def run_ranks(self, command: Command, slot: Slot, launcher_name: str | None = None, give_up: GiveUp = bool) -> Exit:
         return self.start(WorkerSpec(command, slot, True, launcher_name)).finish(give_up)
 
-    def with_meeting(self, spec: WorkerSpec) -> Command:
+    def with_rendezvous(self, spec: WorkerSpec) -> Command:
         """The command, with the variables by which ranks find each other and their MPI."""
         command, first = spec.command, spec.slot.bindings[0][0]
         if not spec.as_ranks:
             return command
         added = self.added_by_step()
-        meeting = {
+        rendezvous = {
             "MASTER_ADDR": "127.0.0.1" if self.site.is_local else first,
             "MASTER_PORT": str(self._port(spec.slot)),
         }
-        env = {name: added.get(name, value) for name, value in meeting.items()}
+        env = {name: added.get(name, value) for name, value in rendezvous.items()}
         env |= mpi_environment(self.site, self.process_context.environ)
         if sys.executable in command.argv:
             env |= {name: value for name, value in own_ranks_environment(self.site).items() if name not in added}
@@ -170,9 +170,9 @@ class Launcher:
             return Exit(1)
         if not self.agents.absent(nodes) or not (failure := self._try_agents(nodes)):
             return None
-        if not self.agents.any_came and UNREACHABLE in failure.tail:
+        if not self.agents.any_connected and UNREACHABLE in failure.tail:
             raise HpcdlError(next(line for line in failure.tail.splitlines() if UNREACHABLE in line))
-        if self.lost_among(self.agents.absent(nodes)) or not self.agents.any_came:
+        if self.lost_among(self.agents.absent(nodes)) or not self.agents.any_connected:
             return failure
         if (again := self._try_agents(nodes)) and not self.stop_signal.ending.is_set():
             others = [node for node in self.agents.absent(nodes) if not self.is_here(node)]

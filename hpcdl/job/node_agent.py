@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpcdl.cluster.binding import launcher_rank
-from hpcdl.cluster.vitals import kill_marked
+from hpcdl.cluster.processes import kill_marked
 from hpcdl.control.client import ControlClient
 from hpcdl.control.messages import UNREACHABLE, Body
 from hpcdl.errors import HpcdlError

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-_WAYS = 16
+_PARALLEL_CHECKS = 16
 
 
 class NodeHealth:
@@ -20,23 +20,23 @@ class NodeHealth:
     def missing(self, nodes: Sequence[str], witness: str | None) -> tuple[str, ...]:
         """`witness` is another node, whose silence would show that it is the launcher that fails."""
         with self._lock:
-            self._strike_unlisted(nodes)
+            self._mark_unlisted_as_lost(nodes)
             if self.lost.isdisjoint(nodes):
-                self._call(nodes, witness)
+                self._probe(nodes, witness)
         return tuple(node for node in nodes if node in self.lost)
 
-    def _strike_unlisted(self, nodes: Sequence[str]) -> None:
+    def _mark_unlisted_as_lost(self, nodes: Sequence[str]) -> None:
         if listed := self._listed():
             self.lost |= set(nodes) - set(listed)
 
-    def _call(self, nodes: Sequence[str], witness: str | None) -> None:
+    def _probe(self, nodes: Sequence[str], witness: str | None) -> None:
         """One dead node can fail a whole launch, so the silent ones are asked again in ever smaller parts."""
         parts = _silent_parts(nodes, self._answering(nodes))
         if parts:
-            self._strike_unlisted(nodes)
+            self._mark_unlisted_as_lost(nodes)
         if not self.lost.isdisjoint(nodes):
             return
-        with ThreadPoolExecutor(_WAYS + 1) as threads:
+        with ThreadPoolExecutor(_PARALLEL_CHECKS + 1) as threads:
             while parts:
                 control = threads.submit(self._answering, [witness]) if witness else None
                 answers = list(zip(parts, threads.map(self._answering, parts), strict=True))
@@ -51,5 +51,5 @@ class NodeHealth:
 def _silent_parts(nodes: Sequence[str], present: set[str]) -> list[list[str]]:
     """Of neighbours, since a rack fails as one."""
     silent = [node for node in nodes if node not in present]
-    size = math.ceil(len(silent) / _WAYS) or 1
+    size = math.ceil(len(silent) / _PARALLEL_CHECKS) or 1
     return [silent[start : start + size] for start in range(0, len(silent), size)]

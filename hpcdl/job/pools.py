@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from hpcdl.job.binding import Binding
+from hpcdl.job.executors import ProcessExecutor, RetryingExecutor
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.launches import end_all
 from hpcdl.job.slots import Slot, cut_slots
-from hpcdl.job.software_worker import InSoftware
+from hpcdl.job.software_worker import SoftwareExecutor
 from hpcdl.job.worker_group import WorkerGroup, WorkerSpec
-from hpcdl.job.workers import Processes, Repeating
 from hpcdl.steps.commands import Command, Exit, Shape
 
 
@@ -85,13 +85,13 @@ def function_pool(
     env = {**env, **Binding(threads=1).thread_environment({**launcher.process_context.environ, **env})}
 
     def wrapped(workers: Executor) -> Executor:
-        return Repeating(InSoftware(workers, launcher.software) if launcher.software else workers, on_loss)
+        return RetryingExecutor(SoftwareExecutor(workers, launcher.software) if launcher.software else workers, on_loss)
 
     if all(map(launcher.is_here, nodes)):
         with _process_pool(launcher, env) as executor:
             yield wrapped(executor), cores
         return
-    from hpcdl.job.across_nodes import executor_across_nodes
+    from hpcdl.job.parsl_executor import executor_across_nodes
 
     with executor_across_nodes(launcher, cores, env) as executor:
         yield wrapped(executor), cores * len(nodes)
@@ -101,7 +101,7 @@ def function_pool(
 def _process_pool(launcher: Launcher, env: Mapping[str, str]) -> Iterator[Executor]:
     own = dict(os.environ)
     os.environ.update({**launcher.process_context.environ, **env})  # workers are spawned on demand, and inherit it
-    executor, closed = Processes(launcher.resources.cores), threading.Event()
+    executor, closed = ProcessExecutor(launcher.resources.cores), threading.Event()
 
     def end_workers() -> None:
         while not (closed.wait(0.1) or launcher.stop_signal.ending.is_set()):

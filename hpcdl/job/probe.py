@@ -16,7 +16,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.pools import function_pool
 from hpcdl.job.slots import cut_slots
-from hpcdl.job.software_packages import ALWAYS, OF_FRAMEWORK, missing_modules, require
+from hpcdl.job.software_packages import BASE_MODULES, FRAMEWORK_MODULES, missing_modules, require
 from hpcdl.job.staging import remove_leftovers, stage_to_tier, tier_folder
 from hpcdl.job.step_context import enter_step, framework_of_step, software_of
 from hpcdl.job.stop_signal import StopSignal
@@ -183,7 +183,7 @@ class _Probe:
         if not framework and len(missing_modules(launcher, "the software", ["torch", "tensorflow"])) == 2:
             return "neither PyTorch nor TensorFlow is installed, so nothing can train"
         if software:
-            require(launcher, software, (*ALWAYS, *OF_FRAMEWORK.get(framework or "", ())))
+            require(launcher, software, (*BASE_MODULES, *FRAMEWORK_MODULES.get(framework or "", ())))
         asked, found = self.kind.step.resources.gpus, launcher.resources
         gpus = found.gpus if asked is None else asked
         ranks = max(len(found.nodes), gpus if found.one_machine else min(gpus, found.cores) * len(found.nodes))

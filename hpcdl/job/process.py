@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from hpcdl.cluster.vitals import STACK_SIGNAL, Vitals, ask_for_stacks, signal_family
+from hpcdl.cluster.processes import STACK_SIGNAL, ProcessMonitor, ask_for_stacks, signal_tree
 from hpcdl.job.stop_signal import SAVING_TIME, StopSignal
 from hpcdl.steps.commands import FROZEN, Command, Exit, GiveUp, log_tail
 
@@ -89,13 +89,13 @@ def watch_process(
     on_frozen: Callable[[], object] = bool,
 ) -> Exit:
     """Warns the process when the job is about to end, and ends it if it times out, freezes or is given up."""
-    vitals = Vitals(process.pid)
+    monitor = ProcessMonitor(process.pid)
     try:
-        exit = _watch(process, command, stop_signal, give_up, vitals, on_frozen)
+        exit = _watch(process, command, stop_signal, give_up, monitor, on_frozen)
     finally:
         # To hpcdl's own ranks SIGTERM is a request for a checkpoint, which is of no use by now.
         _end_group(process, gently=not command.stop_code)
-    return exit if exit.ok else replace(exit, killed_for_memory=vitals.ran_out_of_memory(exit.code))
+    return exit if exit.ok else replace(exit, killed_for_memory=monitor.ran_out_of_memory(exit.code))
 
 
 def _watch(
@@ -103,7 +103,7 @@ def _watch(
     command: Command,
     stop_signal: StopSignal,
     give_up: GiveUp,
-    vitals: Vitals,
+    monitor: ProcessMonitor,
     on_frozen: Callable[[], object],
 ) -> Exit:
     started = time.monotonic()
@@ -113,13 +113,13 @@ def _watch(
         now = time.monotonic()
         if command.signal and not signalled and stop_signal.warned:
             signalled = True
-            signal_family(process.pid, command.signal, vitals.parents)
+            signal_tree(process.pid, command.signal, monitor.parents)
         if end_by is None and stop_signal.ending.is_set():
             end_by = now + (SAVING_TIME if command.saves_when_warned else 0)
         if command.timeout and now - started > command.timeout:
             return Exit(-signal.SIGTERM, timed_out=True)
         why = (end_by is not None and now >= end_by) or give_up()
-        frozen = vitals.frozen() if not why and command.if_frozen != "ignore" else None
+        frozen = monitor.frozen() if not why and command.if_frozen != "ignore" else None
         if frozen and command.if_frozen == "kill" and frozen != process.pid:
             with suppress(ProcessLookupError):
                 os.kill(frozen, signal.SIGKILL)
@@ -166,7 +166,7 @@ def _group_members(process: GroupLeader) -> list[str]:
 def _end_group(process: GroupLeader, *, gently: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL) if gently else (signal.SIGKILL,):
         if number == signal.SIGKILL and process.code() is None:
-            signal_family(process.pid, number)  # what mounts a container's image is in a group of its own
+            signal_tree(process.pid, number)  # what mounts a container's image is in a group of its own
         if not _signal_group(process, number):
             return
         _signal_group(process, signal.SIGCONT)

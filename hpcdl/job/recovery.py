@@ -38,7 +38,7 @@ class Recovery:
             self._phase = phase
             append_event(self._events, Event(time=time.time(), event=phase))
 
-    def allow(self, exit: Exit, failure: StepFailed, subject: str, saved: int, done: int) -> None:
+    def check_restarts(self, exit: Exit, failure: StepFailed, subject: str, saved: int, done: int) -> None:
         """Raises `failure` if `subject` keeps failing, with no checkpoint in between and without getting further."""
         tries = self.retries.spend(subject, exit, (saved, done))
         if tries >= MOST_TRIES:
@@ -52,7 +52,7 @@ class Recovery:
                 self._launcher.site.command_timeout
             )  # the scheduler may be overloaded
 
-    def ration(self, exit: Exit, failure: StepFailed) -> None:
+    def check_command_restarts(self, exit: Exit, failure: StepFailed) -> None:
         """For a user's command, any of whose writes looks like progress, even a line in a log."""
         kind, most = ("hangs", _MOST_STALLS) if exit.stalled else ("accidents", _MOST_ACCIDENTS)
         if self.retries.spend(kind, exit) >= most:

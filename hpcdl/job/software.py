@@ -22,11 +22,11 @@ from hpcdl.store.atomic import read_record, write_record
 
 _ENTER = "import sys; sys.path.append(sys.argv[1]); from hpcdl.job.enter_software import main; main(*sys.argv[2:])"
 _PACKAGE = Path(__file__).parents[1]
-_OF_THE_IMAGE = ("bin", "etc", "lib", "lib64", "sbin", "usr", "dev", "proc", "sys")
+_IMAGE_FOLDERS = ("bin", "etc", "lib", "lib64", "sbin", "usr", "dev", "proc", "sys")
 _MOST_MOUNTS = 32
 _DESCRIPTION = "software.json"
-_OF_A_SHELL = ("_", "SHLVL", "PWD", "OLDPWD", "PYTHONPATH")
-_OF_THE_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", *_OF_A_SHELL)
+_SHELL_VARIABLES = ("_", "SHLVL", "PWD", "OLDPWD", "PYTHONPATH")
+_HOST_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", *_SHELL_VARIABLES)
 
 
 def use_software(
@@ -48,7 +48,7 @@ def use_software(
         folders = _folders_to_mount([folder, launcher.scratch, _PACKAGE, *visible])
         program = _find_runtime(launcher.site.container_runtime, environ)
         image, arguments = str(path or software.container), launcher.site.container_args
-        by_setup = {name for name in launcher.added_by_step() if name.isidentifier()} - {*_OF_THE_HOST}
+        by_setup = {name for name in launcher.added_by_step() if name.isidentifier()} - {*_HOST_VARIABLES}
         description |= {
             "container": vars(Container(launcher.site.container_runtime, program, image, arguments, folders)),
             "forced": sorted({*env, *by_setup}),
@@ -60,7 +60,7 @@ def use_software(
             launcher, _activation(prefix, bool(software.conda)), {}, log, f"activating {prefix}"
         ).environ
         description["python_path"] += filter(None, activated.get("PYTHONPATH", "").split(os.pathsep))
-        changed = {name: value for name, value in activated.items() - environ.items() if name not in _OF_A_SHELL}
+        changed = {name: value for name, value in activated.items() - environ.items() if name not in _SHELL_VARIABLES}
         description |= {"prefix": str(prefix), "activated": changed}
     file = launcher.scratch / _DESCRIPTION
     write_record(file, description, private=True)
@@ -124,7 +124,7 @@ def _folders_to_mount(paths: Iterable[Path]) -> list[str]:
     folders = {form if len(form.parts) < 3 or form.is_dir() else form.parent for form in forms}
     # Mounting the host's /usr would hide the image's, but a folder deep within it hides nothing that matters.
     kept = [
-        str(one) for one in folders if len(one.parts) > (4 if one.parts[1:2] and one.parts[1] in _OF_THE_IMAGE else 1)
+        str(one) for one in folders if len(one.parts) > (4 if one.parts[1:2] and one.parts[1] in _IMAGE_FOLDERS else 1)
     ]
     while len(kept := outermost(kept)) > _MOST_MOUNTS and (depth := max(one.count("/") for one in kept)) > 2:
         kept = [os.path.dirname(one) if one.count("/") == depth else one for one in kept]

@@ -29,7 +29,7 @@ CODE = "python-path"
 PACKAGE = Path(__file__).resolve().parents[1]
 
 _COPIED = ("bin", "lib", "lib64", "targets", "pyvenv.cfg")
-_OF_THE_SYSTEM = ("/", "/usr", "/usr/local")
+_SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
 _BYTECODE = "__pycache__"
 _LISTING_THREADS = 8
 
@@ -66,7 +66,7 @@ class Contents:
                 shares = venv_settings(environment).get("include-system-site-packages", "").lower() == "true"
                 prefixes[str(base.parent)] = shares
             prefixes[str(environment.resolve())] = True
-        return cls({prefix: packages for prefix, packages in prefixes.items() if prefix not in _OF_THE_SYSTEM})
+        return cls({prefix: packages for prefix, packages in prefixes.items() if prefix not in _SYSTEM_PREFIXES})
 
     @cached_property
     def names(self) -> dict[str, str]:

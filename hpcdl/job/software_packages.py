@@ -10,8 +10,8 @@ from hpcdl.spec.software import Software
 from hpcdl.steps.commands import Command
 from hpcdl.steps.job import StepFailed
 
-ALWAYS = ("numpy", "h5py", "xxhash", "pydantic")
-OF_FRAMEWORK = {"torch": ("zmq", "torch"), "keras": ("zmq", "tensorflow", "keras", "mpi4py")}
+BASE_MODULES = ("numpy", "h5py", "xxhash", "pydantic")
+FRAMEWORK_MODULES = {"torch": ("zmq", "torch"), "keras": ("zmq", "tensorflow", "keras", "mpi4py")}
 
 _PACKAGES = {"zmq": "pyzmq", "yaml": "PyYAML", "google_crc32c": "google-crc32c", "ml_dtypes": "ml-dtypes"}
 _SURVEY = (

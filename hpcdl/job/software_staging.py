@@ -22,23 +22,25 @@ from hpcdl.store.run_dir import AttemptDir, RunDir
 log = logging.getLogger(__name__)
 
 
-class SoftwareSupply:
+class SoftwareStaging:
     """The software that `launcher` has been given, or else hpcdl's own environment."""
 
     def __init__(self, launcher: Launcher, tier: str, run: RunDir, attempt: AttemptDir) -> None:
         self._launcher, self._tier, self._run, self._attempt = launcher, tier, run, attempt
         self._unstaged, self._file = launcher.software, launcher.scratch / "staged-software.json"
         self._staged: dict[str, Any] = {}
-        self._supplied: set[str] = set()
+        self._staged_nodes: set[str] = set()
         self.size = 0
         """The bytes that it takes on a node."""
         self.warning = ""
         """Why it is read from the shared file system after all."""
 
     def lacking(self) -> list[str]:
-        return [] if self.warning else [node for node in self._launcher.resources.nodes if node not in self._supplied]
+        return (
+            [] if self.warning else [node for node in self._launcher.resources.nodes if node not in self._staged_nodes]
+        )
 
-    def deliver(self) -> None:
+    def stage(self) -> None:
         """To the nodes that lack it. Raises Interrupted after an accident, and only warns of any other failure."""
         if not (nodes := self.lacking()):
             return
@@ -55,9 +57,9 @@ class SoftwareSupply:
             launcher.software, launcher.software_stub = self._unstaged, STUB
             if self._staged:  # the data may need the room
                 remove_folders(launcher, sorted({str(node_copy(self._staged, node)) for node in nodes}), slot)
-            self.size *= bool(self._supplied)
+            self.size *= bool(self._staged_nodes)
             return
-        self._supplied.update(nodes)
+        self._staged_nodes.update(nodes)
         # All nodes have it under one path. Virtual nodes do not, but each can read the first one's.
         root = node_copy(self._staged, launcher.resources.nodes[0])
         places = places_in(root, self._staged)

@@ -17,7 +17,7 @@ from hpcdl.errors import HpcdlError
 T = TypeVar("T")
 
 
-class InSoftware(Executor):
+class SoftwareExecutor(Executor):
     """`enter` are the words that start a command in the software."""
 
     def __init__(self, inner: Executor, enter: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcdl.cluster.mpi import has_mpi4py
 from hpcdl.cluster.providers.local import virtual_node_folder
-from hpcdl.cluster.sizing import filled_by_scheduler, staged_path
+from hpcdl.cluster.tiers import filled_by_scheduler, staged_path
 from hpcdl.data.staging.nodes import DOES_NOT_FIT, SHARED_OUT
 from hpcdl.errors import HpcdlError
 from hpcdl.job.launcher import Launcher
@@ -34,7 +34,7 @@ class Interrupted(StepFailed):
 
 
 @dataclass(frozen=True)
-class Supply:
+class DataStaging:
     """A step's data, which is delivered again whenever the nodes change."""
 
     launcher: Launcher
@@ -47,7 +47,7 @@ class Supply:
     taken: int = 0
     """The bytes of the tier that staged software takes."""
 
-    def deliver(self) -> None:
+    def stage(self) -> None:
         launcher = self.launcher
         if tier := self.task.tier:
             if not self.task.here and launcher.site.storage[tier].kind == "folder":

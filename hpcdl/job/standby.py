@@ -17,7 +17,7 @@ class Standbys:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._waiting: dict[int | None, tuple[object, WorkerGroup]] = {}
-        self._unserved: dict[int | None, tuple[object, WorkerSpec, WorkerGroup]] = {}
+        self._without_standby: dict[int | None, tuple[object, WorkerSpec, WorkerGroup]] = {}
 
     def start(self, spec: WorkerSpec) -> WorkerGroup:
         """Starts a group, from a standby if there is one for the very same processes."""
@@ -27,18 +27,18 @@ class Standbys:
         nodes = [(*binding, launcher.node_environment(binding[0])) for binding in spec.slot.bindings]
         needs = nodes, command.software, {**command.defaults, **command.env, INCARNATION_VARIABLE: ""}
         offers, group = self._waiting.pop(command.first_rank, (None, None))
-        if not (group and offers == needs and group.release(launcher.with_meeting(spec))):
+        if not (group and offers == needs and group.release(launcher.with_rendezvous(spec))):
             if group:
                 group.abandon()
             group = launcher.start(spec)
-        self._unserved[command.first_rank] = needs, spec, group
+        self._without_standby[command.first_rank] = needs, spec, group
         return group
 
     def replenish(self) -> None:
         """Starts one for each group that is running and has not had one yet."""
-        unserved, self._unserved = self._unserved, {}
+        pending, self._without_standby = self._without_standby, {}
         most = self._launcher.site.max_launches
-        for first_rank, (needs, spec, group) in unserved.items():
+        for first_rank, (needs, spec, group) in pending.items():
             is_too_many = most and self._launcher.needs_launcher(spec) and 2 * (len(self._waiting) + 1) > most
             if not (group.future.done() or is_too_many or self._launcher.stop_signal.warned):
                 command = replace(spec.command, argv=[*spec.command.argv, STANDBY])

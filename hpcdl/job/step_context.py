@@ -11,7 +11,7 @@ from typing import Any
 from hpcdl.job.launcher import Launcher, ProcessContext
 from hpcdl.job.setup import run_setup
 from hpcdl.job.software import use_software
-from hpcdl.job.software_packages import ALWAYS, OF_FRAMEWORK, require
+from hpcdl.job.software_packages import BASE_MODULES, FRAMEWORK_MODULES, require
 from hpcdl.spec.framework import framework_of
 from hpcdl.spec.references import texts_in
 from hpcdl.spec.shell import compile_script
@@ -51,7 +51,7 @@ def enter_step(
         visible = _paths_of(kind, identity) if software.container else ()
         use_software(launcher, software, kind.folder, visible, shared, job_log)
         if not isinstance(step, CommandStep):
-            require(launcher, software, (*ALWAYS, *OF_FRAMEWORK.get(framework_of_step(kind) or "", ())))
+            require(launcher, software, (*BASE_MODULES, *FRAMEWORK_MODULES.get(framework_of_step(kind) or "", ())))
     elif not isinstance(step, CommandStep) and (python := _python_on_path(launcher)) not in (
         python_before,
         sys.executable,

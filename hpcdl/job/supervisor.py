@@ -27,8 +27,8 @@ from hpcdl.job.recovery import Recovery
 from hpcdl.job.setup import keeping_limits
 from hpcdl.job.slots import JobResources, cut_slots
 from hpcdl.job.software_packages import explained
-from hpcdl.job.software_staging import SoftwareSupply
-from hpcdl.job.staging import Interrupted, Supply, remove_leftovers
+from hpcdl.job.software_staging import SoftwareStaging
+from hpcdl.job.staging import DataStaging, Interrupted, remove_leftovers
 from hpcdl.job.standby import Standbys
 from hpcdl.job.step_context import enter_step, software_of
 from hpcdl.job.stop_signal import StopSignal, warning_time
@@ -76,8 +76,8 @@ class Supervisor:
         self.hang_timeout = self.kind.step.hang_timeout
         self.watchdog = Watchdog(self.hang_timeout, self.site.start_timeout)
         self.switches: Mapping[str, Sequence[str]] = {}
-        self._supply: Supply | None = None
-        self._software: SoftwareSupply | None = None
+        self._data: DataStaging | None = None
+        self._software: SoftwareStaging | None = None
         self._progress, self._waited_at = ("", 0, 0), -math.inf
         self._owner = shared_owner(allocation, run) if task.here else attempt.path.name
         now = time.time()
@@ -129,7 +129,7 @@ class Supervisor:
                 ):
                     result: Result | None = self._perform(prepare())
             except Exception as error:
-                result = self._judge(error)
+                result = self._result_of_error(error)
             finally:
                 end_all(self._standbys.take_all())
                 remove_leftovers(self.launcher)
@@ -152,7 +152,7 @@ class Supervisor:
         folders.version.path.mkdir(parents=True, exist_ok=True)
         warning = enter_step(self.launcher, self.kind, self.task.identity, self.attempt.log, self._begin_setup)
         if tier := self.task.software_tier:
-            self._software = SoftwareSupply(self.launcher, tier, self.run_dir, self.attempt)
+            self._software = SoftwareStaging(self.launcher, tier, self.run_dir, self.attempt)
             self._stage(None)
         self.report("")
         if self.kind.data() is None:
@@ -177,7 +177,7 @@ class Supervisor:
             return self.kind.secrets.hide(explained(result.message, software))
         return self.kind.secrets.hide(result.message)
 
-    def _judge(self, error: Exception) -> Result | None:
+    def _result_of_error(self, error: Exception) -> Result | None:
         if self.run_dir.cancelled.exists():
             return Result(outcome="cancelled", time=time.time())
         if self.stop_signal.ending.is_set():
@@ -236,12 +236,12 @@ class Supervisor:
             raise OutOfTime
 
     def recover(self, exit: Exit, subject: str, *, ours: bool = True) -> dict[str, str | None]:
-        changes = self._get_over(exit, subject, ours)
-        if self._supply and ((changes and not self.kind.elastic) or exit.met_damaged_copy):
-            return chain_replacements(changes, self._stage(self._supply))
+        changes = self._prepare_restart(exit, subject, ours)
+        if self._data and ((changes and not self.kind.elastic) or exit.met_damaged_copy):
+            return chain_replacements(changes, self._stage(self._data))
         return chain_replacements(changes, self._stage(None)) if changes else changes
 
-    def _get_over(self, exit: Exit, subject: str, ours: bool) -> dict[str, str | None]:
+    def _prepare_restart(self, exit: Exit, subject: str, ours: bool) -> dict[str, str | None]:
         self.raise_if_ending()
         failure = StepFailed.of(exit, subject, ours=ours)
         if not exit.is_accident or failure.final:
@@ -249,9 +249,9 @@ class Supervisor:
         if self.warned and not self.kind.elastic:
             raise failure if exit.lost else OutOfTime
         if subject == _STAGING or not self.kind.elastic:  # which counts the tries of each task
-            self.recovery.allow(exit, failure, subject, self.saved, self._progress[1])
+            self.recovery.check_restarts(exit, failure, subject, self.saved, self._progress[1])
             if not ours:
-                self.recovery.ration(exit, failure)
+                self.recovery.check_command_restarts(exit, failure)
         changes = self.recovery.restart(failure, self._saved_at)
         self._count_ranks()
         return changes
@@ -286,12 +286,7 @@ class Supervisor:
             self.launcher.resources, nodes=[node for group in placed for node in group]
         )
         # A node's part of the data follows its place.
-        if (
-            self._supply
-            and not self._supply.whole
-            and self.launcher.resources.nodes != nodes
-            and self._stage(self._supply)
-        ):
+        if self._data and not self._data.whole and self.launcher.resources.nodes != nodes and self._stage(self._data):
             return self.place(groups)
         return placed
 
@@ -301,27 +296,27 @@ class Supervisor:
     def stage(self, source: Path, *, whole: bool) -> None:
         optional = self.kind.step.stage == "auto"
         taken = self._software.size if self._software and self.task.tier == self.task.software_tier else 0
-        self._supply = Supply(self.launcher, self.task, self._owner, source, whole, optional, taken)
-        self._stage(self._supply)
+        self._data = DataStaging(self.launcher, self.task, self._owner, source, whole, optional, taken)
+        self._stage(self._data)
 
-    def _stage(self, supply: Supply | None) -> dict[str, str | None]:
+    def _stage(self, staging: DataStaging | None) -> dict[str, str | None]:
         """The software first, where a node lacks it. Gives the nodes that were lost meanwhile, as `recover` does."""
         before = self._progress
-        if (supply and self.task.tier) or (self._software and self._software.lacking()):
+        if (staging and self.task.tier) or (self._software and self._software.lacking()):
             self.report("staging")
             self.enter_phase("staging")
         try:
             if self._software:
-                self._software.deliver()
-            if supply:
-                supply.deliver()
+                self._software.stage()
+            if staging:
+                staging.stage()
             return {}
         except Interrupted as accident:
             self.raise_if_ended_with_job(accident.exit)
-            changes = self._get_over(accident.exit, _STAGING, False)
+            changes = self._prepare_restart(accident.exit, _STAGING, False)
         finally:
             self._progress = before
-        return chain_replacements(changes, self._stage(supply))
+        return chain_replacements(changes, self._stage(staging))
 
     def run(self, command: Command, shape: Shape, tick: Callable[[], str | None]) -> Exit:
         self.raise_if_ending()

@@ -29,11 +29,11 @@ _SHORT_JOB = 2.0
 @contextmanager
 def supervisor_watchdog(launcher: Launcher, attempt: AttemptDir, nodes: list[str]) -> Iterator[None]:
     """Sees to it that one of `nodes` has an agent, which runs this module whenever the supervisor is silent."""
-    relieved = threading.Event()
+    finished = threading.Event()
 
     def keep_an_agent() -> None:
         for tries in itertools.count():
-            if relieved.wait(min(_SHORT_JOB * (1 + tries**2), _LONGEST_PAUSE)) or launcher.stop_signal.ending.is_set():
+            if finished.wait(min(_SHORT_JOB * (1 + tries**2), _LONGEST_PAUSE)) or launcher.stop_signal.ending.is_set():
                 return
             others = [node for node in nodes if not launcher.is_here(node) and node not in launcher.health.lost]
             with suppress(OSError, HpcdlError):
@@ -47,7 +47,7 @@ def supervisor_watchdog(launcher: Launcher, attempt: AttemptDir, nodes: list[str
     try:
         yield
     finally:
-        relieved.set()
+        finished.set()
 
 
 def main(folder: str, job: str) -> None:

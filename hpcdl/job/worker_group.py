@@ -88,7 +88,7 @@ class WorkerGroup:
         if time.monotonic() > self._end_by:
             self._end_by = float("inf")
             for node in {self._node_of_rank[rank] for rank in list(self._running)} if self._is_sent else ():
-                self.lose(node, silent=True)
+                self.on_agent_lost(node, silent=True)
         return None
 
     def finish(self, give_up: GiveUp) -> Exit:
@@ -118,7 +118,7 @@ class WorkerGroup:
             self._launcher.agents.send(self.nodes, encode("release", launch=self.name, line=line))
         return True
 
-    def hear(self, kind: str, rank: int, exit: Exit | None) -> None:
+    def on_message(self, kind: str, rank: int, exit: Exit | None) -> None:
         with self._lock:
             if kind == "started":
                 self._unstarted.discard(rank)
@@ -129,7 +129,7 @@ class WorkerGroup:
             if exit and rank in self._running:
                 self._note(rank, exit)
 
-    def lose(self, node: str, silent: bool) -> None:
+    def on_agent_lost(self, node: str, silent: bool) -> None:
         """The node's agent is gone, and with it all that it ran."""
         with self._lock:
             how = f"ran on {node}, whose agent stopped answering" if silent else ""
@@ -209,7 +209,7 @@ class WorkerGroup:
             if self._abandoned:
                 self._end(self._abandoned)
             for node in absent:
-                self.lose(node, silent=False)
+                self.on_agent_lost(node, silent=False)
 
     def _end(self, why: bool | str) -> None:
         self._end_by = min(self._end_by, time.monotonic() + ENDING_TIME)

@@ -16,7 +16,7 @@ from hpcdl.store.hashes import UNKNOWN, canonical, hash_file
 from hpcdl.store.json_files import RESULTS_FILE, read_json
 from hpcdl.store.secrets import Secrets
 
-_PARTS_OF_A_STEP = ("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds")
+_TIMING_KEYS = ("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class RunComparison:
     def _settings(self) -> Iterator[ComparedRow]:
         yield from _rows("param", None, [dict(flatten(run.run.workflow.params)) for run in self.runs])
         hidden = {name for run in self.runs for name in run.hidden}
-        yield from _alike_hidden(_rows("variable", None, [run.variables for run in self.runs]), hidden)
+        yield from _hidden_in_all(_rows("variable", None, [run.variables for run in self.runs]), hidden)
         yield from _rows("site", None, [_site_keys(run.view.plan.site) for run in self.runs])
         repeats = [run.run.workflow.repeats for run in self.runs]
         for name in dict.fromkeys(name for some in repeats for name in some):
@@ -90,7 +90,7 @@ class RunComparison:
             yield ComparedRow("step", name, "", [True if step else NoValue.ABSENT for step in steps])
             known = [step or Provenance() for step in steps]
             keys = _rows("key", name, [step.keys for step in known])
-            yield from _alike_hidden(keys, {f"$(env.{variable})" for variable in hidden})
+            yield from _hidden_in_all(keys, {f"$(env.{variable})" for variable in hidden})
             yield from _rows("item", name, [_by_label(step.items) for step in known])
             yield from _rows("code", name, [_known(step.code) for step in known])
             yield from _rows("file", name, [_known(step.files) for step in known])
@@ -102,7 +102,7 @@ class RunComparison:
         results = [self._read_results(number, name) if state == "done" else {} for number, state in enumerate(states)]
         for row in _rows("result", name, results):
             has_number = any(type(value) in (int, float) for value in row.values)
-            is_noise = row.name.rpartition(".")[2] in _PARTS_OF_A_STEP or (row.name == "format" and not row.differs)
+            is_noise = row.name.rpartition(".")[2] in _TIMING_KEYS or (row.name == "format" and not row.differs)
             if (has_number or row.differs) and not is_noise:
                 yield row
 
@@ -131,7 +131,7 @@ def _rows(what: str, step: str | None, runs: Sequence[Mapping[str, Any] | None])
         yield ComparedRow(what, step, name, values)
 
 
-def _alike_hidden(rows: Iterator[ComparedRow], hidden: set[str]) -> Iterator[ComparedRow]:
+def _hidden_in_all(rows: Iterator[ComparedRow], hidden: set[str]) -> Iterator[ComparedRow]:
     """A variable that one run hides is hidden in all."""
     for row in rows:
         values = [HiddenValue.of(value) if row.name in hidden and type(value) is str else value for value in row.values]

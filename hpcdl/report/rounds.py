@@ -11,19 +11,19 @@ from hpcdl.report.history import JobHistory
 from hpcdl.report.markup import badge, note, table, tag
 from hpcdl.report.wording import shortened
 
-_MOST_CHARTS_OF_A_STEP = 8
+_MOST_CHARTS_PER_STEP = 8
 
 
 def rounds(repeat: RepeatView, jobs: list[JobHistory]) -> Iterator[Element]:
     charts = [
         chart(shortened(f"{step}: {key}", 60), [ChartSeries("", list(series.items()))], "round")
         for step, keys in repeat.results.items()
-        for key, series in list(keys.items())[:_MOST_CHARTS_OF_A_STEP]
+        for key, series in list(keys.items())[:_MOST_CHARTS_PER_STEP]
     ]
     if charts:
         yield tag("div.figures", charts)
     if len(charts) < sum(map(len, repeat.results.values())):
-        yield note(f"The first {_MOST_CHARTS_OF_A_STEP} results of each step. hpcdl status --json has more.")
+        yield note(f"The first {_MOST_CHARTS_PER_STEP} results of each step. hpcdl status --json has more.")
     hours = defaultdict[str, float](float)
     for job in jobs:
         hours[job.step] += job.node_hours()

@@ -21,7 +21,7 @@ _SETTINGS = {
     "loss_scale": "Loss scale",
 }
 _NOT_METRICS = ("fit", "epoch", "seconds", "loss", *_SETTINGS)
-_WORTH_A_REMEDY = 0.25
+_SHARE_FOR_ADVICE = 0.25
 _PARTS = {"data": "Reading data", "compute": "Computing", "communication": "Communication", "waiting": "Waiting"}
 _REMEDIES = {
     "data": "stage the dataset, leave more cores to each rank, or lighten `augment`",
@@ -103,7 +103,7 @@ def _bottleneck(parts: dict[str, float], remedies: dict[str, str]) -> list[str |
     share, computing = percent(parts[worst], total), percent(parts["compute"], total)
     if parts[worst] > parts["compute"]:
         text = f"{subject} is the bottleneck, with {share} of a step: {remedy}."
-    elif parts[worst] >= _WORTH_A_REMEDY * total:
+    elif parts[worst] >= _SHARE_FOR_ADVICE * total:
         text = f"Computing takes {computing} of a step, but {subject.lower()} takes {share}: {remedy}."
     else:
         text = f"Computing is the bottleneck, with {computing} of a step; nothing else takes more than {share}."

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _TICK = 0.1
 _GROUPS_PER_TICK = 2000
 _EXIT_TIME = 60.0
-_BLAMING_TIME = 30.0
+_STALL_TIME = 30.0
 """For the coordinator to name the group that holds up a training, before all of it counts as hung."""
 
 
@@ -47,7 +47,7 @@ class AsyncGroups:
         while True:
             exits = {group: exit for group, running in self._groups.items() if (exit := running.exit())}
             ended = {subject: exit for subject, running in helpers.items() if (exit := running.exit())}
-            if any(map(_is_orderly, exits.values())) or (
+            if any(map(_ended_normally, exits.values())) or (
                 len(ended) == len(helpers) and all(e.ok for e in ended.values())
             ):
                 return self._finish(helpers)
@@ -65,7 +65,7 @@ class AsyncGroups:
             self._end_the_overdue(status, stalled)
             self._give_up_the_idle(status)
             silence = stall.look((stalled, sum(self._incarnations), status.someone_starts))
-            if stalled and silence > _BLAMING_TIME and not status.someone_starts:
+            if stalled and silence > _STALL_TIME and not status.someone_starts:
                 for running in (*self._groups.values(), *helpers.values()):
                     running.abandon(stalled)
                 return Exit(-signal.SIGTERM, hung=stalled), "the training"
@@ -104,9 +104,9 @@ class AsyncGroups:
         hit = [group for group in nodes if group in self._groups and nodes[group] & changes.keys()]
         dropped = {node for node, spare in changes.items() if not spare}
         # The other nodes of a group that cannot start again would be idle, so the groups are then formed anew.
-        is_parted = any(own & dropped and own - dropped for own in nodes.values())
+        is_split = any(own & dropped and own - dropped for own in nodes.values())
         has_other_data = self._job.data_is_shared_out != self._needs_all_groups or (dropped and self._needs_all_groups)
-        if helper_nodes & changes.keys() or is_parted or has_other_data:
+        if helper_nodes & changes.keys() or is_split or has_other_data:
             raise Relaunch
         if changes:
             self._mark_lost(hit)
@@ -153,7 +153,7 @@ class AsyncGroups:
         while not all(one.exit() for one in (*members.values(), *helpers.values())) and time.monotonic() < deadline:
             time.sleep(_TICK / 5)
         for group, running in self._groups.items():
-            if (exit := running.exit()) and _is_orderly(exit):
+            if (exit := running.exit()) and _ended_normally(exit):
                 return exit, _subject(group)
         for group, running in members.items():
             return running.exit() or Exit(-signal.SIGTERM, hung="did not end"), _subject(group)
@@ -169,5 +169,5 @@ def _subject(group: int) -> str:
     return f"the training (group {group})"
 
 
-def _is_orderly(exit: Exit) -> bool:
+def _ended_normally(exit: Exit) -> bool:
     return exit.ok or exit.stopped

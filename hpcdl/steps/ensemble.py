@@ -36,11 +36,13 @@ class EnsembleMember:
     """The hash of its values."""
     train: TrainSpec
     """Its `init` names one model, also where the step's names an ensemble."""
-    namesake: str = ""
+    init_member: str = ""
     """In that case, the member that it starts from."""
 
     def starting_from(self, name: str) -> "EnsembleMember":
-        return replace(self, train=self.train.model_copy(update={"init": f"{self.train.init}/{name}"}), namesake=name)
+        return replace(
+            self, train=self.train.model_copy(update={"init": f"{self.train.init}/{name}"}), init_member=name
+        )
 
 
 class EnsembleKind(OnSlots[EnsembleStep]):
@@ -68,9 +70,9 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         starts: dict[str, str] = {}
         for init in {train.init for train in self.trainings if train.init and not train.init.startswith("$(")}:
             if theirs := members_in(self.path(init)):
-                starts |= _namesakes([member for member in members if member.train.init == init], init, theirs)
+                starts |= _init_members([member for member in members if member.train.init == init], init, theirs)
         members = [member.starting_from(starts[member.name]) if member.name in starts else member for member in members]
-        self._refuse_twins(members)
+        self._refuse_duplicates(members)
         return members
 
     def slot_ranks(self, ranks: int) -> int:
@@ -97,7 +99,7 @@ class EnsembleKind(OnSlots[EnsembleStep]):
 
     def perform(self, job: Job) -> tuple[Path, str]:
         hashes, folders = FileHashes(job.folders.step.hashes), ItemFolders(job.folders, self.folder, resumable=False)
-        files = [self._own_files(member, hashes) | {"init": member.namesake} for member in self.members]
+        files = [self._own_files(member, hashes) | {"init": member.init_member} for member in self.members]
         extents = [own | {"epochs": str(train.epochs)} for own, train in zip(files, self.trainings, strict=True)]
         items = folders.register(self.items, [member.key for member in self.members], extents)
         tally = Tally(self.step, job, folders, items, self.noun)
@@ -135,7 +137,7 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         TrainSpec.model_validate(member.train.dump(), context={"function": note})
         return code | (self.hash_files(names, hashes) if names else {})
 
-    def _refuse_twins(self, members: Sequence[EnsembleMember]) -> None:
+    def _refuse_duplicates(self, members: Sequence[EnsembleMember]) -> None:
         """They would waste a training, and make the spread look smaller than it is."""
         seen: dict[str, EnsembleMember] = {}
         for member in members:
@@ -145,15 +147,15 @@ class EnsembleKind(OnSlots[EnsembleStep]):
                 env = self.environment(self.lookup(item=member.values))
             except BadReference as error:
                 raise HpcdlError(f"foreach: with {describe_item(member.values)}: {error}") from None
-            if (twin := seen.setdefault(hash_value([member.train.dump(), env]), member)) is not member:
-                key = next(key for key in member.values if repr(member.values[key]) != repr(twin.values[key]))
+            if (other := seen.setdefault(hash_value([member.train.dump(), env]), member)) is not member:
+                key = next(key for key in member.values if repr(member.values[key]) != repr(other.values[key]))
                 raise HpcdlError(
-                    f"foreach: the members with {describe_item(twin.values)} and with {describe_item(member.values)} "
+                    f"foreach: the members with {describe_item(other.values)} and with {describe_item(member.values)} "
                     f"would be the same training; use $(item.{key}) in train or env"
                 )
 
 
-def _namesakes(members: Sequence[EnsembleMember], init: str, theirs: Mapping[str, dict[str, Any]]) -> dict[str, str]:
+def _init_members(members: Sequence[EnsembleMember], init: str, theirs: Mapping[str, dict[str, Any]]) -> dict[str, str]:
     """Pairs by item if all are found there: the same items get other numbers if they were added in another order."""
     by_item = {hash_value(item): name for name, item in theirs.items()}
     if all(hash_value(member.values) in by_item for member in members):

@@ -10,13 +10,14 @@ from typing import Any
 
 from hpcdl.spec.references import substitute
 from hpcdl.spec.scalars import as_text
-from hpcdl.steps.code import kind_of_code
+from hpcdl.steps.command_code import kind_of_code
 from hpcdl.steps.commands import Exit
+from hpcdl.steps.file_watch import SavedWork, ScriptWatch
 from hpcdl.steps.items import Item, ItemFolders, extent_of_items
 from hpcdl.steps.job import CommandPool, Job, OutOfTime, StepFailed
 from hpcdl.steps.kind import Demand
 from hpcdl.steps.retry import MOST_TRIES
-from hpcdl.steps.run import RunKind, SavedWork, ScriptWatch
+from hpcdl.steps.run import RunKind
 from hpcdl.steps.tally import Tally
 from hpcdl.store.hashes import FileHashes, hash_value
 

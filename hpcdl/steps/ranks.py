@@ -11,7 +11,7 @@ from hpcdl.steps.job import Job, OutOfTime
 from hpcdl.train.watchdog import Silence
 
 _PACE_TIME = 5.0
-_WORTH_A_STANDBY = 120.0
+_MIN_SECONDS_FOR_STANDBY = 120.0
 """Seconds of work that are left, by the pace over at least `_PACE_TIME`."""
 
 
@@ -42,7 +42,7 @@ class ProgressWatch:
         self.latest: dict[str, Any] = {"text": "starting", "done": 0, "total": 0, "saved": 0, "phase": "starting"}
         self._silence = Silence()
         self._first_work: tuple[float, int] | None = None
-        self._verdict: str | None = None
+        self._hang: str | None = None
         if reports:
             job.enter_phase("starting")
 
@@ -53,22 +53,22 @@ class ProgressWatch:
         if latest != before:
             # A rank that takes over the reports counts from 0 again.
             job.saved += max(latest["saved"] - before["saved"], 0)
-            if before["phase"] == "working" and not self._verdict:
+            if before["phase"] == "working" and not self._hang:
                 job.watchdog.note_step(waited)
-            self._verdict = None
+            self._hang = None
         if self._reports:
             job.report(latest["text"], latest["done"], latest["total"])
             if latest["phase"] != "starting":
                 job.enter_phase("working")
-            if latest["phase"] == "working" and self._seconds_left() > _WORTH_A_STANDBY:
+            if latest["phase"] == "working" and self._seconds_left() > _MIN_SECONDS_FOR_STANDBY:
                 job.keep_standbys()
         limit, key = job.watchdog.limit(latest["phase"])
-        if self._silence.look(latest) > limit and not self._verdict:
+        if self._silence.look(latest) > limit and not self._hang:
             where = f"after '{latest['text']}'" if latest["phase"] == "working" else f"while {latest['phase']}"
-            self._verdict = f"made no progress for {format_duration(limit)} {where}{key and f' ({key})'}"
+            self._hang = f"made no progress for {format_duration(limit)} {where}{key and f' ({key})'}"
             if latest["phase"] == "working":
                 job.watchdog.note_hang(limit)
-        return self._verdict
+        return self._hang
 
     def _seconds_left(self) -> float:
         now, done = time.monotonic(), self.latest["done"]

@@ -11,12 +11,12 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras.script.task import DEFAULTS, OWN_CODE, RUNNER, SUMMARY_FILE, TASK_VARIABLE, ScriptTask
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import ScriptStep
+from hpcdl.steps.command_kind import BASH
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand, Kind
 from hpcdl.steps.ranks import ProgressWatch, run_with_restarts
 from hpcdl.steps.repair import start_anew_if_damaged
-from hpcdl.steps.run import BASH
 from hpcdl.store.atomic import read_record, write_record
 from hpcdl.train.task import EXIT_STOPPED, rank_environment
 from hpcdl.usercode import with_local_imports

@@ -17,7 +17,7 @@ from hpcdl.store.atomic import read_record, write_record
 UNKNOWN = "?"
 """Stands for a hash that was too costly to take here."""
 
-_ALWAYS_READ = 1 << 20
+_LARGE_FILE = 1 << 20
 _CLOCK_STEP = 2.0
 _READERS = 4
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
@@ -52,7 +52,7 @@ def checksum(path: str | Path, deadline: float = math.inf) -> str:
 
 
 def _is_large(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > _ALWAYS_READ
+    return path.is_file() and path.stat().st_size > _LARGE_FILE
 
 
 class FileHashes:
@@ -70,7 +70,7 @@ class FileHashes:
             stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
             if (entry := known.get(str(path))) and entry[:-1] == stamp:
                 return str(entry[-1])
-            if self.budget is not None and stat.st_size > _ALWAYS_READ // 16:
+            if self.budget is not None and stat.st_size > _LARGE_FILE // 16:
                 if stat.st_size > self.budget:
                     return UNKNOWN
                 self.budget -= stat.st_size
@@ -78,7 +78,7 @@ class FileHashes:
         except OSError as error:
             raise HpcdlError(f"{path}: {error.strerror}") from None
         # A file written this moment can change again within one step of the file system's clock.
-        if stat.st_size > _ALWAYS_READ or time.time() - stat.st_ctime > _CLOCK_STEP:
+        if stat.st_size > _LARGE_FILE or time.time() - stat.st_ctime > _CLOCK_STEP:
             known[str(path)] = [*stamp, digest]
             self.changed = True
         return digest

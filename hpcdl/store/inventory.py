@@ -21,7 +21,7 @@ _NO_SIZE = -1
 _NOT_OUTPUT = re.compile(r"__pycache__|\.nfs[0-9a-f]+|\..*\.[0-9a-f]{12}\.tmp")
 _THREADS = 8
 _LINKS_TRIED = 50
-_FILES_OF_A_THREAD = 5_000
+_FILES_PER_THREAD = 5_000
 _ALWAYS_HASHED_FILES, _ALWAYS_HASHED_BYTES = 2_000, 256 << 20
 
 
@@ -65,7 +65,7 @@ class Inventory:
         names = list(self.files)
         if most is not None and len(names) > most:
             names = list({*random.Random().sample(names, most), *(self.files.keys() & suspects)})
-        if len(names) <= _FILES_OF_A_THREAD:
+        if len(names) <= _FILES_PER_THREAD:
             return sorted(self._damaged_of(names))
         with ThreadPoolExecutor(_THREADS) as threads:  # each look waits for a file server
             found = threads.map(self._damaged_of, (names[first::_THREADS] for first in range(_THREADS)))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import create_record, read_record, temporary_beside
-from hpcdl.store.process import ProcessName, is_alive, name_process
+from hpcdl.store.process_id import ProcessName, is_alive, name_process
 
 LIFETIME = 60.0
 _RELEASED = 0

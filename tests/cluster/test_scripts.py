@@ -10,8 +10,9 @@ import pytest
 
 from hpcdl.cluster.providers.base import JobRequest, Refused, Staging
 from hpcdl.cluster.providers.table import provider_for
+from hpcdl.cluster.queues import Fit, fit_job
 from hpcdl.cluster.script import script_body
-from hpcdl.cluster.sizing import Fit, choose_tier, filled_by_scheduler, fit_job, staged_path
+from hpcdl.cluster.tiers import choose_tier, filled_by_scheduler, staged_path
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.site_files import load_site
 

@@ -16,7 +16,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.job.here import launcher_here
 from hpcdl.job.software import use_software
 from hpcdl.job.software_archive import Contents, pack
-from hpcdl.job.software_staging import SoftwareSupply
+from hpcdl.job.software_staging import SoftwareStaging
 from hpcdl.spec.site_files import load_site
 from hpcdl.spec.software import Software
 from hpcdl.steps.commands import Command
@@ -119,16 +119,16 @@ def test_a_node_that_takes_anothers_place_gets_a_copy_although_another_job_has_p
     attempt = run.step("b").attempt(JobRecord(number=1, token="job"))
     with launcher_here(load_site(None), Allocation("job", ("n1", "n2"), None), project.folder) as launcher:
         use_software(launcher, Software(venv="env"), project.folder, (), (), project.folder / "log")
-        supply = SoftwareSupply(launcher, "nvme", run, attempt)
+        staging = SoftwareStaging(launcher, "nvme", run, attempt)
         for node in ("n1", "n2"):
             if node == "n2":
                 next(project.folder.glob("env/lib/*/site-packages/only_in_venv.py")).write_text("OFFSET = 7")
                 project.run()
                 assert seen(project)["offset"] == 7 and len(list(run.software.glob("*/archive/*"))) == 2
             launcher.resources = dataclasses.replace(launcher.resources, nodes=[node])
-            assert supply.lacking() == [node]
-            supply.deliver()
-            assert not (supply.lacking() or supply.warning)
+            assert staging.lacking() == [node]
+            staging.stage()
+            assert not (staging.lacking() or staging.warning)
             command = launcher.in_software(Command(["look", str(project.folder)], str(project.folder / "log")))
             assert launcher.run_plain(command, launcher.one_per_node()).ok
             found = json.loads((project.folder / node).read_text())

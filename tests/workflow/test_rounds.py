@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hpcdl
-from hpcdl.engine.planning import Order, draft_plan
+from hpcdl.engine.planning import RunOptions, draft_plan
 from tests.clusters import wait_until
 from tests.support import NASTY
 
@@ -331,14 +331,14 @@ def test_a_mistake_is_told_once_at_its_place(project, old, new, problem):
     project.write("in1", "")
     project.edit(old, new)
     with pytest.raises(hpcdl.HpcdlError) as error:
-        draft_plan(Order(project.folder / "w.yaml", "local", project.dir))
+        draft_plan(RunOptions(project.folder / "w.yaml", "local", project.dir))
     assert str(error.value).count(problem) == 1, error.value
 
 
 def draft_with(project, step, **carry):
     repeat = {"rounds": 2, "carry": carry, "steps": {"a": step}}
     project.workflow(json.dumps({"steps": {"learn": {"repeat": repeat}}}))
-    return draft_plan(Order(project.folder / "w.yaml", "local", project.dir))
+    return draft_plan(RunOptions(project.folder / "w.yaml", "local", project.dir))
 
 
 @pytest.mark.parametrize(

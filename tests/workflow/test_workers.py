@@ -6,14 +6,14 @@ from multiprocessing.util import spawnv_passfds
 
 import pytest
 
-from hpcdl.job.workers import Processes, Repeating
+from hpcdl.job.executors import ProcessExecutor, RetryingExecutor
 from tests.clusters import wait_until
 
 
 def test_workers_that_are_ended_after_an_error_are_not_reported_as_lost(tmp_path):
-    losses, workers = [], Processes(1)
+    losses, workers = [], ProcessExecutor(1)
     waiting = ["sh", "-c", 'touch "$0"; while kill -0 $PPID; do sleep 0.1; done', tmp_path / "begun"]
-    task = Repeating(workers, losses.append).submit(subprocess.call, waiting, stderr=subprocess.DEVNULL)
+    task = RetryingExecutor(workers, losses.append).submit(subprocess.call, waiting, stderr=subprocess.DEVNULL)
     wait_until((tmp_path / "begun").exists, "the task to begin")
     workers.shutdown()
     with pytest.raises(CancelledError):
@@ -27,7 +27,7 @@ def test_a_process_starts_while_another_thread_changes_the_environment(monkeypat
         return {os.waitpid(spawnv_passfds(b"/bin/true", [b"true"], []), 0)[1] for _ in range(300)}
 
     monkeypatch.setattr(subprocess, "_USE_VFORK", True, raising=False)
-    Processes(1)
+    ProcessExecutor(1)
     with ThreadPoolExecutor(1) as thread:
         statuses = thread.submit(start_many)
         while not statuses.done():

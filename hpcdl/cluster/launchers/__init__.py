@@ -14,7 +14,7 @@ from hpcdl.spec.site import Site
 
 __all__ = ["Launch", "LaunchCommand", "launch_command"]
 
-_OF_A_SCHEDULER: dict[str, Callable[[Site, Launch, str], LauncherOptions]] = {
+_SCHEDULER_LAUNCHERS: dict[str, Callable[[Site, Launch, str], LauncherOptions]] = {
     "srun": srun.options,
     "jsrun": jsrun.options,
 }
@@ -23,7 +23,7 @@ _OF_A_SCHEDULER: dict[str, Callable[[Site, Launch, str], LauncherOptions]] = {
 def launch_command(site: Site, launch: Launch) -> LaunchCommand:
     """Writes the host file that the launcher needs into the launch's folder."""
     name, is_sites = launch.launcher or site.launcher, launch.launcher in (None, site.launcher)
-    if site.is_local and Path(name).name in _OF_A_SCHEDULER:
+    if site.is_local and Path(name).name in _SCHEDULER_LAUNCHERS:
         # A workflow written for a cluster runs on a laptop too.
         name, is_sites = "mpiexec", False
     elif _is_better_through_hydra(site, launch):
@@ -34,13 +34,13 @@ def launch_command(site: Site, launch: Launch) -> LaunchCommand:
         if site.is_local and name == "mpiexec":
             return fork.command(launch)
         raise
-    options = _OF_A_SCHEDULER.get(Path(name).name, mpiexec.options)(site, launch, program)
+    options = _SCHEDULER_LAUNCHERS.get(Path(name).name, mpiexec.options)(site, launch, program)
     argv = [program, *options.arguments, *(site.launcher_args if is_sites else ()), *options.wrapper, *launch.command]
     env = {**options.env, RANK_VARIABLE: options.rank_variable}
     if site.is_local:
         return LaunchCommand(argv, env)
     # Under Slurm, mpiexec too starts its helpers with srun.
-    return LaunchCommand(argv, env | srun.step_environment(site, launch), srun.OF_THE_BATCH_TASK)
+    return LaunchCommand(argv, env | srun.step_environment(site, launch), srun.BATCH_TASK_VARIABLES)
 
 
 def _is_better_through_hydra(site: Site, launch: Launch) -> bool:

@@ -19,7 +19,9 @@ _ABORT_ON_FAILURE = (
     'trap : HUP INT TERM USR1 USR2 PIPE; "$@"; code=$?; '
     '[ $code = 0 ] || { sleep 0.2; echo "cmd=abort exitcode=$code" >&"$PMI_FD"; sleep 0.2; } 2>/dev/null; exit $code'
 )
-_OF_ONE_HOST = re.compile(r"^(SLURM|PBS_|LSB_|PMI|OMPI_|PRTE_|SSH_|HOST|TMPDIR$|_$)|VISIBLE_DEVICES|DEVICE_ORDINAL")
+_PER_HOST_VARIABLES = re.compile(
+    r"^(SLURM|PBS_|LSB_|PMI|OMPI_|PRTE_|SSH_|HOST|TMPDIR$|_$)|VISIBLE_DEVICES|DEVICE_ORDINAL"
+)
 _SRUN_AS_REMOTE_SHELL = (
     "#!/bin/sh",
     # Since 23.11, Slurm has Hydra put --external-launcher before the host.
@@ -108,7 +110,10 @@ def _open_mpi(site: Site, launch: Launch, program: str) -> LauncherOptions:
 
 
 def _exported_names() -> list[str]:
-    return [RANK_VARIABLE, *(name for name in os.environ if name.isidentifier() and not _OF_ONE_HOST.search(name))]
+    return [
+        RANK_VARIABLE,
+        *(name for name in os.environ if name.isidentifier() and not _PER_HOST_VARIABLES.search(name)),
+    ]
 
 
 def _pals(site: Site, launch: Launch, program: str) -> LauncherOptions:

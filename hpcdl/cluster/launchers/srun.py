@@ -7,7 +7,7 @@ from hpcdl.cluster.launchers.launch import Launch, LauncherOptions
 from hpcdl.cluster.nodelists import expand
 from hpcdl.spec.site import Site
 
-OF_THE_BATCH_TASK = (
+BATCH_TASK_VARIABLES = (
     *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU"),
     "SLURM_NTASKS_PER_NODE",
 )

@@ -18,7 +18,7 @@ from hpcdl.store.atomic import replacing
 
 SCRIPT = "job.sh"
 
-_NO_VERDICT = re.compile(
+_INCONCLUSIVE = re.compile(
     r"timed? ?out|unable to contact|cannot connect|could not connect|connection (refused|reset|failure)|zero bytes|"
     r"temporarily|try again|not responding|no route to host|communicat|end of file|is down|i/o error|standby mode|"
     r"unexpected message|protocol (error|failure)|library call",
@@ -28,8 +28,14 @@ _TOO_MANY_JOBS = re.compile(
     r"MaxSubmitJob|maximum number of jobs|would exceed .*limit|job threshold reached",
     re.IGNORECASE,
 )
-_OF_ANY_JOB = ("PMI_", "PMIX_", "PALS_", "JSM_", "HYDRA_PROXY", "DW_", "HPCDL_DATAWARP_", "HPCDL_STAGE_OUT")
-_SET_FOR_A_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "TMPDIR")
+_LAUNCH_PREFIXES = ("PMI_", "PMIX_", "PALS_", "JSM_", "HYDRA_PROXY", "DW_", "HPCDL_DATAWARP_", "HPCDL_STAGE_OUT")
+_PER_JOB_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+    "TMPDIR",
+)
 
 
 class BatchProvider(Provider):
@@ -126,7 +132,11 @@ class BatchProvider(Provider):
         environ = {
             name: value
             for name, value in os.environ.items()
-            if not (self.inherited.match(name) or name.startswith(_OF_ANY_JOB) or (in_job and name in _SET_FOR_A_JOB))
+            if not (
+                self.inherited.match(name)
+                or name.startswith(_LAUNCH_PREFIXES)
+                or (in_job and name in _PER_JOB_VARIABLES)
+            )
         }
         if command.folder:
             environ["PWD"] = str(command.folder.absolute())
@@ -152,7 +162,7 @@ def write_script(request: JobRequest, script: str) -> None:
 
 def is_inconclusive(message: str) -> bool:
     """Whether a submission that failed with this message may have made a job, or may work the next time."""
-    return not message.strip() or bool(_NO_VERDICT.search(message.partition("usage:")[0]))
+    return not message.strip() or bool(_INCONCLUSIVE.search(message.partition("usage:")[0]))
 
 
 def refusal(message: str) -> Refused:

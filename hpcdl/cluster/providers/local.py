@@ -18,7 +18,7 @@ from hpcdl.cluster.providers.base import Allocation, JobRequest, JobStatus, Prov
 from hpcdl.cluster.script import script_body
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import read_record, write_record
-from hpcdl.store.process import is_alive, name_process
+from hpcdl.store.process_id import is_alive, name_process
 
 _KEEPER = (
     "import sys; sys.path.append(sys.argv[1]); from hpcdl.cluster.providers.local_keeper import main; main(sys.argv[2])"
@@ -97,7 +97,7 @@ class LocalProvider(Provider):
                 with suppress(ProcessLookupError):
                     os.kill(record["keeper"]["pid"], signal.SIGTERM)
             elif record["keeper"]["host"] == socket.gethostname():
-                local_keeper.clear_away(record)
+                local_keeper.clean_up(record)
                 write_record(local_keeper.end_record(self._record(job)), _KILLED, durable=False)
 
     def allocation(self) -> Allocation | None:

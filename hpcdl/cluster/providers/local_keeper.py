@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpcdl.cluster.vitals import FROZEN_AFTER, Vitals, kill_marked
+from hpcdl.cluster.processes import FROZEN_AFTER, ProcessMonitor, kill_marked
 from hpcdl.store.atomic import read_record, write_record
 
 MARK = "HPCDL_LOCAL_JOB"
@@ -37,9 +37,9 @@ def main(record: str) -> None:
     environ = {**os.environ, MARK: job["name"]}
     script = subprocess.Popen(["bash", job["script"]], stdin=subprocess.DEVNULL, env=environ)
     reason, kill_at = None, float("inf")
-    vitals = Vitals(script.pid, 2 * FROZEN_AFTER, with_children=False)
+    monitor = ProcessMonitor(script.pid, 2 * FROZEN_AFTER, with_children=False)
     while script.poll() is None:
-        if vitals.frozen():
+        if monitor.frozen():
             reason, kill_at = reason or "hang", 0
         if reason is None and (cancelled or time.time() > (job["ends"] or float("inf"))):
             reason = "cancelled" if cancelled else "walltime"
@@ -49,7 +49,7 @@ def main(record: str) -> None:
             script.kill()
         with suppress(subprocess.TimeoutExpired):
             script.wait(0.2)
-    clear_away(job)
+    clean_up(job)
     code = script.returncode
     detail = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
     reason = reason or ("killed" if code < 0 else "error" if code else None)
@@ -58,6 +58,6 @@ def main(record: str) -> None:
         os.execv(job["epilogue"][0], job["epilogue"])
 
 
-def clear_away(job: Mapping[str, Any]) -> None:
+def clean_up(job: Mapping[str, Any]) -> None:
     kill_marked(MARK, job["name"])
     shutil.rmtree(job["node_folder"], ignore_errors=True)

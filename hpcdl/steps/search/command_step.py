@@ -11,9 +11,9 @@ from hpcdl.spec.references import REFERENCE, BadReference, descend
 from hpcdl.spec.scalars import as_text
 from hpcdl.spec.space import Point
 from hpcdl.spec.steps import CommandSearchStep
+from hpcdl.steps.command_kind import CommandKind
 from hpcdl.steps.job import Job
 from hpcdl.steps.kind import Demand
-from hpcdl.steps.run import CommandKind
 from hpcdl.steps.search.command_files import read_results
 from hpcdl.steps.search.command_trials import CommandTrials
 from hpcdl.steps.search.results import conclude

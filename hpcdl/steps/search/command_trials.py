@@ -11,10 +11,11 @@ from pathlib import Path
 
 from hpcdl.spec.references import BadReference
 from hpcdl.spec.steps import CommandSearchStep
+from hpcdl.steps.command_kind import CommandKind
 from hpcdl.steps.commands import Exit
+from hpcdl.steps.file_watch import ScriptWatch
 from hpcdl.steps.job import CommandPool, Job, StepFailed
 from hpcdl.steps.retry import MOST_TRIES
-from hpcdl.steps.run import CommandKind, ScriptWatch
 from hpcdl.steps.search.command_files import read_curve, read_value
 from hpcdl.steps.search.study import Study
 from hpcdl.steps.search.trial_store import Trial

@@ -38,13 +38,13 @@ class TrialExecutor:
                 slot.warm_up(warm_up)
         while True:
             for slot in self._slots:
-                self._supply(slot)
-            if all(slot.is_vacated() and not slot.run for slot in self._slots):
+                self._assign(slot)
+            if all(slot.has_no_leftovers() and not slot.run for slot in self._slots):
                 break
             time.sleep(_TICK * max(1, len(self._slots) / 100))
             for slot in self._slots:
                 while slot.mailbox and slot.watch and (note := slot.mailbox.next_note()):
-                    self._hear(slot, note)
+                    self._on_event(slot, note)
             for slot in self._slots:
                 if failure := slot.failure():
                     self._handle_failure(slot, *failure)
@@ -58,7 +58,7 @@ class TrialExecutor:
     def _is_closing(self) -> bool:
         return self._was_stopped or self._job.warned
 
-    def _supply(self, slot: TrialSlot) -> None:
+    def _assign(self, slot: TrialSlot) -> None:
         if self._is_closing and not slot.watch:
             self._put_back(slot)
             slot.release()
@@ -91,7 +91,7 @@ class TrialExecutor:
         if slot.run and not self._source.has_ended(slot.run.training.number):
             self._source.waiting.appendleft(slot.run.training.number)
 
-    def _hear(self, slot: TrialSlot, note: TrialEvent) -> None:
+    def _on_event(self, slot: TrialSlot, note: TrialEvent) -> None:
         assert slot.run and slot.mailbox
         source, training = self._source, slot.run.training
         if note.event == "no metric":
@@ -128,7 +128,7 @@ class TrialExecutor:
         if self._is_closing:
             pass  # it may have been ended with the job, so it is not blamed
         elif exit.lost or (exit.is_accident and has_tries_left):
-            self._leave(set(job.recover(exit, subject)) | set(exit.lost))
+            self._close_slots(set(job.recover(exit, subject)) | set(exit.lost))
         elif wanted:
             slot.environment |= wanted
         elif exit.out_of_memory and was_used:
@@ -143,7 +143,7 @@ class TrialExecutor:
         else:
             source.waiting.appendleft(trial)
 
-    def _leave(self, lost: set[str]) -> None:
+    def _close_slots(self, lost: set[str]) -> None:
         """Closes the slots on lost nodes, or all of them if the remaining nodes can be cut into more."""
         kept = [slot for slot in self._slots if lost.isdisjoint(slot.nodes)]
         if lost and len(kept) < self._job.ranks // self._size:

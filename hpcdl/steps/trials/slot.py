@@ -59,20 +59,20 @@ class TrialSlot:
         self._env: Mapping[str, str] = {}
         self._groups: list[RunningCommand] = []
         self._helpers: dict[str, RunningCommand] = {}
-        self._leaving: list[RunningCommand] = []
-        self._leave_by = 0.0
+        self._exiting: list[RunningCommand] = []
+        self._exit_by = 0.0
 
     @property
     def is_used(self) -> bool:
         """Whether its worker has had a trial before this one."""
         return bool(self.mailbox and self.mailbox.orders > 1)
 
-    def is_vacated(self) -> bool:
+    def has_no_leftovers(self) -> bool:
         """Whether dismissed processes are gone, and with them their memory and their claim to a GPU."""
-        self._leaving = [running for running in self._leaving if not running.exit()]
-        for running in self._leaving if time.monotonic() > self._leave_by else ():
+        self._exiting = [running for running in self._exiting if not running.exit()]
+        for running in self._exiting if time.monotonic() > self._exit_by else ():
             running.abandon()
-        return not self._leaving
+        return not self._exiting
 
     def warm_up(self, env: Mapping[str, str]) -> None:
         """Starts a worker for synchronous trials before the first is known."""
@@ -86,7 +86,7 @@ class TrialSlot:
         placed = self._place(train)
         if [len(group) for group in placed] != self._sizes or env != self._env:
             self.dismiss()
-        if not self.mailbox and not self.is_vacated():
+        if not self.mailbox and not self.has_no_leftovers():
             return
         job, run = self._context.job, self.run
         task, task_file = run.task, Path(run.order.task)
@@ -143,13 +143,13 @@ class TrialSlot:
         """Ends the run and all processes, without waiting for that."""
         self.release()
         self.dismiss()
-        for running in self._leaving:
+        for running in self._exiting:
             running.abandon()
 
     def _await_exit(self, processes: list[RunningCommand]) -> None:
         if processes:
-            self._leaving += processes
-            self._leave_by = time.monotonic() + _EXIT_TIME
+            self._exiting += processes
+            self._exit_by = time.monotonic() + _EXIT_TIME
 
     def _place(self, train: TrainSpec) -> list[list[str]]:
         """For each group, the node of each of its ranks."""

@@ -1,16 +1,12 @@
 """Fits a job to a site's queues and storage, before anything is submitted."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from string import Template
 
-from hpcdl.cluster import datawarp
 from hpcdl.cluster.providers.base import Refused
-from hpcdl.errors import HpcdlError, suggest
+from hpcdl.errors import suggest
 from hpcdl.spec.base import format_duration
-from hpcdl.spec.site import Queue, Site, Tier, check_word
+from hpcdl.spec.site import Queue, Site, check_word
 
 
 @dataclass(frozen=True)
@@ -67,34 +63,3 @@ def _choose_queue(site: Site, nodes: int, walltime: float | None, name: str | No
         f"(queue {longest.name}), not {format_duration(walltime or 0)}. "
         "Shorten the walltime: training and resumable commands go on in further jobs"
     )
-
-
-def choose_tier(site: Site, stage: str) -> str | None:
-    """The name of the storage tier that a step's `stage` means."""
-    if stage == "none":
-        return None
-    if stage == "auto":
-        return next(iter(site.storage), None)
-    if stage not in site.storage:
-        raise Refused(f"site {site.name} has no storage '{stage}'{suggest(stage, ['auto', 'none', *site.storage])}")
-    return stage
-
-
-def filled_by_scheduler(tier: Tier) -> bool:
-    return tier.kind == "datawarp"
-
-
-def staged_path(site: Site, tier: str | Tier, job_name: str, environ: Mapping[str, str]) -> Path:
-    """Where a job's copy of the data goes, as seen from inside the job."""
-    storage = site.storage[tier] if isinstance(tier, str) else tier
-    if storage.kind == "datawarp":
-        return datawarp.staged_path(site, storage, environ)
-    if storage.path is None:
-        raise HpcdlError(f"site {site.name}: this storage has no path; each virtual node has a folder of its own")
-    try:
-        return Path(Template(storage.path).substitute(environ), f"hpcdl-{job_name}")
-    except KeyError as error:
-        problem = f"the variable {error.args[0]} is not set in the job"
-    except ValueError:
-        problem = "write a variable as $NAME or ${NAME}, and a dollar sign as $$"
-    raise HpcdlError(f"site {site.name}: in the storage path {storage.path}, {problem}")

@@ -21,7 +21,7 @@ _MEMORY_FILES = {
 _MOUNT_HELPERS = (b"squashfuse", b"fuse-overlayfs", b"fuse2fs", b"gocryptfs")
 
 
-def family(pid: int, parents: dict[int, int] | None = None) -> list[int]:
+def process_tree(pid: int, parents: dict[int, int] | None = None) -> list[int]:
     """`parents` keeps what was learnt, so that a later call reads only about new processes."""
     parents = {} if parents is None else parents
     alive = {int(name) for name in os.listdir("/proc") if name.isdecimal()} if os.path.isdir("/proc") else set()
@@ -37,9 +37,9 @@ def family(pid: int, parents: dict[int, int] | None = None) -> list[int]:
     return members
 
 
-def signal_family(pid: int, number: int, parents: dict[int, int] | None = None) -> None:
+def signal_tree(pid: int, number: int, parents: dict[int, int] | None = None) -> None:
     """Only a kill reaches the processes that keep a container's image mounted, as any signal would end them."""
-    for member in family(pid, parents):
+    for member in process_tree(pid, parents):
         with suppress(ProcessLookupError):
             if number == signal.SIGKILL or not _name(member).startswith(_MOUNT_HELPERS):
                 os.kill(member, number)
@@ -97,7 +97,7 @@ def _name(pid: int) -> bytes:
 def ask_for_stacks(pid: int) -> bool:
     """Whether any of the family listens."""
     asked = False
-    for member in family(pid) if STACK_SIGNAL else ():
+    for member in process_tree(pid) if STACK_SIGNAL else ():
         with suppress(OSError, IndexError):
             caught = int(Path(f"/proc/{member}/status").read_bytes().partition(b"SigCgt:")[2].split()[0], 16)
             if caught >> (STACK_SIGNAL - 1) & 1:
@@ -107,7 +107,7 @@ def ask_for_stacks(pid: int) -> bool:
     return asked
 
 
-class Vitals:
+class ProcessMonitor:
     """Counts its own looks and not the time, so a job that is suspended as a whole is not taken for frozen."""
 
     def __init__(self, pid: int, patience: int = FROZEN_AFTER, *, with_children: bool = True) -> None:
@@ -125,7 +125,7 @@ class Vitals:
             self._kills, self._next_count = [self._kills[1], _memory_kills()], now + _MEMORY_PERIOD
         if now >= self._next_look:
             self._next_look = now + 1
-            members = family(self._pid, self.parents) if self._with_children else [self._pid]
+            members = process_tree(self._pid, self.parents) if self._with_children else [self._pid]
             stats = ((pid, _stat(pid)) for pid in members)
             stopped = [(pid, b" ".join(stat[11:13])) for pid, stat in stats if stat and stat[0] == b"T"]
             self._stopped = {key: self._stopped.get(key, 0) + 1 for key in stopped}

@@ -18,11 +18,11 @@ from parsl.executors import HighThroughputExecutor
 from parsl.providers import LocalProvider
 
 from hpcdl.errors import HpcdlError
+from hpcdl.job.executors import WorkerLost
 from hpcdl.job.launcher import Launcher
 from hpcdl.job.launches import end_all
 from hpcdl.job.slots import Slot
 from hpcdl.job.worker_group import WorkerGroup, WorkerSpec
-from hpcdl.job.workers import WorkerLost
 from hpcdl.steps.commands import Command, Exit
 from hpcdl.steps.job import StepFailed
 from hpcdl.steps.retry import MOST_TRIES, RetryBudget

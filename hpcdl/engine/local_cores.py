@@ -19,13 +19,13 @@ def share_cores(run: Run, ready: Sequence[Ready]) -> dict[str, int]:
     cores: dict[str, int] = {}
     growing = []
     for step in ready:
-        demand, attempts = step.wish.demand, run.states[step.name].attempts
+        demand, attempts = step.job_spec.demand, run.states[step.name].attempts
         least, most = min(demand.min_cores, machine), demand.max_cores or math.inf
         if demand.keeps_cores and attempts and attempts[-1].version == step.version and attempts[-1].outcome != "ok":
             least = most = min(max(attempts[-1].cores or 0, least), machine)
-        if least <= free and not (gpus_taken and step.wish.uses_gpus):
+        if least <= free and not (gpus_taken and step.job_spec.uses_gpus):
             cores[step.name], free = least, free - least
-            gpus_taken |= step.wish.uses_gpus
+            gpus_taken |= step.job_spec.uses_gpus
             growing.append((step.name, least, most))
     while growing:
         name, unit, most = growing.pop(0)

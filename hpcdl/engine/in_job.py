@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.cluster.providers.base import Allocation
-from hpcdl.engine.advance import advance, holding
+from hpcdl.engine.advance import advance, leased_run
 from hpcdl.engine.integrity import check_inputs, note_repair
 from hpcdl.engine.rounds import previous_version
 from hpcdl.engine.run import Run
@@ -32,7 +32,7 @@ _HANDOVER_TIME = 180.0
 
 
 @dataclass
-class Entry:
+class ClaimedAttempt:
     """An attempt that this job owns."""
 
     run: Run
@@ -51,7 +51,7 @@ class Entry:
         hashes = FileHashes(step.hashes)
         identity = self.identity = kind.identify(hashes)
         hashes.save()
-        with holding(self.run.dir, self.run) as run:
+        with leased_run(self.run.dir, self.run) as run:
             state = run.states[self.name]
             attempt = state.attempts[self.attempt.number - 1]
             wanted = attempt.version or (state.version if attempt.number > state.tries_from + 1 else None)
@@ -81,7 +81,7 @@ class Entry:
         fault_point("job.after_result", step=self.name)
         turn_from_job(self.run)
 
-    def look_back(self, kind: Kind[Any], result: Result) -> None:
+    def note_changed_inputs(self, kind: Kind[Any], result: Result) -> None:
         """An edit during the job does not waste it, but its output is never taken for that of the unedited files."""
         if not (commit := result.commit):
             return
@@ -96,7 +96,7 @@ class Entry:
             result.message = "; ".join(filter(None, [result.message, f"{commit.doubt} while it ran"]))
 
 
-def enter(folder: RunDir, name: str, token: str) -> Entry | None:
+def claim_attempt(folder: RunDir, name: str, token: str) -> ClaimedAttempt | None:
     """None for a job that has nothing to do: it lost the claim, or the step ended without it."""
     run = Run(folder)
     allocation = run.provider().allocation()
@@ -118,16 +118,14 @@ def enter(folder: RunDir, name: str, token: str) -> Entry | None:
             Result.of_requeue(claim.job).create(own.verdict)
         return None
     fault_point("job.claimed", step=name)
-    if run.provider().chains and not _provide_successor(run, name, token, allocation.job):
-        threading.Thread(
-            target=_insist_on_successor, args=(Run(folder), name, token, allocation.job), daemon=True
-        ).start()
-    return Entry(run, name, attempt, own, task, allocation, resources, task.identity)
+    if run.provider().chains and not _ensure_successor(run, name, token, allocation.job):
+        threading.Thread(target=_retry_successor, args=(Run(folder), name, token, allocation.job), daemon=True).start()
+    return ClaimedAttempt(run, name, attempt, own, task, allocation, resources, task.identity)
 
 
-def _provide_successor(run: Run, name: str, token: str, job: str) -> bool:
+def _ensure_successor(run: Run, name: str, token: str, job: str) -> bool:
     """Whether the matter is settled."""
-    with suppress(HpcdlError, OSError), holding(run.dir, run) as run:
+    with suppress(HpcdlError, OSError), leased_run(run.dir, run) as run:
         state = run.states[name]
         if not state.live or state.live.token != token or run.dir.cancelled.exists():
             return True
@@ -137,11 +135,11 @@ def _provide_successor(run: Run, name: str, token: str, job: str) -> bool:
     return False
 
 
-def _insist_on_successor(run: Run, name: str, token: str, job: str) -> None:
+def _retry_successor(run: Run, name: str, token: str, job: str) -> None:
     """Without one, nobody would carry on after this job's sudden end."""
     for tries in itertools.count(1):
         time.sleep(min(5 * tries * run.site.poll_interval, _HANDOVER_TIME))
-        if _provide_successor(run, name, token, job):
+        if _ensure_successor(run, name, token, job):
             return
 
 
@@ -151,7 +149,7 @@ def _await_own_attempt(run: Run, name: str, token: str) -> Attempt | None:
     while time.monotonic() < end_by:
         state = run.dir.step(name).read_state()
         if run.dir.cancelled.exists() or (state.successor and state.successor.token == token):
-            with holding(run.dir, run) as run:
+            with leased_run(run.dir, run) as run:
                 state = run.states.get(name, state)
                 is_next = state.successor and state.successor.token == token
                 advance(run, in_job=True, outlived=[name] if is_next else [])
@@ -168,7 +166,7 @@ def turn_from_job(known: Run) -> None:
     end_by = time.monotonic() + _HANDOVER_TIME
     while known.provider().attaches and time.monotonic() < end_by:
         try:
-            with holding(known.dir, known) as known:
+            with leased_run(known.dir, known) as known:
                 advance(known, in_job=True)
         except HpcdlError as error:
             log.warning("could not move the run on: %s", error)

@@ -15,7 +15,7 @@ from concurrent.futures import (
 )
 from typing import Any, TypeVar
 
-from hpcdl.cluster.vitals import Vitals
+from hpcdl.cluster.processes import ProcessMonitor
 from hpcdl.steps.commands import FROZEN, Exit
 from hpcdl.steps.job import StepFailed
 from hpcdl.steps.retry import MOST_TRIES, RetryBudget
@@ -29,7 +29,7 @@ class WorkerLost(Exception):
         self.exit = exit
 
 
-class Processes(Executor):
+class ProcessExecutor(Executor):
     """Each worker is a pool of its own, since a ProcessPoolExecutor fails all its tasks when one process dies."""
 
     def __init__(self, count: int) -> None:
@@ -58,13 +58,13 @@ class Processes(Executor):
             own.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), follow_python_path)
             own.process = None
             self._pools.append(own.pool)
-        vitals = None
+        monitor = None
         try:
             future = own.pool.submit(fn, *args, **kwargs)
             own.process = own.process or next(iter(own.pool._processes.values()))
-            vitals = Vitals(own.process.pid, with_children=False)
+            monitor = ProcessMonitor(own.process.pid, with_children=False)
             while not wait([future], 0.5).done:
-                if self._closed.is_set() or (hung := hung or (FROZEN if vitals.frozen() else "")):
+                if self._closed.is_set() or (hung := hung or (FROZEN if monitor.frozen() else "")):
                     own.process.kill()
             return future.result()
         except BrokenExecutor:
@@ -72,11 +72,11 @@ class Processes(Executor):
         if self._closed.is_set():
             raise CancelledError  # `shutdown` has killed it, which is no failure to report
         code = (own.process and own.process.exitcode) or -9
-        for_memory = bool(vitals and vitals.ran_out_of_memory(code))
+        for_memory = bool(monitor and monitor.ran_out_of_memory(code))
         raise WorkerLost(Exit(code, hung=hung, killed_for_memory=for_memory, unexplained=True))
 
 
-class Repeating(Executor):
+class RetryingExecutor(Executor):
     """Gives the task of a lost worker to another. `on_loss` hears of each, and may raise to end the task."""
 
     def __init__(self, inner: Executor, on_loss: Callable[[Exit], None]) -> None:
