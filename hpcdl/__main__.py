@@ -1,3 +1,5 @@
+"""`python -m hpcdl`: the `hpcdl` command, or the supervisor that a job script starts."""
+
 import sys
 from pathlib import Path
 

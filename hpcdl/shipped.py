@@ -5,6 +5,6 @@ from typing import Literal
 
 
 def shipped_folder(name: Literal["workflows", "site_configs"]) -> Path:
-    """Inside the package in a wheel, beside it in a checkout."""
+    """The folder with this name, which is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name

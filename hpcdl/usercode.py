@@ -14,11 +14,11 @@ from typing import Any
 from hpcdl.errors import HpcdlError, suggest
 
 _folders: set[Path] = set()
-"""Those that files have been loaded from."""
+"""The folders that files have been loaded from."""
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    """From `file.py:name` or `package.module:name`. A file can import the modules beside it, as a script can."""
+    """The function that `file.py:name` or `package.module:name` names. A file can import the modules beside it."""
     file, _, name = reference.rpartition(":")
     module = _load_module(Path(file).absolute()) if file.endswith(".py") else _import_installed(file)
     function = getattr(module, name, None)
@@ -59,7 +59,7 @@ def _load_module(file: Path) -> ModuleType:
 
 
 def forget_modules() -> None:
-    """Has the loaded files, and the modules that they import from beside them, run again when next asked for."""
+    """Unloads the user's files, and the modules beside them, so that they run again when next asked for."""
     for folder in _folders:
         # By name too, as an environment full of libraries may lie in the folder.
         names = {entry.partition(".")[0].rstrip("_") for entry in os.listdir(folder)} - {__package__}
@@ -75,7 +75,7 @@ def forget_modules() -> None:
 
 
 def follow_python_path() -> None:
-    """For a spawned worker: it gets its parent's search path, which lacks what a step's `setup` added."""
+    """Adds PYTHONPATH to a spawned worker's search path, which is its parent's and lacks what `setup` added."""
     sys.path[:0] = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
 
 

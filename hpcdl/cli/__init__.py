@@ -1,1 +1,1 @@
-"""One small file per command. The only room that prints."""
+"""The command line, with one file for each command. No other part of hpcdl prints to the user's terminal."""

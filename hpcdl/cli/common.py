@@ -1,4 +1,4 @@
-"""What several commands share: exit codes, options, paths and tables."""
+"""What several commands share: options, paths and tables."""
 
 import os
 import shlex
@@ -20,7 +20,7 @@ LatestDirArgument = Annotated[
 
 
 def short_path(path: Path) -> str:
-    """Ready to paste into a shell."""
+    """A path, relative if it lies in the current folder, and quoted to paste into a shell."""
     return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
 
 

@@ -66,7 +66,7 @@ def _as_json(row: "ComparedRow", paths: Sequence[str]) -> dict[str, Any]:
 
 
 def _print_rows(title: str, rows: Sequence["ComparedRow"], labels: Sequence[str]) -> None:
-    """Values that are too long for a column follow the table, a line for each run."""
+    """Prints a table. Rows whose values are too long for a column follow it, with a line for each run."""
     table, long = [[title, "", *labels]], []
     for row in rows:
         head, cells = [row.step or "", _printable(f"{row.what} {row.name}".rstrip())], _cells(row)
@@ -81,7 +81,7 @@ def _print_rows(title: str, rows: Sequence["ComparedRow"], labels: Sequence[str]
 
 
 def _cells(row: "ComparedRow") -> list[str]:
-    """As short as they can be while different values look different."""
+    """A row's values as text, as short as they can be while different values look different."""
     from hpcdl.engine.provenance import NoValue
 
     def exact(value: Any) -> str:
@@ -101,5 +101,5 @@ def _cells(row: "ComparedRow") -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """Someone else's run must not be able to steer the terminal."""
+    """Text with its control characters escaped, so that someone else's run cannot steer the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\t" else ascii(letter)[1:-1] for letter in text)

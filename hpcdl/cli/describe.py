@@ -37,7 +37,7 @@ def detail(step: StepView) -> str:
 
 
 def _progress(progress: ProgressRecord) -> str:
-    """With the count, unless the text has one already or there is nothing to count yet."""
+    """The progress text with its count, unless the text has one already or there is nothing to count yet."""
     text = progress.text
     if not progress.total or "/" in text or (text and not progress.done):
         return text
@@ -50,7 +50,7 @@ def describe_failure(cause: str | None, effect: str, message: str) -> str:
 
 
 def failure_lines(view: RunView, name: str) -> list[str]:
-    """What has ended the step's jobs, or been got over within one, in order."""
+    """A line for each failure of a step, in order, whether it ended a job or was recovered from within one."""
     found = []
     for attempt in view.steps[name].ran:
         events = view.folder.step(name).attempt(attempt).events

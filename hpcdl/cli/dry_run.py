@@ -29,18 +29,16 @@ def show_dry_run(draft: Draft) -> None:
         print(f"{name:<{width}}  {': '.join(filter(None, [_WORDS[step_preview.action], step_preview.reason]))}")
         if step_preview.action == "run":
             job_spec = step_preview.job_spec or draft.job_specs.get(name)
-            print(
-                f"{'':<{width}}  {_resources(job_spec) if job_spec else 'its job is known once the steps before it have run'}"
-            )
+            job = _resources(job_spec) if job_spec else "its job is known once the steps before it have run"
+            print(f"{'':<{width}}  {job}")
             jobs |= {name: job_spec} if job_spec else {}
     if not any(previews[name].action == "run" for name in run.plan.targets):
         print("\nNothing to do.")
     elif limited := [job_spec for job_spec in jobs.values() if job_spec.fit.walltime]:
         which = "" if len(limited) == len(jobs) else f" of the {len(limited)} with a walltime"
         gpu_hours = sum(map(_gpu_hours, limited))
-        cost = f"{_hours(sum(map(_node_hours, limited)))} node-hours" + f" and {_hours(gpu_hours)} GPU-hours" * bool(
-            gpu_hours
-        )
+        cost = f"{_hours(sum(map(_node_hours, limited)))} node-hours"
+        cost += f" and {_hours(gpu_hours)} GPU-hours" if gpu_hours else ""
         print(f"\nAt most {cost} for one job of each step{which}.")
     first = {split_round(name)[0]: name for name in reversed(jobs)}  # one round's scripts stand for all
     for name, job_spec in ((name, job_spec) for name, job_spec in jobs.items() if first[split_round(name)[0]] == name):

@@ -10,7 +10,7 @@ from hpcdl.cli.common import SiteOption
 from hpcdl.cli.exit_codes import STEP_FAILED
 
 SETTINGS = {"allow_interspersed_args": False}
-"""Whatever follows the script is the script's."""
+"""Makes all that follows the script's name an argument of the script."""
 
 
 def launch(

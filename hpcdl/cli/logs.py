@@ -62,7 +62,7 @@ def logs(
 
 
 def _resolve_step_name(view: "RunView", name: str, dir: Path) -> str:
-    """A repeated step's name alone means the latest round in which it has run."""
+    """The step that a name means. A repeated step's name alone means the latest round in which it has run."""
     from hpcdl.spec.references import in_round
 
     for repeat in view.repeats:
@@ -96,7 +96,7 @@ class _Printer:
         self.has_printed = False
 
     def print_new(self, path: Path, heading: str, to_the_end: bool) -> None:
-        """Unless `to_the_end`, a last line that is still being written is left for the next call."""
+        """Prints what a log has gained. Unless `to_the_end`, an unfinished last line is left for the next call."""
         if not path.exists():
             return
         with path.open("rb") as file:

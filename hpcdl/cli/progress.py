@@ -99,7 +99,7 @@ def _name_width(view: RunView) -> int:
 
 
 def _table(view: RunView, columns: int) -> Any:
-    """The columns have set widths, so that they stay in place and only the last is cut on a narrow screen."""
+    """The table of unfinished steps. Columns have fixed widths, so only the last is cut on a narrow screen."""
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text

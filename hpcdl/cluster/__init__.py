@@ -1,1 +1,1 @@
-"""Schedulers, launchers and network topology."""
+"""What differs between machines: schedulers, launchers, queues, containers, topology, cores and GPUs."""

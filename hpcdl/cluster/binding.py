@@ -1,4 +1,4 @@
-"""A rank's own number, cores and GPUs. Every node agent imports this, so it needs little."""
+"""A rank's own number, cores and GPUs. Every node agent imports this module, so it imports little."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -46,7 +46,7 @@ def visible_gpus(environ: Mapping[str, str]) -> list[str]:
 
 
 def gpu_vendor(environ: Mapping[str, str]) -> str | None:
-    """`nvidia`, `amd` or `intel`. None if the process sees no GPU."""
+    """The vendor of the GPUs that a process sees: `nvidia`, `amd` or `intel`. None if it sees none."""
     variable, gpus = _gpus(environ)
     return {_CUDA: "nvidia", _ROCR: "amd", _LEVEL_ZERO: "intel"}[variable] if gpus else None
 
@@ -66,7 +66,7 @@ def rank_gpus(
 
 
 def gpu_environment(environ: Mapping[str, str], own: Sequence[str]) -> dict[str, str]:
-    """The variables that leave a process these of the GPUs that it sees, in this order."""
+    """The variables that restrict a process to its `own` GPUs, in this order."""
     variable, gpus = _gpus(environ)
     if list(own) == gpus:
         return {}
@@ -93,7 +93,7 @@ def _gpus(environ: Mapping[str, str]) -> tuple[str, list[str]]:
 
 
 def _count_amd() -> int:
-    """The driver lists processors too, with no SIMD units."""
+    """The number of AMD GPUs. The driver also lists processors, which have no SIMD units."""
     descriptions = [_read(f"{_AMD_FOLDER}/{node}/properties") for node in _list(_AMD_FOLDER)]
     return sum("simd_count" in text and "simd_count 0\n" not in text for text in descriptions)
 

@@ -41,7 +41,7 @@ class Answer:
 
 
 def run(command: Invocation, timeout: float, environ: Mapping[str, str] | None = None) -> Answer:
-    """Raises Unanswered after the timeout, when the command and its children have been killed."""
+    """Runs a command and returns its answer. After the timeout, kills it with its children and raises Unanswered."""
     program = command.argv[0]
     try:
         process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Command lines that run a command in a container. Every such command imports this, so it needs little."""
+"""Command lines that run a command in a container. Each such command imports this module, so it imports little."""
 
 import os
 import re
@@ -47,9 +47,9 @@ class Container:
     program: str
     image: str
     arguments: Sequence[str]
-    """The site's."""
+    """The site's `container_args`."""
     folders: Sequence[str]
-    """To be seen inside under the same paths."""
+    """The folders to mount under their own paths."""
 
     def command(
         self, argv: Sequence[str], environ: Mapping[str, str], forced: Collection[str], python_path: str
@@ -77,13 +77,13 @@ class Container:
         return [*start, "bash", "-c", _ENTER + script, "container", os.getcwd(), *argv], outside
 
     def _mounts(self) -> list[str]:
-        """The option is a line of CSV, so any path can be written in it, unlike in --bind and --volume."""
+        """The --mount options. Their value is a line of CSV, so it takes any path, unlike --bind and --volume."""
         quoted = [folder.replace('"', '""') for folder in outermost(self.folders) if os.path.exists(folder)]
         return [word for path in quoted for word in ("--mount", f'type=bind,"source={path}","destination={path}"')]
 
 
 def outermost(folders: Collection[str]) -> list[str]:
-    """Without those that lie in another."""
+    """The folders that do not lie in another of them."""
     kept: list[str] = []
     for folder in sorted(set(folders), key=lambda folder: folder.split("/")):
         if not kept or not folder.startswith(kept[-1] + "/"):

@@ -17,7 +17,7 @@ _STAGED_VARIABLE = "HPCDL_DATAWARP_COPY"
 
 
 def directives(site: Site, request: JobRequest) -> list[str]:
-    """Whole `#DW` and `#BB` lines; none unless the job stages to DataWarp."""
+    """The `#DW` and `#BB` lines of a job that stages to DataWarp, and none for any other job."""
     staging = request.staging
     if not staging or (tier := site.storage[staging.tier]).kind != "datawarp":
         return []
@@ -42,7 +42,7 @@ def directives(site: Site, request: JobRequest) -> list[str]:
 
 
 def commands(site: Site, request: JobRequest) -> list[str]:
-    """Tell the job where the directives put things."""
+    """Shell lines that tell the job where the directives put its data and outputs."""
     staging = request.staging
     if not staging or (tier := site.storage[staging.tier]).kind != "datawarp":
         return []
@@ -89,7 +89,7 @@ def _capacity(site: Site, staging: Staging) -> str:
 
 
 def _literal_path(path: str) -> str:
-    """DataWarp has no quoting, and Slurm replaces `%j` and the like."""
+    """A path as a directive takes it. DataWarp has no quoting, and Slurm replaces `%j` and the like."""
     if not re.fullmatch(r"[\w@%+:,./<>-]+", path):
         raise Refused(
             f"DataWarp cannot stage {path!r}: its directives take no spaces, quotes or shell characters. "

@@ -27,12 +27,12 @@ def bundled_mpiexec() -> Path | None:
 
 
 def has_mpi4py() -> bool:
-    """Whether hpcdl's own environment has it, which a light install need not."""
+    """Whether hpcdl's own environment has mpi4py, which a light install need not."""
     return find_spec("mpi4py") is not None
 
 
 def mpi_environment(site: Site, environ: Mapping[str, str]) -> dict[str, str]:
-    """Variables to add for the ranks. What the user has set stays."""
+    """The MPI variables to add for ranks. What the user has set stays."""
     wanted = {_GPU_SUPPORT: "1"} if site.gpu_aware_mpi else {}
     if site.mpi == "system":
         wanted["MPI4PY_LIBMPI"] = os.pathsep.join(_system_libraries(environ))
@@ -40,7 +40,7 @@ def mpi_environment(site: Site, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def own_ranks_environment(site: Site) -> dict[str, str]:
-    """For ranks that run hpcdl's own code, in the place of what the job has inherited.
+    """The variables that override the job's, for ranks that run hpcdl's own code.
 
     A centre's modules turn GPU support on, and Cray's MPI then aborts in an mpi4py that was linked without it.
     """
@@ -48,7 +48,7 @@ def own_ranks_environment(site: Site) -> dict[str, str]:
 
 
 def _system_libraries(environ: Mapping[str, str]) -> list[str]:
-    """The wheel of mpi4py looks in the environment's `lib` first, unless it is given a list.
+    """The site's MPI libraries, for mpi4py's wheel, which otherwise looks in the environment's `lib` first.
 
     An mpi4py built from source is linked to its library and ignores the list.
     """

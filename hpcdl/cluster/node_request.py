@@ -14,7 +14,7 @@ GPUS_PER_NODE = re.compile(
 
 @dataclass(frozen=True)
 class NodeRequest:
-    """None leaves the amount to the scheduler."""
+    """What a job asks for on each node. None leaves an amount to the scheduler."""
 
     exclusive: bool
     cores: int | None
@@ -36,7 +36,7 @@ def _gpus_of_directives(site: Site) -> int | None:
 
 
 def node_request(site: Site, asked: Node | None = None, cores: int = 1, gpus: int | None = None) -> NodeRequest:
-    """`cores` and `gpus` are the least that the step's processes need on a node. None: as many GPUs as it has."""
+    """The request for a node. `cores` and `gpus` are the least that the step needs there, and None is all GPUs."""
     asked, node = asked or Node(), site.node
     _check(site, asked)
     directed = _gpus_of_directives(site)

@@ -4,7 +4,7 @@ import re
 
 
 def expand(nodelist: str) -> list[str]:
-    """Each node once, in the order written. Raises ValueError."""
+    """The nodes of a list, each once, in the order written. Raises ValueError."""
     if "[" not in nodelist:
         return list(dict.fromkeys(filter(None, map(str.strip, nodelist.split(",")))))
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException

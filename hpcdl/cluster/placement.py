@@ -21,7 +21,7 @@ _SEARCH_GROUPS = 64
 
 
 def place(nodes: Sequence[str], paths: Paths, groups: int) -> list[list[str]]:
-    """Sizes differ by one at most. Within a group, nodes under one switch are neighbours."""
+    """Cuts the nodes into groups whose sizes differ by at most one. In a group, nodes under one switch are adjacent."""
     if not 1 <= groups <= len(nodes):
         raise HpcdlError(f"{len(nodes)} nodes cannot be cut into {groups} groups")
     paths = {node: paths.get(node, ()) for node in nodes}
@@ -110,7 +110,7 @@ def _take(pieces: list[list[str]], size: int) -> list[str]:
 
 
 def _search(leaves: list[list[str]], paths: Paths, sizes: Sequence[int]) -> list[list[str]]:
-    """Nodes under one leaf are alike, so a group is a count for each leaf."""
+    """The best cut, by exhaustive search. Nodes under one leaf switch are alike, so a group is a count for each."""
 
     @cache
     def cost(group: tuple[int, ...]) -> int:

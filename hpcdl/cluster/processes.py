@@ -1,4 +1,4 @@
-"""What Linux tells of a process and its children. Every node agent imports this, so it needs little."""
+"""Finds, signals and monitors Linux processes. Every node agent imports this module, so it imports little."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 STACK_SIGNAL = int(getattr(signal, "SIGRTMAX", 2)) - 2
 """Has a rank's Python print its stacks. 0 where there are no real-time signals."""
 FROZEN_AFTER = 5
-"""Seconds."""
+"""The seconds for which a process must be stopped to count as frozen."""
 
 _MEMORY_PERIOD = 10.0
 _MEMORY_FILES = {
@@ -22,7 +22,7 @@ _MOUNT_HELPERS = (b"squashfuse", b"fuse-overlayfs", b"fuse2fs", b"gocryptfs")
 
 
 def process_tree(pid: int, parents: dict[int, int] | None = None) -> list[int]:
-    """`parents` keeps what was learnt, so that a later call reads only about new processes."""
+    """A process and all its descendants. `parents` is a cache, so that a later call reads only about new processes."""
     parents = {} if parents is None else parents
     alive = {int(name) for name in os.listdir("/proc") if name.isdecimal()} if os.path.isdir("/proc") else set()
     for gone in parents.keys() - alive:
@@ -38,7 +38,7 @@ def process_tree(pid: int, parents: dict[int, int] | None = None) -> list[int]:
 
 
 def signal_tree(pid: int, number: int, parents: dict[int, int] | None = None) -> None:
-    """Only a kill reaches the processes that keep a container's image mounted, as any signal would end them."""
+    """Signals a process and its descendants. Those that keep a container's image mounted get only SIGKILL."""
     for member in process_tree(pid, parents):
         with suppress(ProcessLookupError):
             if number == signal.SIGKILL or not _name(member).startswith(_MOUNT_HELPERS):
@@ -95,7 +95,7 @@ def _name(pid: int) -> bytes:
 
 
 def ask_for_stacks(pid: int) -> bool:
-    """Whether any of the family listens."""
+    """Asks a process and its descendants to print their Python stacks. Returns whether any of them can."""
     asked = False
     for member in process_tree(pid) if STACK_SIGNAL else ():
         with suppress(OSError, IndexError):
@@ -108,7 +108,7 @@ def ask_for_stacks(pid: int) -> bool:
 
 
 class ProcessMonitor:
-    """Counts its own looks and not the time, so a job that is suspended as a whole is not taken for frozen."""
+    """Notices frozen processes and kills for memory. It counts polls, not time, so a suspended job is not frozen."""
 
     def __init__(self, pid: int, patience: int = FROZEN_AFTER, *, with_children: bool = True) -> None:
         self._pid, self._patience, self._with_children = pid, patience, with_children

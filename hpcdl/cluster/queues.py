@@ -1,4 +1,4 @@
-"""Fits a job to a site's queues and storage, before anything is submitted."""
+"""Fits a job to a site's queues, before anything is submitted."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from hpcdl.spec.site import Queue, Site, check_word
 
 @dataclass(frozen=True)
 class Fit:
+    """The queue and walltime that a job gets, and that queue's rules."""
+
     queue: str | None
     walltime: float | None
     """Seconds, as the scheduler will count them. None on `local` if the step gives none."""
@@ -21,7 +23,7 @@ class Fit:
 
 
 def fit_job(site: Site, nodes: int, walltime: float | None, queue: str | None) -> Fit:
-    """Raises Refused, naming the limit."""
+    """The queue and walltime for a job. Raises Refused, naming the limit, if the site has none for it."""
     name = queue or site.queue
     if not site.queues:
         if site.is_local:

@@ -11,7 +11,7 @@ from hpcdl.spec.site import Site
 
 
 def script_body(site: Site, request: JobRequest) -> str:
-    """What follows the directives."""
+    """The lines of a job script that follow the directives."""
     lines = [f"exec >>{quote(request.folder / 'job.log')} 2>&1", "set -e"]
     lines += _search_path(site, request.folder)
     lines += datawarp.commands(site, request)
@@ -23,12 +23,12 @@ def script_body(site: Site, request: JobRequest) -> str:
 
 
 def quote(word: str | Path) -> str:
-    """One word on one line: LSF reads a `#BSUB` line anywhere in a script, even within quotes."""
+    """A word quoted for the shell on one line, as LSF reads a `#BSUB` line anywhere in a script, even within quotes."""
     return shlex.quote(str(word)).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
 
 
 def _own_folders(site: Site, folder: Path) -> str:
-    """What the script puts in front of PATH. A `setup` that loads another Python can put it there again."""
+    """The folders that the script puts first in PATH. A `setup` that loads another Python can put them back."""
     hides_wheel = site.mpi == "system" and bundled_mpiexec()
     return ":".join(map(quote, [*[folder / "site-mpi"] * bool(hides_wheel), Path(sys.executable).parent]))
 

@@ -17,7 +17,7 @@ _Paths = dict[str, tuple[str, ...]]
 
 
 def switch_paths(site: Site, nodes: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """From the root down; empty where unknown. Placement only saves time, so a source that fails stops no job."""
+    """The switches above each node, from the root down. They are empty where unknown, or if the source fails."""
     source = site.topology.source
     if source == "none" or len(nodes) < 2:
         return dict.fromkeys(nodes, ())
@@ -35,7 +35,7 @@ def switch_paths(site: Site, nodes: Sequence[str]) -> dict[str, tuple[str, ...]]
 
 
 def parse_topology(text: str) -> _Paths:
-    """Slurm's `SwitchName=…` lines, or lines of a node list followed by its switches from the root down."""
+    """Parses Slurm's `SwitchName=…` lines, or lines of a node list followed by its switches from the root down."""
     paths: _Paths = {}
     parents: dict[str, str] = {}
     leaves: dict[str, str] = {}

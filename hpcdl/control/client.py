@@ -16,7 +16,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import read_record
 
 _SLICE = 5.0
-"""Seconds. A wait is counted in these, so that a suspension of the job costs only one."""
+"""A wait is counted in slices of so many seconds, so that a suspension of the job uses up only one."""
 _PATIENCE = 900.0
 
 
@@ -29,7 +29,7 @@ class ControlClient(Endpoint):
         super().__init__(zmq.DEALER)
         self.address: str = record["address"]
         self.is_cut_off = False
-        """The connection was open and has closed, so the supervisor is gone."""
+        """Whether the connection was open and has closed, which means that the supervisor is gone."""
         self._on_message = on_message
         self._values: dict[str, Any] = {}
         self._flushes, self._flushed = itertools.count(1), 0
@@ -50,7 +50,7 @@ class ControlClient(Endpoint):
         self.send("put", key=name, value=value)
 
     def get(self, name: str, seconds: float = 0) -> Any:
-        """Only the first call for a name asks the supervisor, which from then on sends each change."""
+        """A shared value. Only the first call for a name asks the supervisor, which from then on sends each change."""
         if name not in self._values:
             self.send("watch", key=name)
             if not self._wait(lambda: name in self._values, _PATIENCE):

@@ -17,7 +17,7 @@ _MOST_AT_ONCE = 1000
 
 
 class Endpoint:
-    """Any thread may send. Messages arrive in the endpoint's own thread, so their handlers must be quick."""
+    """A socket with its thread. Any thread may send. Messages are handled in this thread, so handlers must be quick."""
 
     def __init__(self, kind: int) -> None:
         self.socket: zmq.Socket = zmq.Context.instance().socket(kind)
@@ -32,7 +32,7 @@ class Endpoint:
         self._thread = threading.Thread(target=self._work, daemon=True)
 
     def close(self) -> None:
-        """What has been sent gets a moment to leave."""
+        """Closes the socket, after giving the queued messages a moment to leave."""
         self._is_open = False
         self._post()
         self._thread.join(10)

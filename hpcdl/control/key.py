@@ -15,12 +15,12 @@ class SharedValues(Protocol):
 
 
 CONNECTIONS: dict[str, SharedValues] = {}
-"""This process's, by contact file. In the supervisor it is the server itself."""
+"""This process's connections, by contact file. The supervisor's entry is the server itself."""
 _connecting = threading.Lock()
 
 
 class Key(NamedTuple):
-    """Names one value, which is plain JSON. In a record it is a list of two texts."""
+    """The name of one shared value, which is plain JSON. A record stores a key as a list of two strings."""
 
     contact: str
     """The file that says how the supervisor is reached."""
@@ -30,7 +30,7 @@ class Key(NamedTuple):
         return Key(self.contact, f"{self.name}/{part}")
 
     def put(self, value: Any) -> None:
-        """Does not wait. One process's values arrive in order, and before it ends in an orderly way."""
+        """Sets the value without waiting. One process's values arrive in order, and before it exits normally."""
         _connection(self.contact).put(self.name, value)
 
     def get(self, seconds: float = 0) -> Any:

@@ -18,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class ControlServer(Endpoint):
-    """Traffic is encrypted with CURVE. The server's public key never travels, so it is also the job's secret."""
+    """The supervisor's socket. CURVE encrypts it, and its public key, which is never sent, is the job's secret."""
 
     def __init__(self, contact: Path, listen_on: str = LOOPBACK, host: str = LOOPBACK) -> None:
         """Writes the file `contact`, which only its owner can read: where `host` is reached, and with what key."""
@@ -29,7 +29,7 @@ class ControlServer(Endpoint):
             "watch": self._watch,
             "flush": lambda peer, body: self.send(peer, encode("flushed", number=body["number"])),
         }
-        """By the kind of message. Each is given the sender and the message."""
+        """A handler for each kind of message. It is given the sender and the message."""
         self.on_tick: Callable[[], None] = lambda: None
         self.on_unreachable: Callable[[bytes], None] = lambda peer: None
         self._values: dict[str, Any] = {}

@@ -24,7 +24,7 @@ _REMEMBERED_FILES = 10
 
 @contextmanager
 def leased_run(folder: RunDir, known: Run | None = None) -> Iterator[Run]:
-    """The run as it is now, with the right to change it. `known` is reused if its plan still holds."""
+    """Takes the engine's lease, and gives the run with its present states. `known` is reused if it has the plan."""
     with lease(folder.engine_lease, LEASE_WAIT):
         plan = folder.read_plan()
         run = known if known and known.plan.id == plan.id else Run(folder, plan)
@@ -33,7 +33,10 @@ def leased_run(folder: RunDir, known: Run | None = None) -> Iterator[Run]:
 
 
 def advance(run: Run, *, ask: bool = True, in_job: bool = False, outlived: Collection[str] = ()) -> None:
-    """Needs `leased_run`. Without `ask`, the scheduler hears only of steps that have just become ready."""
+    """Takes one turn, under `leased_run`. Without `ask`, it only submits newly ready steps, and polls no scheduler.
+
+    `outlived` are the steps whose successor has started.
+    """
     observe(run, ask, outlived)
     is_cancelled = run.dir.cancelled.exists()
     _begin_plan(run)
@@ -54,6 +57,7 @@ def advance(run: Run, *, ask: bool = True, in_job: bool = False, outlived: Colle
 
 
 def _begin_plan(run: Run) -> None:
+    """Resets the states that were decided under an earlier plan."""
     for state in run.states.values():
         if state.plan != run.plan.id:
             state.plan, state.tries_from = run.plan.id, len(state.attempts) - bool(state.live)
@@ -62,7 +66,7 @@ def _begin_plan(run: Run) -> None:
 
 
 def _cancel(run: Run, ask: bool) -> None:
-    """Successors go first, or the end of a job would release them."""
+    """Cancels the run's jobs. Successors go first, or the end of a job would release them."""
     for name, state in run.states.items():
         if state.state == "waiting" and name in run.plan.targets:
             state.state = "cancelled"
@@ -74,7 +78,7 @@ def _cancel(run: Run, ask: bool) -> None:
 
 
 def _ready_steps(run: Run, ask: bool) -> list[Ready]:
-    """Marks as done, on the way, the steps whose output exists."""
+    """The steps that can start now. On the way, steps whose output exists already are marked as done."""
     ready: list[Ready] = []
     targets = set(run.plan.targets)
     room = free_cores(run) if run.site.is_local else 0 if run.plan.here and any(run.live()) else len(run.states)

@@ -16,6 +16,7 @@ from hpcdl.store.records import Plan
 
 
 def begin(draft: Draft) -> None:
+    """Stores a new plan, once the jobs that it supersedes have ended."""
     new, folder = draft.run, draft.run.dir
     store_code(draft)
     end_by = time.monotonic() + CANCEL_WAIT
@@ -41,7 +42,7 @@ def _store_secrets(old: Plan | None, new: Run) -> None:
 
 
 def _cancel_superseded(old: Run, new: Run) -> list[str]:
-    """The steps whose jobs must end first."""
+    """Cancels the jobs that the new plan supersedes. Returns the steps whose jobs have not ended yet."""
     old.load()
     observe(old, ask=True)
     superseded = _superseded(old, new) if any(old.live()) else []
@@ -55,6 +56,7 @@ def _cancel_superseded(old: Run, new: Run) -> list[str]:
 
 
 def _superseded(old: Run, new: Run) -> list[str]:
+    """The steps whose live jobs the new plan has no use for. Raises HpcdlError if cancelling one needs `--force`."""
     if old.dir.cancelled.exists():
         return [name for name, _ in old.live()]
     previews = preview(new)

@@ -14,7 +14,7 @@ CANCEL_WAIT = 180.0
 
 
 def cancel(folder: RunDir) -> int:
-    """Returns when no job is left, with the number of steps that had one."""
+    """Cancels the run's jobs, and waits until none is left. Returns the number of steps that had one."""
     run = Run(folder)
     with leased_run(folder, run) as run:
         observe(run, ask=False)

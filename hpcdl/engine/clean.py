@@ -44,7 +44,7 @@ def remove_superseded(folder: RunDir) -> list[Superseded]:
 
 
 def _links_to_current_items(run: Run, entry: Superseded) -> list[Path]:
-    """The files of an item that was taken over may mention the folder in which it ran."""
+    """The links in a superseded version that must stay, as an item's files may mention where it ran."""
     version, state = VersionDir(entry.path), run.states.get(entry.step)
     if not (state and state.commit and version.lineage == lineage_of(state.commit.version)):
         return []

@@ -53,7 +53,7 @@ def adopt(run: Run, name: str, commit: Commit) -> None:
 
 
 def _repair_first(run: Run, name: str, damaged: Mapping[str, list[str]]) -> None:
-    """The damaged steps are looked at again, and then those after them, since a repair may give other content."""
+    """Has the damaged steps decided again, and the steps after them, since a repair may give other content."""
     affected = {other for other in damaged if other in run.states}
     for other in affected:
         run.states[other].damaged = damaged[other]
@@ -69,7 +69,7 @@ def _decide_again(state: StepState) -> None:
 
 
 def _inputs_were_made_again(run: Run, name: str) -> bool:
-    """While the step's job ran, another job may have found one of them damaged."""
+    """Whether a step that this one needs was rerun meanwhile, because another job found it damaged."""
     task = TaskRecord.read(run.dir.step(name).attempt(run.states[name].attempts[-1]).task)
     used = task.step.commits if task else {}
     return any(

@@ -38,7 +38,7 @@ class SiteCheck:
         framework: str | None,
         step: tuple[Path, str] | None,
     ) -> None:
-        """`step` is a workflow and a step of it, whose kind of node, setup and software the job is to have."""
+        """`step` names a workflow and one of its steps, whose kind of node, setup and software the job is to have."""
         self.patience, self.framework = patience, framework
         self.job_spec: JobSpec | None = None
         self.secrets = Secrets()
@@ -82,7 +82,7 @@ class SiteCheck:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _request(self) -> JobRequest:
-        """Two nodes, or the fewest that a queue takes."""
+        """The request for the test job. It has two nodes, or the nearest number that a queue takes."""
         smallest = min((queue.nodes[0] if queue.nodes else 1 for queue in self.site.queues), default=1)
         largest = max((queue.nodes[1] if queue.nodes else 2 for queue in self.site.queues), default=2)
         nodes = max(smallest, min(2, largest))

@@ -23,7 +23,7 @@ _FULL_DISK_TIME = 30.0
 
 @contextmanager
 def driving(options: RunOptions, *, once: bool = False, detach: bool = False) -> Iterator[Run]:
-    """Checks and stores the plan. Only one driver has a run at a time."""
+    """Checks and stores the plan, and holds the driver's lease during the block, so that a run has one driver."""
     draft = None if _uses_stored_plan(options, once) else draft_plan(options)
     run = draft.run if draft else Run(RunDir(options.path))
     if once or detach:
@@ -42,7 +42,7 @@ def driving(options: RunOptions, *, once: bool = False, detach: bool = False) ->
 
 
 def _uses_stored_plan(options: RunOptions, once: bool) -> bool:
-    """`run DIR` comes back to jobs that are at work, and `--once` is for cron: neither looks at the user's files."""
+    """Whether to go on without reading the user's files: for `run DIR` while jobs work, and for `--once`."""
     if options != RunOptions(options.path) or not RunDir(options.path).plan.is_file():
         return False
     run = Run(RunDir(options.path))
@@ -52,7 +52,7 @@ def _uses_stored_plan(options: RunOptions, once: bool) -> bool:
 
 
 def _is_stored(draft: Draft) -> bool:
-    """Repeating `--once` must not start failed steps again for ever."""
+    """Whether the same plan is stored and unfinished. Storing it again would make each `--once` retry failed steps."""
     stored = Plan.read(draft.run.dir.plan)
     if stored is None or stored.model_dump(exclude={"id"}) != draft.run.plan.model_dump(exclude={"id"}):
         return False
@@ -78,7 +78,7 @@ def _check_unattended(run: Run, draft: Draft | None) -> None:
 
 
 def turn(run: Run, ask: bool = True) -> Run:
-    """Waits a little for room on a full disk, since a job that has filled it gives up its reserve as it ends."""
+    """Takes one turn of the engine. On a full disk it waits a little, as a failing job frees its disk reserve."""
     end_by = time.monotonic() + _FULL_DISK_TIME
     while True:
         try:
@@ -92,7 +92,7 @@ def turn(run: Run, ask: bool = True) -> Run:
 
 
 def follow(run: Run, show: Callable[[Run], None], until: Callable[[Run], bool] | None = None) -> Run:
-    """Ctrl-C cancels jobs on this machine, and leaves a scheduler's alone."""
+    """Takes turns until the run is over or `until` is true. Ctrl-C cancels local jobs, but not a scheduler's."""
     delay, ask_at, changed_at, before = run.site.poll_interval, 0.0, 0.0, None
     try:
         while True:
@@ -137,7 +137,7 @@ def is_handed_over(run: Run) -> bool:
 
 
 def _clean_up_jobs(run: Run) -> None:
-    """A job writes its result a moment before it ends, and nothing of the run should outlast the command."""
+    """Waits for local jobs to exit and removes what they staged, so that nothing outlasts the command."""
     if not run.on_this_machine:
         return
     last = {name: state.attempts[-1] for name, state in run.states.items() if state.attempts}

@@ -43,10 +43,10 @@ class ClaimedAttempt:
     allocation: Allocation
     resources: JobResources
     identity: Identity
-    """As last seen, with all its hashes."""
+    """The step's identity as last worked out. After `prepare`, none of its hashes is unknown."""
 
     def prepare(self, kind: Kind[Any]) -> Folders | None:
-        """Checks that the inputs are whole, and those that were submitted. None if the work turns out to exist."""
+        """Checks that the inputs are undamaged and as submitted. Returns None if the output exists already."""
         step = self.run.dir.step(self.name)
         hashes = FileHashes(step.hashes)
         identity = self.identity = kind.identify(hashes)
@@ -82,7 +82,10 @@ class ClaimedAttempt:
         turn_from_job(self.run)
 
     def note_changed_inputs(self, kind: Kind[Any], result: Result) -> None:
-        """An edit during the job does not waste it, but its output is never taken for that of the unedited files."""
+        """Notes in the commit which inputs were edited while the job ran.
+
+        The output is kept, but is never taken for that of the unedited files.
+        """
         if not (commit := result.commit):
             return
         hashes = FileHashes(self.run.dir.step(self.name).hashes)
@@ -97,7 +100,10 @@ class ClaimedAttempt:
 
 
 def claim_attempt(folder: RunDir, name: str, token: str) -> ClaimedAttempt | None:
-    """None for a job that has nothing to do: it lost the claim, or the step ended without it."""
+    """Claims the attempt with this token, and queues a successor.
+
+    Returns None if the job has nothing to do: it lost the claim, or the step ended without it.
+    """
     run = Run(folder)
     allocation = run.provider().allocation()
     if allocation is None:
@@ -124,7 +130,7 @@ def claim_attempt(folder: RunDir, name: str, token: str) -> ClaimedAttempt | Non
 
 
 def _ensure_successor(run: Run, name: str, token: str, job: str) -> bool:
-    """Whether the matter is settled."""
+    """Tries to queue this job's successor. Returns False if that should be tried again."""
     with suppress(HpcdlError, OSError), leased_run(run.dir, run) as run:
         state = run.states[name]
         if not state.live or state.live.token != token or run.dir.cancelled.exists():
@@ -136,7 +142,7 @@ def _ensure_successor(run: Run, name: str, token: str, job: str) -> bool:
 
 
 def _retry_successor(run: Run, name: str, token: str, job: str) -> None:
-    """Without one, nobody would carry on after this job's sudden end."""
+    """Keeps trying to queue a successor. Without one, nobody would go on after a sudden end of this job."""
     for tries in itertools.count(1):
         time.sleep(min(5 * tries * run.site.poll_interval, _HANDOVER_TIME))
         if _ensure_successor(run, name, token, job):
@@ -144,7 +150,7 @@ def _retry_successor(run: Run, name: str, token: str, job: str) -> None:
 
 
 def _await_own_attempt(run: Run, name: str, token: str) -> Attempt | None:
-    """What the login node wrote may show up late here, and so may what the job before this one wrote."""
+    """Waits for this job's attempt to appear in the step's state, as other hosts' writes may show up late."""
     end_by = time.monotonic() + 2 * run.site.file_grace
     while time.monotonic() < end_by:
         state = run.dir.step(name).read_state()
@@ -162,7 +168,7 @@ def _await_own_attempt(run: Run, name: str, token: str) -> Attempt | None:
 
 
 def turn_from_job(known: Run) -> None:
-    """Where jobs cannot be followed by other processes, the foreground command does all the turning."""
+    """Takes a turn of the engine from a job, unless only the foreground command can follow this provider's jobs."""
     end_by = time.monotonic() + _HANDOVER_TIME
     while known.provider().attaches and time.monotonic() < end_by:
         try:

@@ -21,7 +21,7 @@ from hpcdl.store.records import Commit, Repair, Resolved
 from hpcdl.store.run_dir import VersionDir
 
 Checker = Literal["preview", "engine", "job"]
-"""A preview writes nothing. Only a job, or an engine on the jobs' own machine, looks at any number of files."""
+"""Who checks an output. A preview writes nothing, and an engine on a login node checks only a sample of the files."""
 
 ANY_FILE = "."
 """Stands for files whose names are not known."""
@@ -31,7 +31,7 @@ _NAMED = 3
 
 
 def damaged_files(run: Run, name: str, commit: Commit, checker: Checker, suspects: Sequence[str] = ()) -> list[str]:
-    """The missing or cut files of a step's output. One without a list of its files is listed as it is found."""
+    """The missing or cut files of a step's output. An output without a list of its files is listed as it is."""
     return _damaged_of(Inventory(run.dir.step(name).committed_out(commit)), run, name, commit, checker, suspects)
 
 
@@ -66,7 +66,7 @@ def _is_listed(inventory: Inventory, commit: Commit) -> bool:
 
 
 def accept_as_it_is(run: Run, name: str, commit: Commit) -> list[str]:
-    """Lists the output's files anew, for `--keep`. Gives those that were missing or cut short."""
+    """Lists the output's files anew, for `--keep`. Returns those that were missing or cut short."""
     inventory = Inventory(run.dir.step(name).committed_out(commit))
     if lost := _damaged_of(inventory, run, name, commit, "job"):
         record_files(inventory, dict(list_files(inventory.out, run.workflow.folder)), {}, inventory.files, seconds=0)
@@ -86,7 +86,7 @@ def describe_damage(files: Sequence[str]) -> str:
 
 
 def check_inputs(run: Run, step: Resolved) -> None:
-    """Before a job starts work: looks at every file of the outputs that the step needs or they link to."""
+    """Raises StepFailed if a file is damaged in the outputs that a step needs, or in those that they link to."""
     ended = [attempt.ended or 0 for name in step.outs.keys() & run.states for attempt in run.states[name].attempts]
     # What another node has just written may show up late here.
     visible_by = 0 if run.on_this_machine else min(max(ended, default=0), time.time()) + run.site.file_grace
@@ -117,7 +117,7 @@ def _damaged_inputs(run: Run, step: Resolved) -> dict[str, list[str]]:
 
 
 def note_repair(version: VersionDir, commit: Commit, linked_now: Mapping[str, str]) -> None:
-    """Before a job works on a version that has a commit: keeps what the output held, to compare the new files with."""
+    """Records what a committed output held before a job repairs it, to compare the new files with."""
     inventory = Inventory(version.path / commit.out)
     if version.damaged.exists():
         version.damaged.rename(temporary_beside(version.damaged))

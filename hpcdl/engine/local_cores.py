@@ -1,4 +1,4 @@
-"""Shares one machine among the steps that are ready."""
+"""Shares the cores and GPUs of the `local` site among the steps that are ready."""
 
 import math
 from collections.abc import Sequence

@@ -23,7 +23,10 @@ _ENDINGS = {
 
 
 def observe(run: Run, ask: bool, outlived: Collection[str] = ()) -> None:
-    """`outlived` are the steps whose successor has started, which proves that the job before it has ended."""
+    """Updates the live attempts from their records, and if `ask` from the scheduler.
+
+    `outlived` are the steps whose successor has started, which proves that the job before it has ended.
+    """
     for name, attempt in list(run.live()):
         _read_records(run, name, attempt)
     if ask:
@@ -42,7 +45,7 @@ def observe(run: Run, ask: bool, outlived: Collection[str] = ()) -> None:
 
 
 def find_job(run: Run, name: str, job: JobRecord) -> list[str] | None:
-    """None if the scheduler does not answer."""
+    """The ids of the jobs that were submitted for this record, or None if the scheduler does not answer."""
     try:
         return run.provider(job.pool).find(run.job_name(name, job.token))
     except Unanswered:
@@ -50,7 +53,7 @@ def find_job(run: Run, name: str, job: JobRecord) -> list[str] | None:
 
 
 def cancel_job(run: Run, name: str, job: JobRecord) -> bool:
-    """Whether the scheduler has heard it. A job that was submitted twice has two ids."""
+    """Cancels a job, under both ids if it was submitted twice. Returns whether the scheduler has answered."""
     ids = [job.job] if job.job and job.submissions <= 1 else find_job(run, name, job)
     with suppress(Unanswered):
         if ids is not None:
@@ -60,7 +63,7 @@ def cancel_job(run: Run, name: str, job: JobRecord) -> bool:
 
 
 def give_up(run: Run, name: str, attempt: Attempt, outcome: Outcome, message: str) -> None:
-    """Ends an attempt for its job. A job that starts late loses its claim, and one that got there first is believed."""
+    """Ends an attempt in place of its job. A job that starts later loses its claim, and an existing result stands."""
     folder = run.dir.step(name).attempt(attempt)
     Claim(token=attempt.token, time=time.time()).create(folder.claim)
     verdict = None if run.dir.cancelled.exists() else Result.read(folder.verdict)
@@ -133,7 +136,7 @@ def _apply_status(run: Run, name: str, attempt: Attempt, status: JobStatus, outl
 
 
 def _end_if_silent(run: Run, name: str, attempt: Attempt, folder: AttemptDir, status: JobStatus) -> None:
-    """A job that the scheduler keeps, but whose supervisor does not work. On this machine its keeper sees to that."""
+    """Cancels a job that the scheduler keeps although its heartbeat has stopped. Local jobs have a keeper for that."""
     beat, now = last_beat(folder.progress), time.time()
     if attempt.silent_since is None or beat != attempt.heartbeat or status.suspended:
         attempt.silent_since, attempt.heartbeat = now, beat
@@ -150,7 +153,7 @@ def _end_if_silent(run: Run, name: str, attempt: Attempt, folder: AttemptDir, st
 
 
 def _has_been_silent(run: Run, attempt: Attempt, folder: AttemptDir, status: JobStatus) -> bool:
-    """A scheduler may lag, and a record may be late. A heartbeat shows that the job lives, whatever is said."""
+    """Whether a job that the scheduler no longer shows as alive has also had no heartbeat for long enough."""
     beat = last_beat(folder.progress)
     if attempt.missing_since is None or beat != attempt.heartbeat:
         attempt.missing_since, attempt.heartbeat = time.time(), beat

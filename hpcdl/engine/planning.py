@@ -51,15 +51,17 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class Draft:
+    """A checked plan that has not been stored yet."""
+
     run: Run
     job_specs: dict[str, JobSpec]
-    """Of the steps whose resources are known already."""
+    """The jobs of the steps whose resources are known already."""
     code: dict[Path, tuple[str, str]]
-    """Place in the run's code folder → the file that goes there, and its hash."""
+    """For each place in the run's code folder, the file that is to be copied there and its hash."""
 
 
 def draft_plan(options: RunOptions) -> Draft:
-    """Raises HpcdlError with every mistake that can be found before anything runs."""
+    """Reads and checks the user's files. Raises HpcdlError with every mistake that can be found before a run."""
     file, last = _source(options)
     document = read_document(file)
     overrides = merge_overrides(
@@ -126,6 +128,7 @@ def store_code(draft: Draft) -> None:
 
 
 def _source(options: RunOptions) -> tuple[Path, Plan | None]:
+    """The workflow file, and the stored plan if the user named a run directory."""
     if not options.path.is_dir():
         return options.path, None
     last = Plan.read(RunDir(options.path).plan)
@@ -139,14 +142,14 @@ def _source(options: RunOptions) -> tuple[Path, Plan | None]:
 
 
 def _check_same_project(folder: RunDir, workflow: Workflow) -> None:
-    """Two projects' workflows with one name would take each other's outputs for their own."""
+    """Raises if the folder holds another project's run of the same name, whose outputs would be mistaken."""
     stored = Plan.read(folder.plan)
     if stored and (other := folder.workflow_file(stored)).is_file() and not other.parent.samefile(workflow.folder):
         raise HpcdlError(f"{folder.path} is the run of {other}; give this workflow another name, or use --dir")
 
 
 def _unfinished_targets(folder: RunDir, last: Plan | None) -> list[str]:
-    """Going on with a run of some steps must not start the others."""
+    """The targets of an unfinished run of only some steps, so that going on with it starts no others."""
     if last is None or last.targets == list(last.needs):
         return []
     run = Run(folder, last)
@@ -190,6 +193,7 @@ def _targets(options: RunOptions, workflow: Workflow, unfinished: list[str]) -> 
 
 
 def _fit_steps(draft: Draft, checked: Checked) -> Iterator[Problem]:
+    """Fits each target to the site and looks for its inputs. Yields the problems, and fills in the draft."""
     run, targets = draft.run, set(draft.run.plan.targets)
     faulty = {place[:length] for place, _ in checked.problems for length in range(len(place) + 1)}
     for name, step in checked.steps.items():
@@ -230,7 +234,7 @@ def _missing_inputs(kind: Kind[Any], workflow: Workflow) -> Iterator[Problem]:
 
 
 def _missing_software(kind: Kind[Any], site: Site, at: Place) -> Iterator[Problem]:
-    """A site's default is left to the job, since a dry run may be made on another machine."""
+    """Checks a step's own software. A site's default is left to the job, as a dry run may be made elsewhere."""
     software = kind.step.software
     if software and not is_deferred(software.dump()):
         try:
@@ -240,7 +244,7 @@ def _missing_software(kind: Kind[Any], site: Site, at: Place) -> Iterator[Proble
 
 
 def _freeze(reference: str, folder: Path, draft: Draft) -> FrozenFunction:
-    """The copies keep their places relative to each other, so their imports work as before."""
+    """Plans the copies of a function's file and local imports. They keep their relative places, so imports work."""
     name, _, function = reference.rpartition(":")
     files = with_local_imports(Path(os.path.normpath(folder / os.path.expanduser(name))))
     hashes = {file: hash_file(file) for file in files}

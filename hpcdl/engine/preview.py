@@ -25,7 +25,7 @@ class StepPreview:
 
 
 def preview(run: Run) -> dict[str, StepPreview]:
-    """Changes the run's states in memory."""
+    """What the plan would do with each step. This changes the run's states in memory."""
     run.load()
     previews: dict[str, StepPreview] = {}
     with ExitStack() as stack:

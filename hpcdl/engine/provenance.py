@@ -49,19 +49,19 @@ class HiddenValue:
 
 @dataclass
 class Provenance:
-    """Of one step. A part is None where the run has no record of it."""
+    """What made one step's output. A part is None where the run has no record of it."""
 
     keys: dict[str, Any] | None = None
-    """By dotted name, with the defaults, and with the values of the references in its command."""
+    """The step's keys by dotted name, with the defaults, and with the values of the references in its command."""
     items: list[dict[str, Any]] | None = None
     code: dict[str, str] | None = None
     files: dict[str, str] | None = None
-    """Like `code`, from name to hash. The hash of a large file is UNKNOWN until a job has read it."""
+    """The hashes of the input files, by name. That of a large file is UNKNOWN until a job has read it."""
     notes: list[str] = field(default_factory=list)
 
 
 def set_keys(model: Model) -> dict[str, Any]:
-    """By dotted name: the keys that were given, and the defaults that are not empty."""
+    """The keys of a model that were given, and the defaults that are not empty, by dotted name."""
     given, whole = dict(flatten(model.dump())), flatten(model.model_dump(mode="json", by_alias=True))
     return {key: value for key, value in whole if key in given or value not in (None, "", [], {})}
 
@@ -79,7 +79,7 @@ class RunProvenance:
 
     @cached_property
     def variables(self) -> dict[str, str]:
-        """The others that the workflow refers to."""
+        """The variables that the workflow refers to and does not hide."""
         return {name: value for name, value in self.view.plan.environ.items() if name not in self.hidden}
 
     @cached_property
@@ -88,11 +88,11 @@ class RunProvenance:
         return Secrets(values=self.run.secrets.values, former=[*self.run.secrets.former, *exposed])
 
     def portable(self, value: Any) -> Any:
-        """With references in place of the paths of this run's outputs."""
+        """A value with references in place of the paths of this run's outputs."""
         return json.loads(self._outs.sub(r"$(steps.\1.\2\3)", json.dumps(value)))
 
     def attempt_of(self, name: str) -> Attempt | None:
-        """The one that made the output of a step that is done, or else the last under the present plan."""
+        """The attempt that made a finished step's output, or else the step's last under the present plan."""
         step = self.view.steps[name]
         if step.state != "done" or not (commit := self.view.folder.step(name).read_state().commit):
             return step.ran[-1] if step.ran else None
@@ -140,7 +140,7 @@ class RunProvenance:
         )
 
     def _edits_underway(self, name: str, attempt: Attempt, task: TaskRecord) -> list[str]:
-        """With `--keep`, jobs with different keys or code add to the same work."""
+        """The parts of the identity that changed between the jobs that added to this work, under `--keep`."""
         lineage = lineage_of(attempt.version or "")
         same = (each for each in self.view.steps[name].attempts if each.version and lineage_of(each.version) == lineage)
         first = next(same, attempt)
@@ -183,7 +183,7 @@ class RunProvenance:
 
 
 def _parts(identity: Identity) -> dict[str, str]:
-    """With a digest for every variable, as a record from before they were hidden holds their values."""
+    """All parts of an identity, with digests for variables. A record from before they were hidden has their values."""
     exposed = [key for key in identity.lineage if key.startswith("env.") and not identity.hides(key)]
     return identity.hiding(exposed).lineage | identity.extent
 

@@ -1,4 +1,4 @@
-"""What a step asks of the site."""
+"""Works out the job that a step needs, checks it against the site's limits, and builds the request for it."""
 
 import math
 import sys
@@ -43,7 +43,7 @@ class JobSpec:
 
     @property
     def software_tier(self) -> str | None:
-        """One process alone reads less of an environment than staging it would."""
+        """The tier to stage the software to. None for a single process, which reads less than staging would."""
         return self.site.software_tier if self.nodes > 1 or self.demand.ranks > 1 else None
 
     @property
@@ -56,12 +56,12 @@ class JobSpec:
 
     @property
     def gpus(self) -> int:
-        """All that the job holds, where that is known before it starts."""
+        """The GPUs that the whole job holds, where that is known before it starts."""
         return self.all_nodes * (self.node.gpus or 0)
 
     @property
     def shape(self) -> str:
-        """Equal for jobs that can stand in for each other."""
+        """A hash that is equal for jobs that can stand in for each other."""
         data = self.tier and str(self.kind.data())
         size: list[Any] = [self.all_nodes, self.ranks_per_node]
         if self.node.asked != Node():
@@ -76,7 +76,7 @@ def machine_cores(site: Site) -> int:
 
 
 def job_spec_of(run: Run, kind: Kind[Any]) -> JobSpec:
-    """Raises HpcdlError, naming the limit, if the site cannot grant it."""
+    """The job that a step needs. Raises HpcdlError, naming the limit, if the site cannot grant it."""
     resources = kind.step.resources
     site, nodes = run.site.for_pool(resources.pool), resources.nodes
     gpus = _gpus_to_use(run, site, resources)
@@ -108,7 +108,7 @@ def job_spec_of(run: Run, kind: Kind[Any]) -> JobSpec:
 
 
 def _gpus_to_use(run: Run, site: Site, resources: Resources) -> int | None:
-    """Of each node, or on `local` of the machine. None if only the job can find out."""
+    """The GPUs to use on each node, or on `local` in all. None if only the job can find out."""
     gpus = stated_gpus(site)
     if gpus is None and run.on_this_machine:
         granted = run.provider(resources.pool).granted().gpus
@@ -196,6 +196,6 @@ def job_request(run: Run, job_spec: JobSpec, job: JobRecord, after: str | None =
 
 
 def job_script(run: Run, job_spec: JobSpec, attempt: int = 1) -> str:
-    """As it would be submitted, but for its token."""
+    """The job's script as it would be submitted, apart from its token."""
     request = job_request(run, job_spec, JobRecord(number=attempt, token="TOKEN"))
     return run.provider(job_spec.kind.step.resources.pool).script(request)

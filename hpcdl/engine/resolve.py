@@ -43,7 +43,7 @@ class FromSteps:
 
 
 def resolve(run: Run, name: str, scratch: Callable[[], Path] | None = None) -> Kind[Any]:
-    """The steps that it needs must be done."""
+    """A step with its references and items filled in. The steps that it needs must be done."""
     source, from_steps = run.workflow.steps[name], FromSteps(run, scratch)
     needs = [last_made(run, need) for need in source.needs]
     commits = {need: commit for need in needs if (commit := run.states[need].commit)}
@@ -72,7 +72,7 @@ def resolve(run: Run, name: str, scratch: Callable[[], Path] | None = None) -> K
 
 
 def resolve_own_keys(run: Run, name: str, step: Step, values: Mapping[str, Any]) -> Resolved:
-    """The step by itself, without its items and what it takes from other steps."""
+    """A step's own keys and values, without its items and what it takes from other steps."""
     spec = step.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"foreach"})
     axes = step.foreach if isinstance(step, ItemStep) and isinstance(step.foreach, dict) else {}
     if isinstance(step, ItemStep) and step.foreach is not None:
@@ -89,7 +89,7 @@ def resolve_own_keys(run: Run, name: str, step: Step, values: Mapping[str, Any])
 
 
 def _as_stored(value: Any) -> Any:
-    """As the job will read it from JSON, where all keys are text."""
+    """A value as the job will read it from JSON, where all keys are text."""
     return json.loads(json.dumps(value))
 
 

@@ -24,7 +24,7 @@ _SHOWN = {
     "search": r"best\.value",
     "command search": r"best\.value",
 }
-"""The keys of results.json that are followed through the rounds. A command's are all."""
+"""For each kind of step, the keys of results.json that are shown by round. Of a command, all are."""
 _MOST_KEYS_PER_STEP, _DEEPEST = 50, 4
 
 Series = dict[int, float]
@@ -42,7 +42,7 @@ class RepeatView:
 
     @cached_property
     def round(self) -> int:
-        """The first that is not done, or the last that took place."""
+        """The number of the first round that is not done, or else of the last that took place."""
         for number in range(1, self.plan.rounds + 1):
             states = {self.run.steps[name].state for name in self.steps(number)}
             if states != {"done"}:
@@ -63,14 +63,14 @@ class RepeatView:
 
     @property
     def unreached(self) -> list[str]:
-        """The steps of later rounds of which there is nothing to tell."""
+        """The steps of later rounds that have not run."""
         later = (name for number in range(self.round, self.plan.rounds) for name in self.steps(number + 1))
         steps = ((name, self.run.steps[name]) for name in later)
         return [name for name, step in steps if not step.ran and step.state in ("waiting", "cancelled", "skipped")]
 
     @cached_property
     def results(self) -> dict[str, dict[str, Series]]:
-        """By step and key: the numbers in the results.json of the steps that are done."""
+        """The numbers in the results.json of the finished steps, by step, key and round."""
         found: dict[str, dict[str, Series]] = {step: {} for step in self.plan.steps}
         for number in range(1, self.round + 1):
             for step in self.plan.steps:

@@ -11,7 +11,10 @@ from hpcdl.store.run_dir import RunDir, VersionDir, round_folder
 
 
 def is_skipped(run: Run, name: str, from_steps: Lookup | None) -> bool:
-    """Whether `until` has ended the repeat before this step's round. Without `from_steps`, it is not read anew."""
+    """Whether `until` has ended the repeat before this step's round.
+
+    Without `from_steps`, the condition is not evaluated, and only the steps that were skipped already count.
+    """
     source = run.workflow.steps[name]
     if source.round is None or (previous := source.round.previous) is None:
         return False
@@ -22,7 +25,7 @@ def is_skipped(run: Run, name: str, from_steps: Lookup | None) -> bool:
 
 
 def last_made(run: Run, name: str) -> str:
-    """In place of a step that `until` has skipped, the same step in the last round that took place."""
+    """The step's name, or if `until` has skipped it, the same step's name in the last round that took place."""
     step, number = split_round(name)
     while run.states[name].state == "skipped":
         name = in_round(step, number := number - 1)
@@ -55,7 +58,7 @@ def _with_links(folder: Path, targets: Mapping[str, Path]) -> Path:
 
 
 def link_last_rounds(run: Run) -> None:
-    """Once a step has been through all its rounds, `steps/STEP/out` leads to the output of the last."""
+    """Points `steps/STEP/out` at the last round's output, for each step that has been through all its rounds."""
     for repeat in run.plan.repeats.values():
         for step in repeat.steps:
             if not run.is_done(last := in_round(step, repeat.rounds)):
@@ -67,7 +70,7 @@ def link_last_rounds(run: Run) -> None:
 
 
 def previous_version(run: Run, name: str) -> VersionDir | None:
-    """What the same step made in the round before."""
+    """The version that the same step made in the round before."""
     step, number = split_round(name)
     state = run.states.get(previous := in_round(step, number - 1))
     return run.dir.step(previous).version(state.commit.version) if state and state.commit else None

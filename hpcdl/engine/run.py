@@ -23,7 +23,7 @@ class Run:
         self.plan = plan or folder.read_plan()
         self.states: dict[str, StepState] = {}
         self.warnings: list[str] = []
-        """About the workflow's files. Only the command that has just checked them has any."""
+        """Warnings about the workflow's files. Only the command that has just checked them has any."""
         self._stored: dict[str, object] = {}
         self._providers: dict[str | None, Provider] = {}
 
@@ -44,7 +44,7 @@ class Run:
 
     @cached_property
     def own_gpus(self) -> int:
-        """How many this process sees."""
+        """The number of GPUs that this process sees."""
         return len(visible_gpus(os.environ))
 
     @property
@@ -53,7 +53,7 @@ class Run:
         return self.site.is_local or self.plan.here
 
     def provider(self, pool: str | None = None) -> Provider:
-        """Any pool's provider can follow and cancel the jobs of the others, unless it cannot attach."""
+        """The provider of a pool. If it `attaches`, it can also follow and cancel the jobs of other pools."""
         if pool not in self._providers:
             site = self.site.for_pool(pool)
             self._providers[pool] = (HereProvider if self.plan.here else provider_for)(site, self.dir.scheduler)
@@ -74,7 +74,7 @@ class Run:
         return ((name, state.live) for name, state in self.states.items() if state.live)
 
     def is_done(self, name: str) -> bool:
-        """A step that `until` has skipped counts as done."""
+        """Whether a step is done under this plan. One that `until` has skipped counts as done."""
         state = self.states[name]
         return state.plan == self.plan.id and state.state in SETTLED
 

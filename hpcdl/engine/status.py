@@ -76,7 +76,7 @@ class RunView:
 
 
 def view_run(folder: RunDir, plan: Plan | None = None, states: dict[str, StepState] | None = None) -> RunView:
-    """`states` come from an engine that has just looked at the jobs."""
+    """How a run stands. An engine that has just taken a turn passes its `plan` and `states`, which spares reading."""
     plan = plan or folder.read_plan()
     view = RunView(folder, plan, {})
     for name, needs in plan.needs.items():

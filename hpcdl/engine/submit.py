@@ -63,7 +63,7 @@ def start_attempt(run: Run, ready: Ready, cores: int | None, in_job: bool) -> No
 
 
 def submit_again(run: Run, name: str, attempt: Attempt, in_job: bool) -> None:
-    """For an intent whose job cannot be found. Should the first one turn up after all, only one wins the claim."""
+    """Resubmits an attempt whose job cannot be found. If the first job turns up after all, only one wins the claim."""
     if time.time() - attempt.submitted < (
         0 if run.on_this_machine else 2 * run.site.poll_interval * attempt.submissions
     ):
@@ -81,7 +81,7 @@ def job_spec_of_attempt(run: Run, name: str, attempt: Attempt) -> JobSpec:
 
 
 def queue_successor(run: Run, name: str, attempt: Attempt) -> None:
-    """It waits in the queue while this job runs, and takes over however this one ends. A refusal is no error.
+    """Queues a job that waits while this one runs, and takes over however this one ends. A refusal is no error.
 
     If the scheduler gave no answer, the successor is left without an id, and a later call tries again.
     """
@@ -109,7 +109,7 @@ def queue_successor(run: Run, name: str, attempt: Attempt) -> None:
 
 
 def drop_successor(run: Run, name: str) -> None:
-    """One that cannot be cancelled now is tried again later. Should it start, it finds nothing to do."""
+    """Cancels a step's successor, or leaves that to a later turn. If it starts meanwhile, it finds nothing to do."""
     state = run.states[name]
     if state.successor and cancel_job(run, name, state.successor):
         shutil.rmtree(run.dir.step(name).attempt(state.successor).path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Resume by content: which version of a step is wanted, and why it is not the one that exists."""
+"""Which version of a step is wanted, whether its output exists, and otherwise why the step must run."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,10 @@ def hashes_for(run: Run, name: str) -> FileHashes:
 
 
 def choose_version(run: Run, name: str, identity: Identity) -> str | None:
-    """None while some hashes are unknown. Notes in the step's state what `--force` and `--keep` mean for it."""
+    """The version for an identity, or None while some hashes are unknown.
+
+    What `--force` and `--keep` change about that is noted in the step's `aliases`.
+    """
     if UNKNOWN in identity.lineage.values() or UNKNOWN in identity.extent.values():
         return None
     state, step, lineage = run.states[name], run.dir.step(name), _own_lineage(identity)
@@ -46,7 +49,7 @@ def _counts(identity: Identity) -> dict[str, str]:
 
 
 def usable_commit(run: Run, name: str, version: str | None, hashes: FileHashes, checker: Checker) -> Commit | None:
-    """Notes any damage in the step's state. With `--keep`, an output is accepted as it is now."""
+    """The version's commit, if its output is undamaged. Damage is noted in the state, or accepted under `--keep`."""
     step, state = run.dir.step(name), run.states[name]
     own = step.version(version) if version else None
     if own and name in run.plan.keep and not own.commit.exists() and (repair := Repair.read(own.repair)):
@@ -67,6 +70,7 @@ def usable_commit(run: Run, name: str, version: str | None, hashes: FileHashes, 
 
 
 def linked_now(commit: Commit, hashes: FileHashes) -> dict[str, str]:
+    """The present hashes of the files that the commit's inputs point to."""
     return {path: hashes.of(Path(path)) if os.path.isfile(path) else "" for path in commit.linked}
 
 
@@ -95,7 +99,7 @@ def reason_to_run(run: Run, name: str, identity: Identity, version: str | None) 
 
 
 def changes(before: Identity, after: Identity) -> str:
-    """In words; empty if nothing is known to differ."""
+    """What differs between two identities, in words. Empty if nothing is known to differ."""
     old, new = before.lineage | before.extent, after.lineage | after.extent
     new |= {key: text for key, text in after.unhidden.items() if old.get(key) == text}  # stored before it was hidden
     keys = [key for key in new | old if old.get(key) != new.get(key) and UNKNOWN not in (old.get(key), new.get(key))]

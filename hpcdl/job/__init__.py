@@ -1,1 +1,1 @@
-"""The supervisor and its tasks. Runs inside the allocation."""
+"""What runs inside a job: the supervisor, the node agents, staging, and the step's software."""

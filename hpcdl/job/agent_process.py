@@ -44,7 +44,7 @@ class NodeLaunch:
     ranks: range
     size: int
     binding: Binding | None
-    """Of its first rank here."""
+    """The binding of the group's first rank on this node."""
     env: Mapping[str, str]
     """The node's own variables."""
     as_ranks: bool
@@ -66,7 +66,7 @@ class NodeLaunch:
 
 
 class AgentProcess:
-    """Implements `process.GroupLeader`."""
+    """One rank or plain process, as its agent sees it. Implements `process.GroupLeader`."""
 
     pid: int
 
@@ -74,14 +74,17 @@ class AgentProcess:
         self._launch, self._rank, self._supervisor, self._stop_signal = launch, rank, supervisor, stop_signal
         first = launch.command.first_rank
         self._number = rank + (first or 0) if launch.size > 1 or first is not None else None
-        """As logs and messages name it."""
+        """The rank as logs and messages name it."""
         self._code: int | None = None
         self._was_told_to_end = self._has_lost_stub = False
         self._output = b""
         self._stdin: int | None = None
 
     def run(self, report: Callable[[Exit], None]) -> None:
-        """The stub stays until the exit is reported, or else its launcher might end the other ranks first."""
+        """Runs the process, and reports its exit.
+
+        The stub stays until the exit is reported, or else its launcher might end the other ranks first.
+        """
         with ExitStack() as stack:
             try:
                 has_stub = not self._lacks_memory(_MEMORY_FOR_STANDBY) and self._accept_stub(stack)
@@ -109,7 +112,7 @@ class AgentProcess:
         return self._code
 
     def release(self) -> None:
-        """Gives a standby its line, if both are there."""
+        """Writes the line that a standby waits for, once the process has started and the line has arrived."""
         with self._launch.lock:
             if self._stdin is None or not self._launch.release:
                 return
@@ -209,7 +212,10 @@ class AgentProcess:
         return self._launch.is_waiting and free_memory() < each * (binding.count if binding else 1)
 
     def _dismiss_stub(self, exit: Exit) -> None:
-        """A launcher kills the other ranks when a stub fails, or leaves after a rank that did not finalize MPI."""
+        """Lets the stub exit. A successful rank's stub first waits for the other ranks.
+
+        A launcher kills the other ranks when a stub fails, or leaves after a rank that did not finalize MPI.
+        """
         end_by = time.monotonic() + _TIME_FOR_OTHERS * (self._launch.by_launcher and (exit.ok or exit.stopped))
         while not self._launch.abandoned and time.monotonic() < end_by:
             time.sleep(0.01)

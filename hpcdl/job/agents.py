@@ -34,7 +34,7 @@ LaunchAgents = Callable[[Sequence[str], Body, GiveUp], Exit]
 
 
 class AgentListener(Protocol):
-    """What an agent's messages about one worker group are given to."""
+    """A worker group, as it receives the agents' messages about its processes."""
 
     def on_message(self, kind: str, rank: int, exit: Exit | None) -> None: ...
 
@@ -47,7 +47,7 @@ class _Agent:
     peer: bytes
     heard: float
     limit: float
-    """The silence after which it counts as lost."""
+    """The seconds of silence after which the agent counts as lost."""
     context: bytes = b""
     groups: set[str] = field(default_factory=set)
 
@@ -66,7 +66,7 @@ class Agents:
         self._own = next(filter(is_here, nodes), None)
         """The node whose agent is a thread of this process."""
         self.watchdog: Sequence[str] = ()
-        """A command that one other node runs while it hears nothing from here."""
+        """The command that one other node's agent runs while it hears nothing from the supervisor."""
         self.logs = LogWriter()
         self._clock = Clock()
         self._by_node: dict[str, _Agent] = {}
@@ -75,7 +75,7 @@ class Agents:
         self._tried: set[str] = set()
         """Nodes that have an agent, or on which one has failed to start or has fallen silent."""
         self._marks: dict[str, str] = {}
-        """Of each node's latest agent."""
+        """The value of `agent_process.MARK` of each node's latest agent."""
         self._threads: list[threading.Thread] = []
         self._lock, self._starting = threading.RLock(), threading.Lock()
         self._limit = min(site.heartbeat_timeout, _LONGEST_SILENCE)
@@ -118,7 +118,7 @@ class Agents:
             return failure if self.absent(missing) else None
 
     def start(self, node: str, name: str, group: AgentListener, context: bytes, order: bytes) -> bool:
-        """False if the node has no agent."""
+        """Sends a group's start order to a node's agent. Returns False if the node has none."""
         with self._lock:
             if not (agent := self._by_node.get(node)):
                 return False
@@ -131,7 +131,7 @@ class Agents:
         return True
 
     def send(self, nodes: Iterable[str], message: bytes, *, awaited: bool = False) -> None:
-        """With `awaited`, an agent that is silent counts as lost sooner."""
+        """Sends a message to these nodes' agents. If an answer is `awaited`, a silent agent counts as lost sooner."""
         with self._lock:
             for agent in filter(None, map(self._by_node.get, nodes)):
                 self.server.send(agent.peer, message)
@@ -184,7 +184,7 @@ class Agents:
             launched.set_exception(error)
 
     def _await(self, missing: list[str], launched: Future[Exit]) -> Exit | None:
-        """On a large job they come one by one, so the wait goes on for as long as some do."""
+        """Waits for agents to connect. In a large job they come one by one, so the wait goes on as long as some do."""
         silence = Silence()
         while missing := self.absent(missing):
             patience = self._site.command_timeout + _STARTING_TIME if self.any_connected else self._site.start_timeout
@@ -219,7 +219,7 @@ class Agents:
         self.logs.add(body["log"], body["text"].encode("latin-1"))
 
     def _confirm(self, peer: bytes, body: Body) -> None:
-        """An agent waits for this now and then, so that no rank prints faster than its log is written."""
+        """Answers an agent's flush once the logs have caught up, so that no rank prints faster than they grow."""
         self.logs.when_not_behind(lambda: self.server.send(peer, encode("flushed", number=body["number"])))
 
     def _tick(self) -> None:

@@ -18,24 +18,24 @@ def usable_cores() -> list[int]:
 
 @dataclass(frozen=True)
 class Binding:
-    """One of `count` equal shares."""
+    """The share with this `index` among `count` equal shares of a machine."""
 
     index: int = 0
     count: int = 1
     threads: int | None = None
-    """None: as many as the share has cores."""
+    """None stands for as many as the share has cores."""
     gpus: int | None = None
-    """None: all that the step has on the machine."""
+    """None stands for all that the step has on the machine."""
     gpu_order: Sequence[int] | None = None
     step_gpus: int | None = None
     """How many of the machine's GPUs the step asked for."""
 
     def cores(self, allowed: Sequence[int] = ()) -> list[int]:
-        """Its share of the `allowed` cores. By default, of this process's."""
+        """This share of the `allowed` cores, which by default are those of this process."""
         return rank_cores(allowed or usable_cores(), self.index, self.count, self.threads)
 
     def apply(self, environ: Mapping[str, str], with_gpus_of: range | None = None) -> dict[str, str]:
-        """`environ` as this share's process gets it. It sees its own GPUs, or else those of the given shares."""
+        """The environment of this share's process. It sees its own GPUs, or those of the shares `with_gpus_of`."""
         gpus = visible_gpus(environ)[: self.step_gpus]
         if self.gpus is not None:
             shares = (rank_gpus(gpus, n, self.count, self.gpus, self.gpu_order) for n in with_gpus_of or [self.index])
@@ -47,6 +47,6 @@ class Binding:
         return bound
 
     def thread_environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """What to add to `environ`. A thread count that the user set wins."""
+        """The thread counts to add to `environ`. A count that the user has set wins."""
         threads = environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(self.threads or len(self.cores()))
         return {name: threads for name in _THREAD_VARIABLES if name not in environ}

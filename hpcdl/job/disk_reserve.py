@@ -1,4 +1,4 @@
-"""Disk space that a job keeps in the run directory, so that it can still say so when the disk has filled up."""
+"""Disk space that a job holds in the run directory, so that it can still write its result when the disk is full."""
 
 import errno
 import os

@@ -15,9 +15,9 @@ from hpcdl.cluster.containers import Container
 from hpcdl.store.atomic import read_record
 
 OWN_VARIABLES = "HPCDL_OWN_VARIABLES"
-"""Lists the names of the command's own variables."""
+"""The variable that lists the names of the command's own variables."""
 RECEIVED, IMAGE = "received", "image"
-"""In a node's copy of the software: the folder of the files that came as they are, and the image among them."""
+"""In a node's copy of the software, RECEIVED holds the files as they arrived, and IMAGE is one of those."""
 
 _LAUNCH_VARIABLES = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_|\w+_NUM_THREADS$|\w+_VISIBLE_DEVICES$|ZE_AFFINITY_MASK"
@@ -31,7 +31,7 @@ def node_copy(staged: Mapping[str, Any], node: str | None = None) -> Path:
 
 
 def places_in(root: Path, staged: Mapping[str, Any]) -> dict[str, str]:
-    """The copy of each folder that was staged."""
+    """Maps each folder that was staged to its copy under `root`."""
     return {original: str(root / name) for original, name in staged["places"].items()}
 
 

@@ -30,7 +30,7 @@ class WorkerLost(Exception):
 
 
 class ProcessExecutor(Executor):
-    """Each worker is a pool of its own, since a ProcessPoolExecutor fails all its tasks when one process dies."""
+    """Worker processes on this node. Each is its own pool, as a ProcessPoolExecutor fails all tasks if one dies."""
 
     def __init__(self, count: int) -> None:
         # Threads start the workers. After vfork, exec fails if an import sets an environment variable meanwhile.
@@ -77,7 +77,7 @@ class ProcessExecutor(Executor):
 
 
 class RetryingExecutor(Executor):
-    """Gives the task of a lost worker to another. `on_loss` hears of each, and may raise to end the task."""
+    """Gives the task of a lost worker to another. `on_loss` is called for each loss, and may raise to end the task."""
 
     def __init__(self, inner: Executor, on_loss: Callable[[Exit], None]) -> None:
         self._inner, self._on_loss, self._retries = inner, on_loss, RetryBudget()

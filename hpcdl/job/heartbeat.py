@@ -1,4 +1,4 @@
-"""The supervisor's clock: it writes the progress record, and sets the stop signal when the job must end."""
+"""The supervisor's heartbeat thread. It writes the progress record, and sets the stop signal when the job must end."""
 
 import os
 import signal

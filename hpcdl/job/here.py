@@ -1,4 +1,4 @@
-"""Work inside an allocation that the user holds."""
+"""Launches and staging inside an allocation that the user holds, for `--here`, `hpcdl stage` and `hpcdl launch`."""
 
 import dataclasses
 import os

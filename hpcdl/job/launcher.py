@@ -41,13 +41,15 @@ _AGENT = "import sys; sys.path[:] = sys.argv[2:]; from hpcdl.job.node_agent impo
 
 @dataclasses.dataclass(frozen=True)
 class ProcessContext:
-    """Where commands start, and with what."""
+    """The folder and the environment in which commands start."""
 
     folder: str
     environ: Mapping[str, str]
 
 
 class Launcher:
+    """Starts worker groups on a job's nodes. It owns the agents, and knows each node's data, software and health."""
+
     def __init__(
         self,
         site: Site,
@@ -63,13 +65,13 @@ class Launcher:
         self.data: dict[str, str] = {}
         """Where each node finds the step's data."""
         self.data_is_shared_out = False
-        """Whether each node has only its own part of it."""
+        """Whether each node has only its own part of the data."""
         self.leftovers: list[str] = []
         """Folders to remove from every node at the end."""
         self.software: Sequence[str] = ()
         """The words that start a command in the step's software."""
         self.software_stub: Sequence[str] = STUB
-        """What a launcher starts for each rank of such a command."""
+        """What the site's launcher starts for each rank of a command in the step's software."""
         self.secrets = Secrets()
         self._allocated = allocation.nodes
         self.health = NodeHealth(self._listed_nodes, self._answering_nodes)
@@ -109,7 +111,7 @@ class Launcher:
         return self.site.is_local or node.partition(".")[0] == self._host
 
     def in_software(self, command: Command) -> Command:
-        """For the step's own commands. The job's helpers, such as staging, stay in hpcdl's environment."""
+        """The command, set to run in the step's software. Helpers such as staging stay in hpcdl's environment."""
         if not self.software:
             return command
         env = {**command.env, OWN_VARIABLES: " ".join(command.env)}
@@ -131,7 +133,7 @@ class Launcher:
         return WorkerGroup(self, dataclasses.replace(spec, command=self.with_rendezvous(spec)))
 
     def run_plain(self, command: Command, slot: Slot, give_up: GiveUp = bool) -> Exit:
-        """Without MPI, once for each binding of the slot."""
+        """Runs a command without MPI, once for each process of the slot."""
         return self.start(WorkerSpec(command, slot, False)).finish(give_up)
 
     def run_ranks(self, command: Command, slot: Slot, launcher_name: str | None = None, give_up: GiveUp = bool) -> Exit:
@@ -154,6 +156,7 @@ class Launcher:
         return dataclasses.replace(command, env=env | dict(command.env))
 
     def lost_among(self, nodes: Sequence[str]) -> tuple[str, ...]:
+        """Checks these nodes' health, and returns those that are gone."""
         others = [node for node in dict.fromkeys(nodes) if not self.is_here(node)]
         if not others or self.stop_signal.ending.is_set():
             return ()
@@ -162,7 +165,7 @@ class Launcher:
         return self.health.missing(others, witnesses[-1] if witnesses else None)
 
     def start_agents(self, nodes: Collection[str]) -> Exit | None:
-        """Starts one on each of the nodes that lacks it, and returns how that failed, if it did.
+        """Starts an agent on each of the nodes that lacks one, and returns how that failed, if it did.
 
         A node is lost if the launcher works there, but twice no agent comes, while those of other nodes have.
         """
@@ -180,13 +183,13 @@ class Launcher:
         return again
 
     def replace_agents(self, nodes: Collection[str], silent: Collection[str]) -> None:
-        """A new agent ends what the lost one has left. The `silent` nodes may be gone, so they are checked first."""
+        """Starts new agents, which kill what the lost ones left. `silent` nodes may be gone, and are checked first."""
         with self._replacing:
             self.lost_among([node for node in self.agents.absent(silent) if node not in self.health.lost])
             self.start_agents([node for node in nodes if node not in self.health.lost])
 
     def allow_open_files(self) -> None:
-        """The supervisor has a connection for each agent, and for each group's leader."""
+        """Raises the limit of open files, as the supervisor has a connection for each agent and group leader."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (wanted := 4 * len(self._allocated) + 256):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
@@ -198,7 +201,7 @@ class Launcher:
 
     @property
     def binds_cores(self) -> bool:
-        """Cores are not ours to hand out on a machine that other jobs use as well."""
+        """Whether ranks are pinned to cores, which they are not on a machine that other jobs use as well."""
         return self.resources.cores == len(usable_cores()) if self.site.is_local else self.site.exclusive
 
     def needs_launcher(self, spec: WorkerSpec) -> bool:
@@ -208,7 +211,10 @@ class Launcher:
         return bool(others or processes > 1 or is_special or not spec.command.alone_without_mpi)
 
     def context_message(self) -> bytes:
-        """What `setup` has changed. Not every launcher passes that on, and the agents may have started before it."""
+        """The message that tells agents what `setup` has changed.
+
+        Not every launcher passes the environment on, and the agents may have started before `setup` ran.
+        """
         context, message = self._context_message
         if context is not self.process_context:
             context = self.process_context
@@ -273,7 +279,7 @@ class Launcher:
         return allocation.nodes if allocation and not allocation.outdated else None
 
     def _answering_nodes(self, nodes: Sequence[str]) -> set[str]:
-        """Those on which the launcher can start a process."""
+        """The nodes on which the site's launcher can start a process."""
         launch = self._new_launch(nodes, ["/bin/sh", "-c", f'echo "present:$(printenv "${RANK_VARIABLE}")"'], mpi=False)
         log = launch.folder / "health-check.log"
         exit = self._runner(launch, str(log), self.site.command_timeout)(self.stop_signal.ending.is_set)

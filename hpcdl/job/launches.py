@@ -16,7 +16,7 @@ _ENDING_TIME_PER_GROUP = 0.02
 
 
 def end_all(groups: Iterable[WorkerGroup]) -> None:
-    """One that is too slow is left to end by itself, so that the step's own failure is what gets reported."""
+    """Ends these groups. One that takes too long is not waited for, so that the step's own failure gets reported."""
     running = [group for group in groups if not group.future.done()]
     for group in running:
         group.abandon()

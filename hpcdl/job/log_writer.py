@@ -26,7 +26,7 @@ class LogWriter:
             self._unwritten += len(text)
 
     def when_not_behind(self, action: Callable[[], object]) -> None:
-        """Calls `action` at once, or else after the next write if much is waiting for one."""
+        """Calls `action` at once, or after the next write if much output is waiting to be written."""
         with self._holding:
             if self._unwritten > _MOST_HELD:
                 self._deferred.append(action)

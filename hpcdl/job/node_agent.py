@@ -40,7 +40,7 @@ class NodeAgent:
         self._lock = threading.Lock()
         self._heard = 0
         self._watchdog = watchdog
-        """On one node of a job: the command that ends the job if its supervisor is lost."""
+        """The command that ends the job if its supervisor is lost. Only one agent of a job has it."""
         self._dismissed = threading.Event()
         self._handlers = {
             "welcome": lambda _: None,
@@ -55,7 +55,7 @@ class NodeAgent:
         self._supervisor = ControlClient(contact, self._receive)
 
     def serve(self, first_answer: float, longest_silence: float = math.inf, patience: float = math.inf) -> None:
-        """Until it is dismissed or terminated, or the supervisor is gone or has been silent for `patience` seconds.
+        """Serves the supervisor until dismissed or terminated, or until that is gone or silent for `patience` seconds.
 
         After `longest_silence` it ends its processes, since by then the supervisor may be starting them elsewhere.
         """
@@ -168,7 +168,7 @@ class NodeAgent:
 
 
 def main(folder: str) -> None:
-    """`folder` is that of the launch which has started an agent on each of some nodes."""
+    """Runs this node's agent. `folder` belongs to the launch that has started the agents."""
     order, rank = read_record(Path(folder, "agents.json")), launcher_rank(os.environ)
     try:
         if order is None or rank is None:

@@ -18,7 +18,10 @@ class NodeHealth:
         self.lost: frozenset[str] = frozenset()
 
     def missing(self, nodes: Sequence[str], witness: str | None) -> tuple[str, ...]:
-        """`witness` is another node, whose silence would show that it is the launcher that fails."""
+        """Checks the nodes, and returns those that are gone.
+
+        `witness` is another node. If that is silent too, it is the launcher that fails, and no node counts as lost.
+        """
         with self._lock:
             self._mark_unlisted_as_lost(nodes)
             if self.lost.isdisjoint(nodes):
@@ -30,7 +33,7 @@ class NodeHealth:
             self.lost |= set(nodes) - set(listed)
 
     def _probe(self, nodes: Sequence[str], witness: str | None) -> None:
-        """One dead node can fail a whole launch, so the silent ones are asked again in ever smaller parts."""
+        """Marks the nodes that do not answer. One dead node can fail a whole launch, so it asks ever smaller parts."""
         parts = _silent_parts(nodes, self._answering(nodes))
         if parts:
             self._mark_unlisted_as_lost(nodes)
@@ -49,7 +52,7 @@ class NodeHealth:
 
 
 def _silent_parts(nodes: Sequence[str], present: set[str]) -> list[list[str]]:
-    """Of neighbours, since a rack fails as one."""
+    """The silent nodes, cut into runs of neighbours, since a rack fails as one."""
     silent = [node for node in nodes if node not in present]
     size = math.ceil(len(silent) / _PARALLEL_CHECKS) or 1
     return [silent[start : start + size] for start in range(0, len(silent), size)]

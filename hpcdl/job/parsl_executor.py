@@ -73,7 +73,10 @@ def _short(host: str) -> str:
 
 @contextmanager
 def executor_across_nodes(launcher: Launcher, workers: int, env: Mapping[str, str]) -> Iterator[Executor]:
-    """Used without a DataFlowKernel, so there is no usage tracking, and the nodes' agents start the pools."""
+    """Starts Parsl's executor on the job's nodes.
+
+    The nodes' agents start its pools. There is no DataFlowKernel, and so no usage tracking.
+    """
     worker_logs = f"{tempfile.gettempdir()}/hpcdl-workers-{launcher.job}"
     launcher.leftovers.append(worker_logs)
     silence = int(min(launcher.site.heartbeat_timeout, _LONGEST_SILENCE))
@@ -156,7 +159,7 @@ def _await_first_pool(parsl: Any) -> None:
 
 
 def _explain(error: Exception) -> Exception:
-    """Parsl wraps what went wrong with its pools."""
+    """The HpcdlError that Parsl has wrapped in one of its own, if there is one."""
     for cause in (error, error.__cause__):
         if isinstance(inner := getattr(cause, "exception", None), HpcdlError):
             return inner

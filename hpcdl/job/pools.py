@@ -40,7 +40,7 @@ class SlotPool:
 
     @property
     def size(self) -> int:
-        """A slot with a lost node is dropped. When none is left, the surviving nodes are cut anew."""
+        """The number of slots. One with a lost node is dropped, and when none is left the other nodes are cut anew."""
         launcher = self._launcher
         if self._lost != launcher.health.lost:
             self._lost = launcher.health.lost
@@ -81,6 +81,7 @@ class SlotPool:
 def function_pool(
     launcher: Launcher, env: Mapping[str, str], on_loss: Callable[[Exit], None] = lambda exit: None
 ) -> Iterator[tuple[Executor, int]]:
+    """An executor with a worker for each core of the job, and the number of workers."""
     cores, nodes = launcher.resources.cores, launcher.resources.nodes
     env = {**env, **Binding(threads=1).thread_environment({**launcher.process_context.environ, **env})}
 

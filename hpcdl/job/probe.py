@@ -58,7 +58,7 @@ class ProbeFiles:
 
 
 def read_checks(files: ProbeFiles) -> tuple[list[Check], bool]:
-    """Those made so far, and whether that is all."""
+    """The checks that have been made so far, and whether that is all of them."""
     record = read_record(files.checks) or {"checks": [], "whole": False}
     return [Check(**check) for check in record["checks"]], record["whole"]
 
@@ -110,7 +110,7 @@ class _Probe:
         return f"{', '.join(allocation.nodes[:4])}; {left}"
 
     def _on_each_node(self, word: str, code: str, mpi: bool) -> list[list[str]]:
-        """The words after `word` in each node's output."""
+        """Runs Python code on each node, and returns the words after `word` in each node's output."""
         log, nodes = self.files.folder / f"{word}.log", self.launcher.resources.nodes
         command = Command([sys.executable, "-P", "-c", code], str(log), timeout=_TIMEOUT)
         if mpi:
@@ -175,7 +175,7 @@ class _Probe:
         return f"the {software}" if software else f"hpcdl's own, {sys.prefix}"
 
     def _devices(self) -> str:
-        """One rank for each GPU, started as a training's are."""
+        """Loads the framework in one rank for each GPU, started as a training's ranks are."""
         software, launcher = software_of(self.kind.step, self.site), self.launcher
         framework = self.order.get("framework") or framework_of_step(self.kind)
         if framework == "none":

@@ -31,7 +31,7 @@ class GroupLeader(Protocol):
     pid: int
 
     def code(self, seconds: float = 0) -> int | None:
-        """Its exit code, if it ends within this time."""
+        """The process's exit code, if it ends within this time."""
 
 
 class _Child:

@@ -53,14 +53,17 @@ class Recovery:
             )  # the scheduler may be overloaded
 
     def check_command_restarts(self, exit: Exit, failure: StepFailed) -> None:
-        """For a user's command, any of whose writes looks like progress, even a line in a log."""
+        """Raises `failure` once a user's command has been restarted too often in this job.
+
+        Any write of such a command looks like progress, even a line in a log, so `check_restarts` might never stop it.
+        """
         kind, most = ("hangs", _MOST_STALLS) if exit.stalled else ("accidents", _MOST_ACCIDENTS)
         if self.retries.spend(kind, exit) >= most:
             failure.final = True
             raise failure.with_message(f"{most} {kind} in one job; the last: {failure}")
 
     def restart(self, failure: StepFailed, saved_at: float | None) -> dict[str, str | None]:
-        """Notes the failure, and gives each lost node's spare, if it has one. Raises if too few nodes are left."""
+        """Records the failure, and returns each lost node's spare, if it has one. Raises if too few nodes are left."""
         with self._lock:
             changes = self._replace_nodes()
             self._record(failure, changes, saved_at)

@@ -19,7 +19,7 @@ from hpcdl.train.task import rank_environment
 def launch_here(
     script: Path, arguments: list[str], ranks: int | None, site: str | None, show: Callable[[bytes], None]
 ) -> Exit:
-    """`show` is given the output as it comes, the leader's without its label."""
+    """Runs the script to its end. `show` is given the output as it comes, that of rank 0 without its label."""
     if not script.is_file():
         hint = suggest(script.name, (path.name for path in script.parent.glob("*.py")))
         raise HpcdlError(f"{script}: no such file{hint if hint.endswith('?') else ''}")

@@ -25,7 +25,7 @@ _TIMEOUT = 3600.0
 
 @contextmanager
 def keeping_limits() -> Iterator[None]:
-    """Commands inherit the limits that `setup` gives the supervisor, but the jobs that it submits later must not."""
+    """Restores the resource limits after the block. Commands inherit those of `setup`, but later jobs must not."""
     before = {kind: resource.getrlimit(kind) for kind in INHERITED_LIMITS}
     try:
         yield

@@ -19,25 +19,25 @@ from hpcdl.steps.commands import Shape, even_parts
 class JobResources:
     nodes: Sequence[str]
     cores: int
-    """Of one machine. On `local`, all nodes share one."""
+    """The cores of one machine. On `local`, all nodes share one."""
     gpus: int
     ranks_per_node: int | None = None
-    """A limit that the user gave."""
+    """The limit that the user gave, if any."""
     one_machine: bool = False
     gpu_order: Sequence[int] | None = None
     step_gpus: int | None = None
-    """Of one machine, if the step asked for a number."""
+    """The GPUs of one machine that the step asked for, if it asked for a number."""
     granted_gpus: int = 0
-    """Those that the scheduler has dealt out on each node, which a launch may have to ask it for again."""
+    """The GPUs that the scheduler has granted on each node. A launch may have to ask for them again."""
 
     def binding(self, index: int, count: int, shape: Shape) -> Binding:
-        """For one of `count` processes on a machine."""
+        """The binding of one of `count` processes on a machine."""
         threads = shape.cores_each or max(1, self.cores // count)
         return Binding(index, count, threads, _gpus_each(self, shape), self.gpu_order, self.step_gpus)
 
 
 def find_resources(site: Site, allocation: Allocation) -> JobResources:
-    """What the site says of a node; else what the scheduler has granted; else what this machine has."""
+    """The cores and GPUs of a node: as the site says, else as the scheduler has granted, else as found here."""
     granted = provider_for(site, Path()).granted()
     gpus = next(n for n in (site.node.gpus, granted.gpus, len(visible_gpus(os.environ))) if n is not None)
     cores = site.node.cores or len(usable_cores())
@@ -52,7 +52,7 @@ def find_resources(site: Site, allocation: Allocation) -> JobResources:
 class Slot:
     number: int
     bindings: Sequence[tuple[str, int, Binding | None]]
-    """Per node: its name, how many processes it gets, and the binding of the first unless it has the whole node."""
+    """For each node: its name, its number of processes, and the first one's binding, or None for the whole node."""
 
 
 def processes_per_machine(resources: JobResources, shape: Shape) -> int:
@@ -65,7 +65,7 @@ def processes_per_machine(resources: JobResources, shape: Shape) -> int:
 
 
 def cut_slots(resources: JobResources, shape: Shape, count: int) -> list[Slot]:
-    """At most `count`, and at least one, even if it crowds the nodes."""
+    """Slots for commands of this shape: at most `count`, and at least one, even if that oversubscribes the nodes."""
     spreads = [_spread(shape.processes, nodes) for nodes in _node_sets(resources, shape, count)]
     machine = {node: "" if resources.one_machine else node for node in resources.nodes}
     totals: collections.Counter[str] = collections.Counter()

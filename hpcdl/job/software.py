@@ -32,7 +32,7 @@ _HOST_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", *_SHEL
 def use_software(
     launcher: Launcher, software: Software, folder: Path, visible: Iterable[Path], env: Collection[str], log: Path
 ) -> None:
-    """Has `launcher.in_software` put commands into it. Comes after the step's `setup`, which may load the runtime.
+    """Sets the software that `launcher.in_software` uses. It follows the step's `setup`, which may load a runtime.
 
     `folder` is the workflow's. A container also gets the paths in `visible`, and the step's variables named in `env`.
     """
@@ -84,7 +84,7 @@ def _own_environment(launcher: Launcher) -> dict[str, Any]:
 
 
 def _activation(prefix: Path, is_conda: bool) -> str:
-    """What `conda activate` does, or a venv's `activate`, without needing conda in the job."""
+    """Shell lines that do what `conda activate` or a venv's `activate` does, without needing conda in the job."""
     variables = {"CONDA_PREFIX" if is_conda else "VIRTUAL_ENV": str(prefix)}
     if is_conda:
         with suppress(FileNotFoundError):

@@ -37,7 +37,7 @@ Entry = tuple[str, os.stat_result]
 
 
 def venv_settings(prefix: Path) -> dict[str, str]:
-    """Empty for a Python that is no virtual environment."""
+    """The settings in pyvenv.cfg. Empty for a Python that is no virtual environment."""
     lines = file.read_text().splitlines() if (file := prefix / "pyvenv.cfg").is_file() else []
     return {key.strip().lower(): value.strip() for key, _, value in (line.partition("=") for line in lines)}
 
@@ -59,7 +59,7 @@ class Contents:
 
     @classmethod
     def of(cls, environment: Path | None, own_python: Path) -> "Contents":
-        """hpcdl's own Python is needed without its packages, to start each command in the environment."""
+        """The environment with its base Python, and hpcdl's own Python, which needs no packages to start commands."""
         prefixes = {str(own_python.resolve().parents[1]): False}
         if environment:
             if base := base_python(environment):
@@ -70,7 +70,7 @@ class Contents:
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """Of the installations in the archive. They are short, as a script's first line must hold them."""
+        """Each installation's name in the archive. Names are short, as a script's first line must hold them."""
         return {prefix: f"env{number}" for number, prefix in enumerate(self.prefixes)}
 
     @cached_property
@@ -138,7 +138,7 @@ class Contents:
                 archive.addfile(_link(name, path))
 
     def _walk(self, root: str, check: Callable[[], None], *, bytecode: bool) -> Iterator[Entry]:
-        """Links are not followed. A parallel file system answers several threads much sooner than one."""
+        """The entries under `root`, without following links. Several threads list a parallel file system sooner."""
 
         def entries(folder: str) -> list[Entry]:
             check()

@@ -21,7 +21,7 @@ _SURVEY = (
 
 
 def missing_modules(launcher: Launcher, name: str, modules: Sequence[str]) -> list[str]:
-    """Asked of the Python that the commands get, on a node of the job. Raises StepFailed if that one is unfit."""
+    """The modules that the commands' Python lacks on a node. Raises StepFailed if it is too old or cannot run."""
     log = launcher.scratch / "packages.log"
     log.unlink(missing_ok=True)
     command = Command([sys.executable, "-c", _SURVEY, *modules], str(log), timeout=launcher.site.start_timeout)
@@ -35,7 +35,7 @@ def missing_modules(launcher: Launcher, name: str, modules: Sequence[str]) -> li
 
 
 def require(launcher: Launcher, software: Software, modules: Sequence[str]) -> None:
-    """Names all that are missing at once, since each try may cost a wait in the queue."""
+    """Raises StepFailed naming all missing modules at once, since each try may cost a wait in the queue."""
     if missing := missing_modules(launcher, f"the {software}", modules):
         raise StepFailed(advice(software, missing, launcher.site.mpi == "bundled"), final=True)
 
@@ -49,6 +49,6 @@ def advice(software: Software, modules: Sequence[str], with_mpi: bool = False) -
 
 
 def explained(message: str, software: Software) -> str:
-    """With advice, if hpcdl's code has met a missing module that only some inputs need, such as a reader's."""
+    """An error message, with the line to install if it is about a missing module, such as one that a reader needs."""
     found = re.search(r"No module named '(\w+)", message)
     return f"{message}\n{advice(software, [found[1]])}" if found else message

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class SoftwareStaging:
-    """The software that `launcher` has been given, or else hpcdl's own environment."""
+    """Stages the software that `launcher` has been given, or else hpcdl's own environment."""
 
     def __init__(self, launcher: Launcher, tier: str, run: RunDir, attempt: AttemptDir) -> None:
         self._launcher, self._tier, self._run, self._attempt = launcher, tier, run, attempt
@@ -31,9 +31,9 @@ class SoftwareStaging:
         self._staged: dict[str, Any] = {}
         self._staged_nodes: set[str] = set()
         self.size = 0
-        """The bytes that it takes on a node."""
+        """The bytes that the software takes on a node."""
         self.warning = ""
-        """Why it is read from the shared file system after all."""
+        """Why the software is read from the shared file system after all, if it is."""
 
     def lacking(self) -> list[str]:
         return (
@@ -41,7 +41,10 @@ class SoftwareStaging:
         )
 
     def stage(self) -> None:
-        """To the nodes that lack it. Raises Interrupted after an accident, and only warns of any other failure."""
+        """Copies the software to the nodes that lack it.
+
+        Raises Interrupted on an accident, and warns of other failures.
+        """
         if not (nodes := self.lacking()):
             return
         launcher, slot = self._launcher, Slot(0, [(node, 1, None) for node in nodes])

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class SoftwareExecutor(Executor):
-    """`enter` are the words that start a command in the software."""
+    """Runs the functions of `inner` in the step's software. `enter` are the words that start a command there."""
 
     def __init__(self, inner: Executor, enter: Sequence[str]) -> None:
         self._inner, self._enter = inner, tuple(enter)

@@ -35,7 +35,7 @@ class Interrupted(StepFailed):
 
 @dataclass(frozen=True)
 class DataStaging:
-    """A step's data, which is delivered again whenever the nodes change."""
+    """A step's data, which is staged again whenever the nodes change."""
 
     launcher: Launcher
     task: TaskRecord
@@ -43,7 +43,7 @@ class DataStaging:
     source: Path
     whole: bool
     optional: bool
-    """Whether it may be read from the shared file system if it does not fit."""
+    """Whether the data may be read from the shared file system if it does not fit."""
     taken: int = 0
     """The bytes of the tier that staged software takes."""
 
@@ -62,7 +62,7 @@ class DataStaging:
 
 
 def tier_folder(launcher: Launcher, tier: str, owner: str) -> Path:
-    """Holds all the copies that `owner` makes."""
+    """The folder on a tier that holds all the copies that `owner` makes."""
     if launcher.site.storage[tier].path is None and launcher.site.is_local:
         return virtual_node_folder(os.environ)
     return staged_path(launcher.site, tier, owner, os.environ)
@@ -87,7 +87,7 @@ def stage_to_tier(launcher: Launcher, source: Path, tier: str, owner: str, whole
 
 
 def copy_to_nodes(launcher: Launcher, source: Path, slot: Slot, options: list[str]) -> str:
-    """To each node's `launcher.data`. Returns what staging has to say."""
+    """Copies a folder to each node's `launcher.data`. Returns the summary that staging printed."""
     return run_staging(launcher, [sys.executable, "-P", "-m", "hpcdl.data.staging", str(source), *options], slot)
 
 
@@ -112,7 +112,7 @@ def remove_leftovers(launcher: Launcher) -> None:
 
 
 def remove_folders(launcher: Launcher, folders: list[str], slot: Slot) -> None:
-    """Only warns if that fails, as the job has yet to write its result."""
+    """Removes folders from nodes. A failure only warns, as the job has yet to write its result."""
     if all(launcher.is_here(node) for node, _, _ in slot.bindings):
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)

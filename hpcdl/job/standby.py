@@ -9,7 +9,7 @@ from hpcdl.train.standby import STANDBY
 
 
 class Standbys:
-    """A standby has imported its framework, and waits before it starts MPI or takes a device.
+    """The standbys of a job's groups. Each has imported its framework, and waits before it starts MPI or uses a GPU.
 
     Groups are known by their first rank.
     """
@@ -35,7 +35,7 @@ class Standbys:
         return group
 
     def replenish(self) -> None:
-        """Starts one for each group that is running and has not had one yet."""
+        """Starts a standby for each running group that has not had one yet."""
         pending, self._without_standby = self._without_standby, {}
         most = self._launcher.site.max_launches
         for first_rank, (needs, spec, group) in pending.items():

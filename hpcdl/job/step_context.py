@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def software_of(step: Step, site: Site) -> Software | None:
-    """None for the environment that hpcdl runs in."""
+    """The step's software, or else the site's. None stands for the environment that hpcdl runs in."""
     software = site.software if step.software is None else step.software
     return software if software and software.dump() else None
 
@@ -34,7 +34,7 @@ def software_of(step: Step, site: Site) -> Software | None:
 def enter_step(
     launcher: Launcher, kind: Kind[Any], identity: Identity, job_log: Path, on_setup: Callable[[], object]
 ) -> str:
-    """Returns a warning, or nothing."""
+    """Prepares the folder, variables and software of the step's commands. Returns a warning, or ""."""
     step, lookup = kind.step, kind.lookup()
     if not kind.folder.is_dir():
         raise StepFailed(f"the workflow's folder, {kind.folder}, cannot be seen from the job", final=True)
@@ -69,7 +69,7 @@ def _python_on_path(launcher: Launcher) -> str | None:
 
 
 def _paths_of(kind: Kind[Any], identity: Identity) -> Iterator[Path]:
-    """The run, the step's inputs and data, and whatever else its params and items name."""
+    """The paths that a container must see: the run, the step's inputs and data, and what its params and items name."""
     yield kind.run.path
     yield from filter(None, [kind.data()])
     for key in (*identity.lineage, *identity.extent):
@@ -80,7 +80,7 @@ def _paths_of(kind: Kind[Any], identity: Identity) -> Iterator[Path]:
 
 
 def framework_of_step(kind: Kind[Any]) -> str | None:
-    """None if it has none, or only its model's folder would tell."""
+    """The framework that a step trains with. None if it has none, or if only its model's folder would tell."""
     step = kind.step
     if trainings := [step.train] if isinstance(step, TrainStep) else kind.trainings:
         return framework_of(trainings[0], kind.folder)

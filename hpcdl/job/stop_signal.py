@@ -4,17 +4,17 @@ import threading
 import time
 
 SAVING_TIME = 25.0
-"""What a command that can save its work gets, once the job has been told to end."""
+"""The seconds that a command gets to save its work, once the job has been told to end."""
 
 
 def warning_time(now: float, ends: float) -> float:
-    """A tenth of the time ahead, but at least 20 s (or a quarter) and at most five minutes."""
+    """When to warn a job: a tenth of its time before the end, but at least 20 s (or a quarter) and at most 5 min."""
     left = max(ends - now, 0)
     return ends - max(min(left / 10, 300), min(left / 4, 20))
 
 
 class StopSignal:
-    """The warning comes at the time `at`, or earlier through `warn`. `ending` means: stop now."""
+    """Says that the job is about to end, from the time `at` or after `warn`. `ending` is set when it must stop now."""
 
     def __init__(self, at: float | None = None) -> None:
         self._at, self._warned = at, False

@@ -112,9 +112,9 @@ class Supervisor:
         self.ranks = task.nodes * self._ranks_per_node
 
     def supervise(self, prepare: Callable[[], Folders | None], review: Callable[[Result], None]) -> Result | None:
-        """Returns None if only the scheduler knows the outcome.
+        """Performs the step, and returns its result, or None if only the scheduler knows the outcome.
 
-        `prepare` gives None if the work exists after all. It and `review` run under the heartbeat.
+        `prepare` returns None if the output exists after all. The heartbeat goes on during it and during `review`.
         """
 
         def progress() -> ProgressRecord:
@@ -300,7 +300,7 @@ class Supervisor:
         self._stage(self._data)
 
     def _stage(self, staging: DataStaging | None) -> dict[str, str | None]:
-        """The software first, where a node lacks it. Gives the nodes that were lost meanwhile, as `recover` does."""
+        """Stages the software where it is lacking, and then the data. Returns the lost nodes, as `recover` does."""
         before = self._progress
         if (staging and self.task.tier) or (self._software and self._software.lacking()):
             self.report("staging")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hpcdl.job.launcher import Launcher
 
 ENDING_TIME = 60.0
-"""For a group to end, once it is abandoned."""
+"""The seconds that an abandoned group gets to end."""
 _TICK = 0.2
 _LAUNCHER_PATIENCE = 10.0
 
@@ -30,11 +30,11 @@ class WorkerSpec:
     command: Command
     slot: Slot
     as_ranks: bool
-    """The processes form one world, so the first that fails ends the others."""
+    """Whether the processes form one world, so that the first that fails ends the others."""
     launcher_name: str | None = None
     """The step's own launcher."""
     standby: bool = False
-    """The processes wait for `release`, and a failure of theirs until then is not looked into."""
+    """Whether the processes wait for `release`. A failure of theirs until then is not looked into."""
 
 
 def _explains(exit: Exit, first: Exit) -> bool:
@@ -45,7 +45,7 @@ def _explains(exit: Exit, first: Exit) -> bool:
 
 
 class WorkerGroup:
-    """Implements `steps.job.RunningCommand`.
+    """The running processes of one command. Implements `steps.job.RunningCommand`.
 
     A single plain process on the supervisor's node is its child. All others belong to their node's agent, which starts
     them itself unless they need MPI. Those the site's launcher starts, but the agents still say how they ended.
@@ -69,7 +69,7 @@ class WorkerGroup:
         self._frozen: int | None = None
         self._ended_well = Exit(0)
         self._suspects: dict[str, bool] = {}
-        """Nodes whose agent was lost, and whether it fell silent."""
+        """The nodes whose agent was lost, each with whether it fell silent instead of disconnecting."""
         self._is_sent = self._has_thread = False
         is_here = len(self._running) == 1 and not spec.as_ranks and launcher.is_here(self.nodes[0])
         self._by_launcher = spec.as_ranks and launcher.needs_launcher(spec)
@@ -92,7 +92,7 @@ class WorkerGroup:
         return None
 
     def finish(self, give_up: GiveUp) -> Exit:
-        """Waits for its end, and asks `give_up` a few times a second meanwhile."""
+        """Waits for the group to end, and polls `give_up` a few times a second."""
         try:
             while not (exit := self.exit(_TICK)):
                 if why := give_up():
@@ -109,7 +109,7 @@ class WorkerGroup:
                 self._end(self._abandoned)
 
     def release(self, command: Command) -> bool:
-        """Lets a standby go on as this command. False if it is not whole."""
+        """Lets a standby go on as this command. Returns False if some of its processes are not running."""
         with self._lock:
             if not self._is_sent or len(self._running) < len(self._node_of_rank) or self._failure:
                 return False
@@ -130,7 +130,7 @@ class WorkerGroup:
                 self._note(rank, exit)
 
     def on_agent_lost(self, node: str, silent: bool) -> None:
-        """The node's agent is gone, and with it all that it ran."""
+        """Counts the group's processes on a node as failed, as they end with their agent."""
         with self._lock:
             how = f"ran on {node}, whose agent stopped answering" if silent else ""
             tail = "" if silent else f"the agent on {node} was lost"
@@ -238,7 +238,7 @@ class WorkerGroup:
                 self.future.set_result(self._ended_well)
 
     def _fail(self, exit: Exit) -> None:
-        """The first failure is the cause, unless a later one explains it, or an agent turns out to be lost."""
+        """Notes a failure. The first is the cause, unless a later one explains it or an agent turns out to be lost."""
         if not self._failure:
             self._failure = exit
             if self.spec.as_ranks and not self._abandoned:

@@ -1,1 +1,1 @@
-"""A run directory as one HTML page."""
+"""Shows runs: one as an HTML page, or several as a table of their differences."""

@@ -24,7 +24,7 @@ class ChartAxis:
     is_log: bool = False
 
     def share(self, value: float) -> float:
-        """From 0 at the low end to 1 at the high end."""
+        """The position of a value, from 0 at the low end of the axis to 1 at the high end."""
         return ((math.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
 
 

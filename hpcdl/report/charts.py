@@ -1,4 +1,4 @@
-"""Lines and dots between two axes."""
+"""Charts of lines and dots, as SVG."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ _MARKED_POINTS = 30
 class ChartSeries:
     name: str
     points: Sequence[tuple[Any, Any]]
-    """Those that are not two finite numbers are left out."""
+    """Pairs of x and y. Those that are not two finite numbers are left out."""
     mark: Literal["line", "dots", "guide"] = "line"
     colour: int | None = None
-    """By default, that of its place among the series."""
+    """The number of a colour. By default it is the series' index."""
 
 
 def chart(
@@ -36,7 +36,7 @@ def chart(
     y_scale: Scale = "auto",
     x_names: Sequence[str] = (),
 ) -> Element | None:
-    """None if there is nothing to draw. `x_names` stand for the values 0, 1, … of the x axis."""
+    """A figure with axes and a legend, or None if there is nothing to draw. `x_names` label the x values 0, 1, …."""
     drawn = [
         (colour(place if one.colour is None else one.colour), one, points)
         for place, one in enumerate(series)
@@ -91,7 +91,7 @@ class _Frame:
 
 
 def _thinned(points: list[Point]) -> list[Point]:
-    """Keeps both ends and the extremes of each stretch, so that no spike is lost."""
+    """Fewer points for a long line: both ends and the extremes of each bucket, so that no spike is lost."""
     size = len(points) // _BUCKETS
     if size < 3:
         return points

@@ -1,4 +1,4 @@
-"""The results.json and metrics.jsonl of a command, whose keys are its own."""
+"""Draws the results.json and metrics.jsonl of a user's command, whatever keys they have."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -15,14 +15,14 @@ _COUNTERS = ("epoch", "step", "iteration", "time")
 
 
 def result_facts(results: Any) -> Element | None:
-    """Only numbers, as text may be anything that the command could read."""
+    """The numbers in a results.json. Text is left out, as it may be anything that the command could read."""
     entries = results.items() if isinstance(results, dict) else ()
     numbers = [(shortened(key, 60), number(value)) for key, value in entries if is_number(value)]
     return facts(numbers[:_MOST_FACTS]) if numbers else None
 
 
 def curve_figures(files: Mapping[str, Lines]) -> Iterator[Element | None]:
-    """A chart for each key with numbers. `files` are by item, or one under the name ""."""
+    """A chart for each numeric key. `files` has each item's lines, or the step's under the name ""."""
     counter = next((key for key in _COUNTERS if all(_counts(key, lines) for lines in files.values())), None)
     found = (key for lines in files.values() for line in lines for key, value in line.items() if is_number(value))
     keys = [key for key in dict.fromkeys(found) if key != counter]

@@ -47,7 +47,7 @@ class RunComparison:
             for number, step in enumerate(steps)
             for note in (step.notes if step else ())
         ]
-        """Each with the place of its run."""
+        """Remarks on what is not known of a step, each with the index of its run."""
         self.differences = [self._shown(row) for row in self._settings() if row.differs]
         self.results = [self._shown(row) for name in self._steps for row in self._results(name)]
 
@@ -67,7 +67,7 @@ class RunComparison:
                 yield from difflib.unified_diff(found[0][1], lines, found[0][0], title, lineterm="")
 
     def _text_of(self, name: str, digest: str) -> str | None:
-        """Functions are frozen in the run directory, and scripts are not."""
+        """The content of the code file with this digest, from a run's frozen copies or from its project."""
         for run in self.runs:
             folder, plan = run.view.folder, run.view.plan
             copies = [path for path in folder.code.rglob("*") if path.name == Path(name).name]
@@ -119,7 +119,7 @@ class RunComparison:
             return None
 
     def _shown(self, row: ComparedRow) -> ComparedRow:
-        """Hidden values are numbered, which tells equal ones from others and nothing else."""
+        """The row without hidden values. They are numbered, which tells only which of them are equal."""
         hidden = list(dict.fromkeys(value for value in row.values if isinstance(value, HiddenValue)))
         values = [f"<hidden {hidden.index(value) + 1}>" if value in hidden else value for value in row.values]
         return ComparedRow(row.what, row.step, self.hide(row.name), [self._secrets.hide_in(value) for value in values])
@@ -132,7 +132,7 @@ def _rows(what: str, step: str | None, runs: Sequence[Mapping[str, Any] | None])
 
 
 def _hidden_in_all(rows: Iterator[ComparedRow], hidden: set[str]) -> Iterator[ComparedRow]:
-    """A variable that one run hides is hidden in all."""
+    """The rows, with a variable that one run hides hidden in all runs."""
     for row in rows:
         values = [HiddenValue.of(value) if row.name in hidden and type(value) is str else value for value in row.values]
         yield ComparedRow(row.what, row.step, row.name, values)
@@ -143,7 +143,7 @@ def _repeat_keys(repeat: Repeat) -> dict[str, Any]:
 
 
 def _site_keys(site: Mapping[str, Any]) -> dict[str, Any]:
-    """A site's `env` may have taken a password from the user's environment."""
+    """A site's keys. Its `env` is hidden, as it may have taken a password from the user's environment."""
     return {key: HiddenValue.of(value) if "env" in key.split(".")[:-1] else value for key, value in flatten(site)}
 
 

@@ -15,18 +15,18 @@ from hpcdl.spec.scalars import as_text
 from hpcdl.spec.space import as_key
 
 Member = dict[str, Any]
-"""As in the step's results.json."""
+"""An entry of `members` in the step's results.json."""
 
 _MOST_METRICS, _MOST_ROWS, _MOST_CURVES, _MOST_VALUES = 6, 200, 48, 8
 
 
 class EnsembleView:
     def __init__(self, members: list[Member], train: dict[str, Any]) -> None:
-        """`train` is the step's, with its references to items."""
+        """`train` holds the step's keys, with their references to items."""
         self._members, self._all_keys = members, list(members[0]["item"])
         seeds = {"seed", *(name.split(".")[1] for _, name in references_in(train.get("seed")))}
         self._keys = [key for key in self._all_keys if key not in seeds and len(self._groups([key])) > 1]
-        """Those that tell settings apart, and not repetitions."""
+        """The keys of the items that tell settings apart. Seeds only repeat a setting, and are not among them."""
         found = [key for member in members for key, value in member["results"].items() if _is_score(key, value)]
         self._metrics = sorted(dict.fromkeys(found), key=lambda key: not key.startswith("val_"))[:_MOST_METRICS]
 
@@ -35,7 +35,7 @@ class EnsembleView:
         return facts([("members", number(len(self._members))), *entries])
 
     def figures(self, lines_of: Callable[[str], Lines]) -> Iterator[Element | None]:
-        """`lines_of` gives a member's metrics.jsonl."""
+        """The curves and tables. `lines_of` gives the metrics.jsonl of the member with a name."""
         yield from self._curves(lines_of)
         for key in self._keys if self._metrics else ():
             yield self._by_value(key, self._metrics[0])
@@ -52,7 +52,7 @@ class EnsembleView:
         yield figure(title, table(["member", *self._all_keys, "epoch", *self._metrics], rows), wide=True)
 
     def _groups(self, keys: Sequence[str]) -> list[tuple[dict[str, Any], list[Member]]]:
-        """The members that share their values of these keys."""
+        """The members, grouped by their values of these keys."""
         groups: dict[str, tuple[dict[str, Any], list[Member]]] = {}
         for member in self._members:
             values = {key: member["item"].get(key) for key in keys}
@@ -85,7 +85,7 @@ class EnsembleView:
         return chart(f"{metric} by {key}", series, key, x_names=names)
 
     def _curves(self, lines_of: Callable[[str], Lines]) -> Iterator[Element | None]:
-        """Members of one setting share a colour, if there are few enough settings."""
+        """A chart for each metric. Members of one setting share a colour, if there are few enough settings."""
         groups = self._groups(self._keys or self._all_keys)
         groups = groups if len(groups) <= _MOST_VALUES else [({}, self._members)]
         each = _MOST_CURVES // len(groups)

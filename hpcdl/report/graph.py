@@ -17,7 +17,7 @@ _LETTER, _LETTERS = 8, 22
 
 @dataclass(eq=False)
 class _Box:
-    """Without steps, it keeps a lane free for an arrow that passes its column."""
+    """One or more steps in the graph. A box without steps keeps a lane free for an arrow that passes its column."""
 
     column: int
     state: str = ""
@@ -52,7 +52,7 @@ def step_graph(view: RunView) -> Iterator[Element]:
 
 
 def _one_round_each(view: RunView) -> dict[str, list[str]]:
-    """The steps' needs, with each repeat's latest round in the place of all. It needs what the first round does."""
+    """What each step needs, with a repeat's latest round standing for all and needing what the first does."""
     shown = {
         name: latest
         for repeat in view.repeats
@@ -104,7 +104,7 @@ def _columns(boxes: list[_Box]) -> list[list[_Box]]:
 
 
 def _stack(columns: list[list[_Box]]) -> float:
-    """Puts each box near those that it follows. Returns the height of all."""
+    """Sets each box's height, near the boxes that it follows. Returns the height of the graph."""
     heights = [sum(box.height + _GAP_Y for box in column) - _GAP_Y for column in columns]
     for column, height in zip(columns, heights, strict=True):
         column.sort(key=lambda box: sum(near.middle for near in box.before) / (len(box.before) or 1))

@@ -20,7 +20,7 @@ class TimeSpan:
     phase: str
     """`queue`, a phase of `store.events`, or `lost` for work that a failure undid."""
     use: Use | None
-    """None in the queue, which costs nothing."""
+    """What came of the time. None in the queue, which costs nothing."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class JobHistory:
 
 
 def importance(jobs: list[JobHistory]) -> tuple[bool, float]:
-    """Ranks steps where there is no room for all."""
+    """A key that ranks steps by failures and then node-hours, where there is no room to show all."""
     return any(job.failures for job in jobs), sum(job.node_hours() for job in jobs)
 
 
 def read_history(view: RunView, now: float) -> list[JobHistory]:
-    """Also of steps that the workflow no longer has, as their node-hours were spent all the same."""
+    """The history of each job, including those of steps that the workflow no longer has."""
     steps = {name: step.attempts for name, step in view.steps.items()}
     dropped = [name for name in view.folder.stored_steps() if name not in steps]
     steps |= {name: view.folder.step(name).read_state().attempts for name in dropped}
@@ -103,7 +103,7 @@ def _follow(job: JobHistory, folder: AttemptDir, use: Use, now: float) -> None:
 
 
 def _spans(events: list[Event], use: Use) -> Iterator[TimeSpan]:
-    """The first and last event are the job's start and end."""
+    """The phases between the events, of which the first and last are the job's start and end."""
     begun, ended = events[0].time, events[-1].time
     undone = list(_undone(events))
     for event, following in pairwise(events):
@@ -117,7 +117,10 @@ def _spans(events: list[Event], use: Use) -> Iterator[TimeSpan]:
 
 
 def _undone(events: list[Event]) -> Iterator[tuple[float, float]]:
-    """From the last save to the new start or the job's end. One part's failure, with no new start, undoes nothing."""
+    """The intervals whose work was lost: from the last save before a failure to the restart or the job's end.
+
+    A failure of one item or group, which no restart of the whole step follows, counts as losing nothing.
+    """
     failure = None
     for event in events:
         failure = event if event.event == "failure" else failure

@@ -83,7 +83,7 @@ def _time(described: dict[str, Any]) -> str:
 
 
 def _scales(values: list[float], errors: list[float], described: dict[str, Any]) -> tuple[_ColourScale, _ColourScale]:
-    """That of prediction and truth, and that of the error."""
+    """The colour scale that prediction and truth share, and that of the error."""
     if described["classes"]:
         count = int(max(values)) + 1
         marks = [(at, str(at)) for at in range(0, count, math.ceil(count / 8))]

@@ -10,7 +10,7 @@ _COLOURS = 8
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Element:
-    """`name` may end in `.class`. Children are elements, text, None or iterables of these."""
+    """An element. `name` may end in `.class`. Children are elements, text, None or iterables of these."""
     name, *classes = name.split(".")
     element = Element(name, {"class": " ".join(classes)} if classes else {})
     for key, value in attributes.items():
@@ -37,7 +37,7 @@ def _printable(text: str) -> str:
 
 
 def colour(number: int) -> str:
-    """The class of a series."""
+    """The CSS class for the series with this number."""
     return f"c{number % _COLOURS}"
 
 
@@ -50,12 +50,12 @@ def figure(title: str, *children: Any, wide: bool = False) -> Element:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Element:
-    """Each entry is a class and its meaning."""
+    """A legend, from pairs of a CSS class and its meaning."""
     return tag("p.legend", (tag("span", tag(f"i.{style}"), meaning) for style, meaning in entries))
 
 
 def stacked_bar(parts: Sequence[tuple[str, str, float]]) -> Element:
-    """A bar cut into parts, each with a class, a tooltip and a size."""
+    """A bar cut into parts, each with a CSS class, a tooltip and a size."""
     total = sum(size for *_, size in parts)
     return tag(
         "div.shares",
@@ -64,6 +64,7 @@ def stacked_bar(parts: Sequence[tuple[str, str, float]]) -> Element:
 
 
 def facts(entries: Iterable[tuple[str, str]]) -> Element:
+    """A row of headline figures, from pairs of a name and a value."""
     return tag("dl.facts", (tag("div", tag("dt", name), tag("dd", value)) for name, value in entries))
 
 

@@ -12,7 +12,7 @@ from hpcdl.store.records import TaskRecord
 
 
 class StepOutputs:
-    """The committed output of a step that is done; else what its jobs under this plan have made so far."""
+    """The committed output of a step that is done, or else what its jobs under this plan have made so far."""
 
     def __init__(self, view: RunView, name: str) -> None:
         step, folder = view.steps[name], view.folder.step(name)
@@ -24,27 +24,28 @@ class StepOutputs:
             self._items = folder.version(version).items
 
     def spec(self) -> dict[str, Any]:
-        """Those that the step's last job was given."""
+        """The keys of the step, as its last job was given them."""
         task = TaskRecord.read(self._task) if self._task else None
         return task.step.spec if task else {}
 
     def record(self, name: str) -> dict[str, Any]:
+        """The record that hpcdl wrote under this name. Empty if there is none."""
         path = self._newest(name)
         return (read_record(path) if path else None) or {}
 
     def value(self, name: str) -> Any:
-        """Of a JSON file that a command wrote. None if it is not there, or not whole."""
+        """The value in a JSON file that a command wrote. None if the file is missing or incomplete."""
         with suppress(ValueError):
             return read_json(path) if (path := self._newest(name)) else None
         return None
 
     def planned_items(self) -> dict[str, dict[str, Any]]:
-        """Of a step that is not done: the values of all its items, by name."""
+        """The values of all the items of an unfinished step, by name."""
         items = (read_record(self._items) if self._items else None) or {}
         return {name: item["values"] for name, item in items.get("items", {}).items()}
 
     def items_with(self, name: str, among: int) -> list[str]:
-        """Those of the first finished items that have this file."""
+        """The names of the items that have this file, `among` so many of the first finished ones."""
         found = {item for folder in self.folders if folder.is_dir() for item in os.listdir(folder) if item.isdecimal()}
         return [item for item in sorted(found, key=int)[:among] if self.has(f"{item}/{name}")]
 
@@ -52,7 +53,7 @@ class StepOutputs:
         return self._newest(name) is not None
 
     def lines(self, name: str) -> list[dict[str, Any]]:
-        """Of a JSON Lines file, without one that is cut off."""
+        """The objects in a JSON Lines file, without a line that is cut off."""
         return list(read_lines(path).values()) if (path := self._newest(name)) else []
 
     def _newest(self, name: str) -> Path | None:

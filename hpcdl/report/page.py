@@ -84,7 +84,7 @@ def _section(title: Any, draw: Callable[[], Iterable[Element]]) -> Element | Non
 
 
 def _drawn(draw: Callable[[], Iterable[Element]]) -> list[Element]:
-    """A damaged file costs its own section, and not the page."""
+    """A section's content, or a note on why it could not be drawn, so that a damaged file does not cost the page."""
     try:
         return list(draw())
     except Exception as error:

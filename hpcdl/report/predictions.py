@@ -16,7 +16,7 @@ _TIME_UNITS = {"years": 365.25 * _DAY, "months": 30.44 * _DAY, "days": _DAY, "ho
 
 
 def prediction_facts(results: dict[str, Any]) -> Iterator[Element]:
-    """Split by split, since an error that includes the training split flatters the model."""
+    """The scores of each split. They are not pooled, since the training split would flatter the model."""
     weights, at = results.get("weights", {}), " at lead 1" * ("leads" in results)
     for split, found in results["splits"].items():
         scores = [
@@ -56,7 +56,7 @@ def lead_figures(results: dict[str, Any]) -> Iterator[Element | None]:
 
 
 def _step_length(seconds: float | None) -> tuple[int, str]:
-    """In the largest unit of which it is a whole number. Calendar months and years are only nearly so."""
+    """A forecast's step in the largest unit of which it is a whole number. Months and years are approximate."""
     for unit, length in _TIME_UNITS.items() if seconds else ():
         count = round((seconds or 0) / length)
         if count and abs((seconds or 0) - count * length) <= {"years": 6 * _DAY, "months": 0.6 * _DAY}.get(

@@ -1,4 +1,4 @@
-"""What a step has left to draw, by its kind."""
+"""Draws a step's results, with one renderer for each kind of step."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -33,7 +33,7 @@ class _Clock:
         busy = _joined(((span.start, span.end) for job in jobs for span in job.spans), _LONG_PAUSE)
         self.begun = busy[0][0]
         self.pauses = [(start, start - end) for (_, end), (start, _) in pairwise(busy)]
-        """When each ended, and its length."""
+        """The end time and the length of each pause."""
         self._skipped = [0.0, *accumulate(length for _, length in self.pauses)]
         self.length = self.at(busy[-1][1])
 
@@ -42,7 +42,7 @@ class _Clock:
 
 
 def _joined(spans: Iterable[tuple[float, float]], gap: float) -> list[tuple[float, float]]:
-    """Those that are at most `gap` apart become one."""
+    """The intervals in order, with those that are at most `gap` apart merged."""
     joined: list[tuple[float, float]] = []
     for start, end in sorted(spans):
         if joined and start - joined[-1][1] <= gap:

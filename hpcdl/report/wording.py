@@ -8,7 +8,7 @@ _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
 def is_number(value: Any) -> bool:
-    """One that can be drawn."""
+    """Whether a value is a finite number that can be drawn."""
     return type(value) in (int, float) and abs(value) < 1e300
 
 
@@ -19,14 +19,14 @@ def number(value: Any) -> str:
 
 
 def with_prefix(value: float, unit: str = "") -> str:
-    """`1.2 TFLOP/s`, or without a unit `1.2T`."""
+    """A number with an SI prefix: `1.2 TFLOP/s`, or without a unit `1.2T`."""
     rounded = float(f"{value:.3g}")
     power = min(int(math.log10(abs(rounded)) // 3), len(_PREFIXES) - 1) if abs(rounded) >= 1 else 0
     return f"{rounded / 1000**power:g}{' ' * bool(unit)}{_PREFIXES[power]}{unit}"
 
 
 def percent(part: float, whole: float) -> str:
-    """Neither 0% nor 100% unless it is so."""
+    """A share in percent, which is never rounded to 0% or 100%."""
     text = f"{part / whole:.0%}"
     return "<1%" if text == "0%" and part > 0 else ">99%" if text == "100%" and part < whole else text
 

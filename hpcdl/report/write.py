@@ -1,4 +1,4 @@
-"""When the report is written: on request, as the foreground command ends, and as a job ends unwatched."""
+"""Writes the report: on request, when the foreground command ends, and when a job ends with no such command."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ def write_report(run: Run, path: Path) -> RunView:
 
 
 def leave_report(run: Run) -> None:
-    """Never raises, as no run should fail for the want of a picture."""
+    """Writes the run's report.html. It only warns if that fails, as no run should fail for its report."""
     try:
         for _ in range(_REDRAWS):
             # If the run ended while this was drawn, it may have replaced the last job's page.
@@ -41,6 +41,7 @@ def leave_report(run: Run) -> None:
 
 
 def leave_report_from_job(run: Run) -> None:
+    """Writes the report as a job ends, unless the foreground command will, or a live run has a fresh one."""
     # Only on its own machine can a job be sure that the holder is alive, and so will write the report.
     with suppress(OSError, HpcdlError):
         if run.on_this_machine and is_held(run.dir.driver_lease):
@@ -53,7 +54,7 @@ def leave_report_from_job(run: Run) -> None:
 
 @contextmanager
 def reporting(driving: AbstractContextManager[Run]) -> Iterator[Run]:
-    """Leaves the report once the driver has let go, however that came about."""
+    """Wraps `driving`, and writes the report when the block has ended, in whatever way."""
     run = None
     try:
         with driving as run:

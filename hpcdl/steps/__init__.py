@@ -1,1 +1,1 @@
-"""One file per kind of step: what identifies it and which tasks it needs."""
+"""The kinds of step. Each says what identifies a step, what it needs of a job, and what the job is to run."""

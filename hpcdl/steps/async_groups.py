@@ -23,23 +23,28 @@ _TICK = 0.1
 _GROUPS_PER_TICK = 2000
 _EXIT_TIME = 60.0
 _STALL_TIME = 30.0
-"""For the coordinator to name the group that holds up a training, before all of it counts as hung."""
+"""The seconds for the coordinator to name the group that holds up a training, before all groups count as hung."""
 
 
 class AsyncGroups:
+    """The launches of one training's groups, as the supervisor starts, watches and replaces them."""
+
     def __init__(self, job: Job, cluster: ClusterSpec, launches: Launches, command: Command, layout: Path) -> None:
         self._job, self._cluster, self._launches, self._command, self._layout = job, cluster, launches, command, layout
         self._incarnations = [0] * cluster.groups
         self._groups: dict[int, RunningCommand] = {}
         self._status = MembershipStatus(list(range(cluster.groups)))
         self._needs_all_groups = job.data_is_shared_out
-        """No group could train on the data of another."""
+        """Whether each group has its own part of the data, so that the training cannot go on without one."""
         self._unrecovered: tuple[Exit, str] | None = None
 
     def run(
         self, helpers: Mapping[str, RunningCommand], helper_nodes: set[str], tick: Callable[[], str | None]
     ) -> tuple[Exit, str]:
-        """How the training ended, or a failure that takes all groups back to a checkpoint; and whose exit that is."""
+        """Runs the groups until the training ends, or fails so that all must go back to a checkpoint.
+
+        Returns the exit, and the name of the group or helper that it belongs to. Raises Relaunch to form new groups.
+        """
         for group in range(self._cluster.groups):
             self._start(group)
         stall = Silence()
@@ -88,6 +93,7 @@ class AsyncGroups:
         self._cluster.announce_losses({group: self._incarnations[group] for group in groups})
 
     def _replace(self, failures: dict[int, Exit], helper_nodes: set[str]) -> None:
+        """Starts the failed groups again, and moves all groups that were on a lost node to its spare."""
         lost = list(failures)
         self._mark_lost(lost)  # first, so that the others need not wait while a spare is made ready
         changes: dict[str, str | None] = {}
@@ -125,6 +131,7 @@ class AsyncGroups:
         return {self._launches.node_of_rank[rank] for rank in self._cluster.ranks_of(group)}
 
     def _end_the_overdue(self, status: MembershipStatus, stalled: str | None) -> None:
+        """Ends the groups that the coordinator reports as making no progress."""
         for group, incarnation, seconds in status.overdue:
             # The chief's own record of its progress knows when it saves, which may take long.
             if (
@@ -135,7 +142,7 @@ class AsyncGroups:
                 self._groups[group].abandon(f"made no progress for {format_duration(seconds)}")
 
     def _give_up_the_idle(self, status: MembershipStatus) -> None:
-        """The others' progress would excuse any number of restarts."""
+        """Drops the groups that keep failing before they train. The others' progress would hide their restarts."""
         for group in [int(name) for name, count in status.idle_incarnations.items() if count >= MOST_TRIES]:
             if group not in self._groups:
                 continue
@@ -147,7 +154,7 @@ class AsyncGroups:
             self._mark_lost([group])
 
     def _finish(self, helpers: Mapping[str, RunningCommand]) -> tuple[Exit, str]:
-        """The last meeting is over, so the outputs are whole. A group that is on its way back is not waited for."""
+        """Waits for the groups to exit once the outputs are written. A group that is restarting is not waited for."""
         members = {group: self._groups[group] for group in self._read_status().members if group in self._groups}
         deadline = time.monotonic() + _EXIT_TIME
         while not all(one.exit() for one in (*members.values(), *helpers.values())) and time.monotonic() < deadline:

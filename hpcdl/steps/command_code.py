@@ -16,7 +16,7 @@ _OWN_FOLDER = re.compile(r"^\$((OLD)?PWD|\{(OLD)?PWD\})(?=/)")
 
 
 def command_words(command: str | Sequence[str], setup: str = "") -> list[str]:
-    """Those that may name code which the command runs. A word may hold references."""
+    """The words of a command and its setup that may name a script or program. A word may hold references."""
     words = list(_split(setup))
     words += _split(command) if isinstance(command, str) else [w for part in command for w in (part, *_split(part))]
     words = [_OWN_FOLDER.sub(".", re.sub(r"^\$(HOME|\{HOME\})/", "~/", word)) for word in words]
@@ -54,7 +54,10 @@ def _split(command: str) -> Iterator[str]:
 
 
 def kind_of_code(name: str, base: Path) -> str | None:
-    """`script`, `program` (compiled) or None. A system's own programs don't count: they belong to the site."""
+    """Whether a file is a `script`, a compiled `program` or neither.
+
+    The system's own programs, in /usr and the like, count as neither, as they belong to the site.
+    """
     if "/" not in name and not name.endswith(SCRIPT_SUFFIXES):
         return None
     path = base / os.path.expanduser(name)

@@ -34,7 +34,7 @@ C = TypeVar("C", bound=RunStep | CommandSearchStep)
 
 
 class CommandKind(Kind[C]):
-    """Knows a command's inputs, its code and its shape."""
+    """A step that runs a user's command. It finds the command's inputs and code, and builds its `Command`."""
 
     def inputs(self) -> Iterable[str]:
         for pattern in self.step.inputs:
@@ -72,7 +72,7 @@ class CommandKind(Kind[C]):
 
     @cached_property
     def _gpu_binding(self) -> str:
-        """Code that was written for torchrun or Horovod takes its local rank as the index of its GPU."""
+        """The step's `gpu_binding`. Code written for torchrun or Horovod picks its GPU by its local rank."""
         if not self.step.ranks:
             return "own"
         files = [name for name in self.scripts() if name.endswith(".py")]
@@ -94,6 +94,7 @@ class CommandKind(Kind[C]):
 
     @cached_property
     def words(self) -> list[str]:
+        """The words of the command and its setup that may name code."""
         own = command_words(self.step.run)
         # What `setup` sources from elsewhere, such as conda's script, belongs to the site.
         words = command_words(self.step.run, self.step.setup) if self.step.setup else own

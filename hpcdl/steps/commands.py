@@ -1,4 +1,4 @@
-"""A command, the cores and GPUs that it takes, and how it ended. Every node agent imports this, so it needs little."""
+"""A command, its cores and GPUs, and how it ended. Every node agent imports this module, so it imports little."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from typing import Literal
 from hpcdl.errors import DAMAGED_COPY
 
 GiveUp = Callable[[], bool | str | None]
-"""Asked now and then whether to end a command. Words say that it hangs, and how, so that its stacks are logged."""
+"""Polled while a command runs. True ends the command. Text says how it hangs, and ends it with its stacks logged."""
 
 FROZEN = "was frozen: a signal had stopped it"
 _TAIL_LINES, _TAIL_BYTES = 20, 16384
@@ -21,7 +21,7 @@ _MEMORY_ERROR = re.compile(r"^(\[\d+\] )?[\w.]*(MemoryError|ResourceExhaustedErr
 
 @dataclass(frozen=True)
 class Shape:
-    """`cores` and `gpus` are for the whole command. None means: whatever the job has for it."""
+    """The ranks, cores and GPUs of a whole command. None stands for as many as the job has for it."""
 
     ranks: int = 0
     """0 for a command that needs no launcher."""
@@ -43,30 +43,32 @@ class Shape:
 
 @dataclass(frozen=True)
 class Command:
+    """What to run, where its output goes, and how it is to be stopped."""
+
     argv: Sequence[str]
     log: str
     env: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, str] = field(default_factory=dict)
-    """Variables that yield to the user's."""
+    """Variables that are set only where the user has not set them."""
     timeout: float | None = None
     signal: int | None = None
-    """Sent when the job is about to end."""
+    """The signal that the command is sent when the job is about to end."""
     stop_code: int | None = None
-    """The command learns by itself that the job is about to end, and exits with this code once it has saved."""
+    """The exit code of a command that learns by itself that the job is about to end, and has saved its work."""
     first_rank: int | None = None
-    """If it is one of several launches of a step: the number that its rank 0 has in logs and messages."""
+    """The number that rank 0 has in logs and messages, if the command is one of several launches of a step."""
     gpu_binding: str = "own"
     """With `local_rank`, a rank sees the GPUs of all the launch's ranks on its node, in their order."""
     software: Sequence[str] = ()
     """The words that go before `argv` to run it in the step's software."""
     own_log: bool = False
-    """No other command writes to `log`, so its node does that itself, and not through the supervisor."""
+    """Whether no other command writes to `log`. The command then writes it directly, not through the supervisor."""
     alone_without_mpi: bool = False
-    """As a single rank it starts no MPI, and so needs no launcher."""
+    """Whether the command starts no MPI when it is a single rank, and so needs no launcher."""
     takes_standby: bool = False
-    """It can be started ahead of time, as `train.standby` describes."""
+    """Whether the command can be started ahead of a restart, as `train.standby` describes."""
     if_frozen: Literal["end", "kill", "ignore"] = "end"
-    """When a signal stops one of its processes: the command is ended, or only that process is killed, or nothing."""
+    """What to do when a signal stops one of the processes: end the command, kill that process, or nothing."""
 
     @property
     def saves_when_warned(self) -> bool:
@@ -75,23 +77,26 @@ class Command:
 
 @dataclass(frozen=True)
 class Exit:
+    """How a command ended."""
+
     code: int
     """Negative for a signal."""
     timed_out: bool = False
     stopped: bool = False
-    """It ended after a warning, so its work goes on in the next job."""
+    """Whether the command ended because the job is about to, so that its work goes on in the next job."""
     rank: int | None = None
     node: str | None = None
     tail: str = ""
+    """The last lines of the output."""
     remark: str = ""
-    """What the user should know although it ended well."""
+    """Something that the user should know although the command succeeded."""
     hung: str = ""
-    """How it hung, if it was ended for that."""
+    """How the command hung, if it was ended for that."""
     killed_for_memory: bool = False
     unexplained: bool = False
-    """The launcher or the worker that held it failed, and no rank said why."""
+    """Whether the launcher, agent or worker failed, and no rank said why."""
     lost: tuple[str, ...] = ()
-    """Those of its nodes that are gone."""
+    """The command's nodes that have failed."""
 
     @property
     def ok(self) -> bool:
@@ -99,7 +104,7 @@ class Exit:
 
     @property
     def was_killed(self) -> bool:
-        """A shell or launcher turns signal N into the code 128 + N."""
+        """Whether a signal ended the command. A shell or launcher turns signal N into the code 128 + N."""
         return not self.timed_out and (self.code < 0 or 128 < self.code < 128 + signal.NSIG)
 
     @property
@@ -112,12 +117,12 @@ class Exit:
 
     @property
     def stalled(self) -> bool:
-        """It was only taken for hung, where a frozen process is known to be."""
+        """Whether the command was ended for its silence, which may be a false alarm, and not for a frozen process."""
         return self.hung not in ("", FROZEN)
 
     @property
     def met_damaged_copy(self) -> bool:
-        """Reading a mapped file that was cut short is a bus error."""
+        """Whether a staged file was damaged. Reading a mapped file that was cut short is a bus error."""
         return self.code in (-signal.SIGBUS, 128 + signal.SIGBUS) or DAMAGED_COPY in self.tail
 
     @property
@@ -128,13 +133,14 @@ class Exit:
 
     @property
     def is_from_outside(self) -> bool:
-        """An accident that cannot be the command's own bug, as a segmentation fault can."""
+        """Whether this is an accident that cannot be the command's own bug, as a segmentation fault can be."""
         by_someone = self.was_killed and abs(self.code) % 128 in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
         return self.is_accident and bool(
             by_someone or self.lost or self.hung or self.met_damaged_copy or self.unexplained
         )
 
     def describe(self, subject: str) -> str:
+        """A sentence on how `subject` ended, followed by its last lines of output."""
         if self.lost:
             return f"{subject} lost {', '.join(self.lost[:10])}"
         if self.rank is not None:
@@ -164,7 +170,7 @@ def last_lines(output: bytes) -> str:
 
 
 def log_tail(log: str | os.PathLike[str], start: int = 0) -> str:
-    """The last lines after byte `start`. Empty if there is no such file."""
+    """The last lines of a log after byte `start`. Empty if there is no such file."""
     try:
         with open(log, "rb") as file:
             file.seek(max(start, os.fstat(file.fileno()).st_size - _TAIL_BYTES))

@@ -69,7 +69,7 @@ class ConvertKind(Kind[ConvertStep]):
         return out, describe_results(results)
 
     def warning_about(self, out: Path) -> str:
-        """Looks once at the files of a dataset from before coordinates were read."""
+        """Checks, once, a dataset that was converted before hpcdl compared coordinates, units and times."""
         try:
             manifest, seen = find_manifest(out), out.with_name(f".{out.name}.reviewed")
             if not manifest or "reference" in manifest["recipe"] or seen.exists() or self.step.convert.reader:
@@ -91,7 +91,7 @@ class ConvertKind(Kind[ConvertStep]):
         return changes and f"warning: its files would now be read differently ({changes}); {advice}"
 
     def _stamps(self, job: Job) -> Callable[[Path], str]:
-        """A file's content, and the surroundings that the user's functions would read it in."""
+        """A function that hashes a source file, together with the env, setup and software that it is read in."""
         hashes = FileHashes(job.folders.step.hashes)
         software = [self.step.software.dump()] if self.step.software else []
         surroundings = self.portable([self.step.env, self.step.setup, self.resolved.values, *software])
@@ -103,7 +103,10 @@ class ConvertKind(Kind[ConvertStep]):
         return stamp
 
     def _contents(self) -> Callable[[Path], str]:
-        """A file's place in an earlier step's output and the hash that its job took, unless it has changed since."""
+        """A function that identifies an earlier step's file by its place and recorded hash, without reading it.
+
+        The function gives "" for any other file, and for one that has changed since.
+        """
         listed = {step: Inventory(Path(out)).files for step, out in self.resolved.outs.items()}
         files = {
             f"{folder}/{name}": (f"{step}/{name}", record)
@@ -120,7 +123,10 @@ class ConvertKind(Kind[ConvertStep]):
 
 
 def _as_first_written(results: dict[str, Any], copy: Path) -> dict[str, Any]:
-    """A repair reuses more shards than the first conversion did, and should still give the same results.json."""
+    """The results of the first conversion, if these differ from them only in the number of reused shards.
+
+    A repair reuses more shards, and should still give the same results.json.
+    """
     with suppress(HpcdlError):
         if (first := read_record(copy)) and first | {"reused_shards": 0} == results | {"reused_shards": 0}:
             return first
@@ -133,7 +139,7 @@ def _count_files(folder: Path) -> int:
 
 
 def _item_values(file: Path) -> Mapping[str, Any] | None:
-    """The cells of a CSV file are text, but a field wants the numbers that they spell."""
+    """The values of the item that wrote a file. Text that spells a number, as a CSV cell may, becomes that number."""
 
     def typed(value: Any) -> Any:
         number = parse_scalar(value) if isinstance(value, str) else None

@@ -1,4 +1,4 @@
-"""A `train` step with items. Its members train on the slots that trials use, and are kept as items are."""
+"""A `train` step with `foreach`. Its members train in slots as trials do, and their outputs are kept as items are."""
 
 import collections
 import logging
@@ -33,11 +33,11 @@ class EnsembleMember:
     name: str
     values: dict[str, Any]
     key: str
-    """The hash of its values."""
+    """The hash of `values`."""
     train: TrainSpec
-    """Its `init` names one model, also where the step's names an ensemble."""
+    """The member's training. Its `init` names one model, even where the step's `init` names an ensemble."""
     init_member: str = ""
-    """In that case, the member that it starts from."""
+    """The member of the `init` ensemble that this one starts from, if `init` is an ensemble."""
 
     def starting_from(self, name: str) -> "EnsembleMember":
         return replace(
@@ -63,7 +63,7 @@ class EnsembleKind(OnSlots[EnsembleStep]):
 
     @cached_property
     def members(self) -> list[EnsembleMember]:
-        """Raises HpcdlError if one has nothing to start from, or two are the same."""
+        """One member for each item. Raises HpcdlError if one has no model to start from, or two are the same."""
         keys = [hash_value(self.portable(values)) for values in self.items]
         names = names_of_items(self.run.step(self.resolved.name), keys)
         members = [EnsembleMember(*each) for each in zip(names, self.items, keys, self.trainings, strict=True)]
@@ -114,14 +114,14 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         return out, "; warning: ".join([summary, *results.get("warnings", [])])
 
     def _inputs_of(self, train: TrainSpec, *, own: bool) -> Iterator[str]:
-        """Either those that only this member reads, or those of all."""
+        """The input files of a training that differ between members if `own`, or else those that all share."""
         if own == varies(self.step.train["data"]):
             yield from self.dataset_files(train.data, "train.data")
         if train.init and own == varies(self.step.train["init"]):
             yield from self.existing(train.init, "train.init")
 
     def _own_files(self, member: EnsembleMember, hashes: FileHashes) -> dict[str, str]:
-        """The files that only this member reads. A change in one trains it alone."""
+        """The hashes of the files that only this member reads. A change in one retrains only this member."""
         code: dict[str, str] = {}
         names = list(self._inputs_of(member.train, own=True))
         names += [member.values[key] for key in self.resolved.file_keys if self.path(member.values[key]).is_file()]
@@ -138,7 +138,7 @@ class EnsembleKind(OnSlots[EnsembleStep]):
         return code | (self.hash_files(names, hashes) if names else {})
 
     def _refuse_duplicates(self, members: Sequence[EnsembleMember]) -> None:
-        """They would waste a training, and make the spread look smaller than it is."""
+        """Raises if two members are the same training, which would make the spread look smaller than it is."""
         seen: dict[str, EnsembleMember] = {}
         for member in members:
             if (member.train.init or "").startswith("$("):
@@ -156,7 +156,11 @@ class EnsembleKind(OnSlots[EnsembleStep]):
 
 
 def _init_members(members: Sequence[EnsembleMember], init: str, theirs: Mapping[str, dict[str, Any]]) -> dict[str, str]:
-    """Pairs by item if all are found there: the same items get other numbers if they were added in another order."""
+    """Maps each member's name to the member of the `init` ensemble that it starts from.
+
+    Members are paired by their items if all are found there, since the same items get other numbers when they are added
+    in another order. Otherwise they are paired by name.
+    """
     by_item = {hash_value(item): name for name, item in theirs.items()}
     if all(hash_value(member.values) in by_item for member in members):
         return {member.name: by_item[hash_value(member.values)] for member in members}
@@ -169,7 +173,7 @@ def _init_members(members: Sequence[EnsembleMember], init: str, theirs: Mapping[
 
 
 class _Members:
-    """Implements `trials.source.TrialSource`. A member's number is that of its folder."""
+    """The members as a `trials.source.TrialSource`. A member's number is that of its folder."""
 
     def __init__(self, kind: EnsembleKind, job: Job, folders: ItemFolders, tally: Tally, work: dict[str, str]) -> None:
         self._kind, self._job, self._folders, self._tally, self._work = kind, job, folders, tally, work
@@ -210,7 +214,7 @@ class _Members:
         return number not in self._open
 
     def discard(self, training: TrialTraining) -> None:
-        """Its checkpoints stay, for more epochs or a repair."""
+        """Keeps the member's checkpoints, for more epochs or a repair."""
 
     def report(self, running: Sequence[str]) -> None:
         tally = self._tally
@@ -220,7 +224,7 @@ class _Members:
 
 
 def _drop_earlier_checkpoints(folder: Path) -> None:
-    """A repair resumes from the last and leaves only that. With the same files, later steps stay up to date."""
+    """Removes all but the last checkpoint, so that a repair, which leaves only that one, gives the same files."""
     files = sorted(folder.glob("*"))
     for file in files:
         if file.name.partition(".")[0] != files[-1].name.partition(".")[0]:

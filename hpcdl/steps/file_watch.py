@@ -12,14 +12,14 @@ from hpcdl.store.hashes import hash_file
 
 
 class ScriptWatch:
-    """Scripts are not frozen, so a job that starts its command many times must notice an edit."""
+    """Notices an edit of a step's scripts. They are run in place, and a job may start its command many times."""
 
     def __init__(self, kind: Kind[Any]) -> None:
         self._paths = {name: kind.path(name) for name in kind.scripts()}
         self._seen = {name: (_stamp(path), hash_file(path)) for name, path in self._paths.items()}
 
     def changed(self) -> str | None:
-        """The name of one whose content is no longer the same."""
+        """The name of a script whose content has changed, if there is one."""
         for name, (stamp, digest) in self._seen.items():
             if (now := _stamp(path := self._paths[name])) != stamp:
                 if not path.is_file() or hash_file(path) != digest:
@@ -36,13 +36,13 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 class SavedWork:
-    """A resumable command makes progress as long as it changes its folder."""
+    """Counts changes in a resumable command's folder as saved work, in `job.saved`."""
 
     _PERIOD = 30.0
     _FILES_PER_SECOND = 20
 
     def __init__(self, folder: Path, job: Job, resumable: bool, *, once: bool = False) -> None:
-        """`once` is for a folder that is too large to walk again and again."""
+        """With `once`, watching ends at the first change, for a folder that is too large to walk again and again."""
         self.folder, self.job, self.watching, self.once = folder, job, resumable, once
         self.before = self._contents()
         self.due = time.monotonic() + self._PERIOD

@@ -1,4 +1,4 @@
-"""A `run` step with items, packed into one job."""
+"""A `run` step with `foreach`, whose items all run in one job."""
 
 import collections
 import queue
@@ -83,7 +83,7 @@ class ForeachKind(RunKind):
         return bool(self._item_patterns or self._item_words or self.resolved.file_keys)
 
     def _own_files(self, values: dict[str, Any], hashes: FileHashes) -> dict[str, str]:
-        """The files that only this item reads. A change in one reruns it alone."""
+        """The hashes of the files that only this item reads. A change in one reruns only this item."""
         lookup = self.lookup(item=values)
         names = [name for pattern in self._item_patterns for name in self.matches(pattern, lookup)]
         names += [values[key] for key in self.resolved.file_keys if self.path(values[key]).is_file()]
@@ -101,7 +101,7 @@ class _Try:
 
 
 class _ItemRunner:
-    """Feeds a pool with items, and keeps the ones that finish."""
+    """Submits a step's items to a pool, keeps those that finish, and retries those that fail."""
 
     def __init__(self, kind: ForeachKind, job: Job, folders: ItemFolders, tally: Tally) -> None:
         self.kind, self.job, self.folders, self.tally = kind, job, folders, tally

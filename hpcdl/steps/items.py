@@ -1,4 +1,4 @@
-"""The folders of items. An item is finished exactly when its folder has been renamed into the output.
+"""The folders of a step's items. An item is finished exactly when its folder has been renamed into the output.
 
 A version takes finished items from the others of its lineage by hard links. A large output to which it only adds
 items is instead renamed as a whole when the step has succeeded, and a symbolic link takes its place.
@@ -23,7 +23,7 @@ from hpcdl.store.records import Commit, Repair
 from hpcdl.store.run_dir import StepDir, VersionDir, items_record_of
 
 _FILES_TO_LINK = 200
-"""An output with no more is always linked, as it then stays committed, and comes back without a job."""
+"""An earlier output with at most so many files is linked and not moved, so it stays usable without a job."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Item:
     name: str
     values: dict[str, Any]
     fingerprint: str
-    """Of its values and its own input files."""
+    """A hash of the item's values and of the input files that only it reads."""
 
     @property
     def label(self) -> str:
@@ -39,7 +39,7 @@ class Item:
 
 
 def extent_of_items(items: Sequence[str], allow_failures: int | str) -> dict[str, str]:
-    """`items` are their values as text."""
+    """The extent of a step with items. `items` are their values as text."""
     return {
         "the number of items": str(len(items)),
         "the set of items": hash_value(sorted(items)),
@@ -48,7 +48,10 @@ def extent_of_items(items: Sequence[str], allow_failures: int | str) -> dict[str
 
 
 def names_of_items(step: StepDir, keys: Sequence[str], *, store: bool = False) -> list[str]:
-    """New items get the next numbers. A stored number is never given again, even after its item is dropped."""
+    """The folder names of the items with these keys.
+
+    New items get the next numbers. A stored number is never given again, even after its item is dropped.
+    """
     numbers = (read_record(step.item_numbers) or {}).get("numbers", {})
     known = len(numbers)
     names = [f"{numbers.setdefault(key, len(numbers)):04}" for key in keys]
@@ -58,11 +61,13 @@ def names_of_items(step: StepDir, keys: Sequence[str], *, store: bool = False) -
 
 
 class ItemFolders:
+    """The folders in which one version's items run and are kept."""
+
     def __init__(self, folders: Folders, project: Path, resumable: bool) -> None:
         self.folders, self.project, self.resumable = folders, project, resumable
         self.out = folders.version.lasting_out
         self._added = folders.version.work / "added"
-        """The version's own items, while an earlier output takes the place of their folder."""
+        """Holds the version's own items while an earlier output is moved into the place of their folder."""
         self._earlier: tuple[VersionDir, Files] | None = None
         _take_back(folders.version)
         self.out.mkdir(parents=True, exist_ok=True)
@@ -77,6 +82,7 @@ class ItemFolders:
     def register(
         self, values: Sequence[dict[str, Any]], keys: Sequence[str], files: Sequence[Mapping[str, str] | None]
     ) -> list[Item]:
+        """Names the items, and records them in the version's items.json."""
         names = names_of_items(self.folders.step, keys, store=True)
         items = [
             Item(name, own_values, hash_value([key, own]) if own else key)
@@ -87,7 +93,7 @@ class ItemFolders:
         return items
 
     def unfinished(self, items: Sequence[Item]) -> list[Item]:
-        """First takes over the items that other versions of this lineage have finished, and that are whole."""
+        """The items that have yet to run, after taking over the undamaged ones from the lineage's other versions."""
         finished, wanted = set(os.listdir(self.out)), {item.name: item for item in items}
         held = {each: set(os.listdir(each.lasting_out)) for each in self.folders.siblings if _has_own_out(each)}
         for sibling in sorted(held, key=lambda each: -len(held[each])):
@@ -106,7 +112,7 @@ class ItemFolders:
         return [item for item in items if item.name not in finished]
 
     def complete(self) -> Path:
-        """The output, once the step has succeeded. Until then, readers of an earlier one see no change."""
+        """Completes and returns the output of a step that has succeeded. Until then no earlier output is changed."""
         if self._earlier:
             earlier, files = self._earlier
             self._inventory.add(files)
@@ -120,12 +126,15 @@ class ItemFolders:
         return self.out
 
     def write_results(self, results: Mapping[str, Any]) -> None:
-        """Those of the whole step, beside its items."""
+        """Writes the results.json of the whole step, beside its items."""
         write_record(self.out / "results.json", results)
         self._inventory.add(dict(list_files(self.out, self.project, ["results.json"])))
 
     def _finish_move(self) -> None:
-        """Also after a kill. Files and links may mention the earlier versions' folders, so those lead here."""
+        """Completes the move of an earlier output into this version, also after a kill.
+
+        The earlier `out` becomes a link to this one, as files and links may mention it.
+        """
         if self._added.exists():
             uncommitted = [each for each in self.folders.siblings if each.items.exists() and not each.commit.exists()]
             for sibling in [sibling for sibling in uncommitted if not sibling.lasting_out.exists()]:
@@ -145,7 +154,7 @@ class ItemFolders:
             copy.rename(self.out / item.name)
 
     def start(self, item: Item, number: int) -> Path:
-        """Where this try writes: an empty folder, unless the command is resumable."""
+        """The folder that this try of an item writes to. It is empty, unless the command is resumable."""
         if not self.resumable:
             folder = self._folder(item, number)
             folder.mkdir(parents=True)
@@ -167,6 +176,7 @@ class ItemFolders:
         return folder
 
     def keep(self, item: Item, folder: Path) -> None:
+        """Marks an item as finished, by listing its files and renaming its folder into the output."""
         if not folder.exists():
             folder.mkdir()
         self._inventory.add(dict(list_files(folder.parent, self.project, [item.name])))
@@ -175,7 +185,7 @@ class ItemFolders:
         folder.symlink_to(f"../../{self.out.name}/{item.name}")
 
     def _look_at(self, version: VersionDir) -> tuple[Inventory, set[str]]:
-        """The files of a version's items, and the items that lack some or are not in the list."""
+        """The inventory of a version's items, and the names of the items that lack files or are not in it."""
         inventory, record = Inventory(version.lasting_out), read_record(version.items)
         unlisted = set(os.listdir(inventory.out)) - set(map(_item_of, inventory.files))
         if record and "lists_files" not in record:  # an earlier release ran them
@@ -185,7 +195,7 @@ class ItemFolders:
         return inventory, {*filter(str.isdecimal, unlisted), *map(_item_of, inventory.damaged())}
 
     def give_up(self, item: Item) -> None:
-        """An allowed failure is not tried again by the jobs that follow this one, only by a new `run`."""
+        """Records an allowed failure. The jobs that follow this one skip the item, and a new `run` tries it again."""
         self._given_up.mkdir(exist_ok=True)
         (self._given_up / item.name).touch()
 
@@ -201,7 +211,7 @@ def _has_own_out(version: VersionDir) -> bool:
 
 
 def _take_back(version: VersionDir) -> None:
-    """For a version whose items have moved on. As in a repair, it gets its old commit if it gets its old files."""
+    """Reopens a version whose items were moved to a later one. It gets its old commit if it gets its old files."""
     if commit := Commit.read(version.former_commit):
         files = Inventory(version.lasting_out).files
         if commit.totals and len(files) >= commit.totals[0]:

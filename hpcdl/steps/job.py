@@ -20,6 +20,8 @@ from hpcdl.train.watchdog import Watchdog
 
 
 class StepFailed(HpcdlError):
+    """Ends an attempt with an outcome. If it is `final`, the step is not tried again, whatever its `retries`."""
+
     def __init__(self, message: str, outcome: Outcome = "error", *, final: bool = False) -> None:
         super().__init__(message)
         self.outcome, self.final = outcome, final
@@ -30,7 +32,7 @@ class StepFailed(HpcdlError):
 
     @staticmethod
     def of(exit: Exit, subject: str, *, ours: bool = True) -> "StepFailed":
-        """The diagnosis. Exit codes have a meaning only if the command is `ours`."""
+        """The failure that an exit amounts to. Exit codes have a meaning only if the command is `ours`."""
         signs: list[tuple[object, Outcome, Cause]] = [
             (exit.lost, "node_failure", "node_failure"),
             (exit.hung, "hang", "hang"),
@@ -59,21 +61,25 @@ class OutOfTime(StepFailed):
 
 @dataclass(frozen=True)
 class Folders:
+    """The places in the run directory that an attempt works with."""
+
     step: StepDir
     attempt: AttemptDir
     number: int
+    """The attempt's number."""
     first_number: int
-    """Of the first attempt since the user last typed `run`."""
+    """The number of the first attempt since the user last typed `run`."""
     version: VersionDir
     others: Sequence[VersionDir]
     """The step's other versions, where work may be reused from."""
     previous: VersionDir | None = None
-    """In a repeat: what the same step made in the round before."""
+    """In a repeat, the version that the same step made in the round before."""
     is_forced: bool = False
-    """Then no work is reused."""
+    """Whether the step was named in `--force`, so that no work is reused."""
 
     @property
     def siblings(self) -> list[VersionDir]:
+        """The other versions of the same lineage, which differ only in how much was asked for."""
         return [other for other in self.others if other.lineage == self.version.lineage]
 
     def new_out(self) -> Path:
@@ -83,55 +89,61 @@ class Folders:
 
 
 class CommandPool(Protocol):
+    """Runs commands of one shape side by side."""
+
     @property
     def size(self) -> int:
-        """The most commands that may be in it at a time. It shrinks with lost nodes."""
+        """How many commands may run at a time. It shrinks when nodes are lost."""
 
     def submit(self, command: Command) -> Future[Exit]: ...
 
     def abandon(self, submitted: Future[Exit]) -> None:
-        """Has a command ended, without waiting for that."""
+        """Ends a command, without waiting for it to exit."""
 
 
 class RunningCommand(Protocol):
     def exit(self) -> Exit | None:
-        """None while it runs."""
+        """How the command ended, or None while it runs."""
 
     def abandon(self, hung: str = "") -> None:
-        """Has it ended, without waiting for that. `hung` says how it hangs; its stacks are then logged first."""
+        """Ends the command, without waiting for it to exit. If `hung` says how it hangs, its stacks are logged."""
 
 
 class Launches(Protocol):
+    """Runs commands side by side on chosen ranks of the job. Each can end without the others."""
+
     node_of_rank: list[str]
-    """For all the job's ranks."""
+    """The node of each of the job's ranks."""
 
     def start(self, command: Command, ranks: range) -> RunningCommand:
-        """An MPI world of its own, on the cores and GPUs of these of the job's ranks."""
+        """Starts a command as an MPI world of its own, on the cores and GPUs of these ranks of the job."""
 
     def start_helper(self, command: Command, node: str) -> RunningCommand:
-        """One process without MPI and without cores of its own, such as a server."""
+        """Starts one process without MPI and without cores of its own, such as a parameter server."""
 
     def move(self, spares: Mapping[str, str]) -> None:
-        """From now on, the ranks of these lost nodes start on their spares."""
+        """Has the ranks of these lost nodes start on their spares from now on."""
 
 
 class Job(Protocol):
+    """The supervisor, as a step sees it."""
+
     site: Site
     folders: Folders
     ranks: int
-    """What `ranks: all` means."""
+    """The number of ranks that `ranks: all` means. It shrinks if the job goes on without a lost node."""
     saved: int
-    """Checkpoints and items made safe so far. A step that makes none is not retried for ever."""
+    """Counts the checkpoints and items saved so far. A step that saves none is not retried for ever."""
     switches: Mapping[str, Sequence[str]]
-    """After `place`: the switches above each node, from the root down."""
+    """The switches above each node, from the root down. Set by `place`."""
     hang_timeout: float | None
-    """The step's. None leaves it to be judged from the pace so far."""
+    """The step's `hang_timeout`. With None, the watchdog judges from the pace so far."""
     watchdog: Watchdog
     retries: RetryBudget
 
     @property
     def control(self) -> Key:
-        """Below it lie the values that the job's processes share. `stop` is set when the job is about to end."""
+        """The root of the values that the job's processes share. Its `stop` is set when the job is about to end."""
 
     @property
     def data_is_shared_out(self) -> bool:
@@ -149,43 +161,51 @@ class Job(Protocol):
         """Raises if the job has been told to end now."""
 
     def raise_if_ended_with_job(self, exit: Exit) -> None:
-        """Raises if a command failed because the job is ending."""
+        """Raises if a command failed only because the job is ending, so that the command is not blamed."""
 
     def recover(self, exit: Exit, subject: str, *, ours: bool = True) -> dict[str, str | None]:
-        """Readies the job for starting a failed command again, or raises the diagnosis if that makes no sense.
+        """Prepares the job for starting a failed command again, or raises StepFailed if that would not help.
 
-        Gives the nodes that were lost, each with the spare that has taken its place among the ranks, or with None if
-        the job has shrunk. The data is then staged again.
+        Returns the nodes that were lost, each with the spare that has taken its place, or with None if the job has
+        shrunk. The data has then been staged again.
         """
 
     def keep_standbys(self) -> None:
-        """Has the next launch of each running command kept ready, if the command `takes_standby`."""
+        """Starts a standby for each running command that `takes_standby`, to shorten a restart."""
 
     def enter_phase(self, phase: Phase) -> None:
-        """For the attempt's timeline."""
+        """Notes the start of a phase in the attempt's timeline."""
 
-    def report(self, text: str, done: int = 0, total: int = 0) -> None: ...
+    def report(self, text: str, done: int = 0, total: int = 0) -> None:
+        """Sets the progress that `hpcdl status` shows."""
 
     def place(self, groups: int | None) -> list[list[str]]:
-        """Cuts the nodes into groups of close ones, or with None into one per switch. Ranks follow that order."""
+        """Cuts the nodes into so many groups of close ones, or with None into one per switch.
+
+        From then on, ranks are numbered in that order.
+        """
 
     def machine_load(self) -> tuple[int, int]:
-        """With all ranks running: how many share a machine, and its cores."""
+        """The number of ranks that share one machine when all are running, and the number of its cores."""
 
     def stage(self, source: Path, *, whole: bool) -> None:
-        """Later commands find their node's copy in HPCDL_DATA. Unless `whole`, a node may get only a part."""
+        """Copies a folder to the nodes, where commands find it in HPCDL_DATA. Unless `whole`, a node may get a part."""
 
     def run(self, command: Command, shape: Shape, tick: Callable[[], str | None]) -> Exit:
-        """Calls `tick` a few times a second meanwhile. If that says how the command hangs, the command is ended."""
+        """Runs one command to its end, and calls `tick` a few times a second.
+
+        If `tick` returns text that says how the command hangs, the command is ended.
+        """
 
     def launches(self) -> AbstractContextManager[Launches]: ...
 
-    def pool(self, shape: Shape, count: int) -> AbstractContextManager[CommandPool]: ...
+    def pool(self, shape: Shape, count: int) -> AbstractContextManager[CommandPool]:
+        """A pool for `count` commands of this shape."""
 
     def executor(self, env: Mapping[str, str]) -> AbstractContextManager[tuple[Executor, int]]:
-        """For Python functions, on all cores of all nodes. Also gives the number of workers."""
+        """An executor for Python functions on all cores of all nodes, and its number of workers."""
 
 
 def chain_replacements(first: dict[str, str | None], then: dict[str, str | None]) -> dict[str, str | None]:
-    """Two answers of `Job.recover` as one. A spare that took a node's place may have been lost in turn."""
+    """Combines two results of `Job.recover`. A spare that took a node's place may have been lost in turn."""
     return {old: then.get(new, new) if new else None for old, new in first.items()} | then

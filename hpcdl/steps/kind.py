@@ -1,4 +1,4 @@
-"""What all kinds of step share, above all how one is identified."""
+"""The base class of all kinds of step. It works out what identifies a step."""
 
 import os
 import re
@@ -31,26 +31,28 @@ _NEVER_IN_LINEAGE = ("resources", "stage", "retries", "hang_timeout", "after", "
 
 @dataclass(frozen=True)
 class Demand:
-    """The cores that a job can use, and the GPUs that one of its processes needs."""
+    """The cores that a step's job can use, and the GPUs that one of its processes needs."""
 
     min_cores: int = 1
     max_cores: int | None = None
     gpus: int | None = 0
-    """None: one, if there are any."""
+    """None stands for one, if there are any."""
     ranks: int = 0
-    """Of one command."""
+    """The ranks of one command."""
     keeps_cores: bool = False
-    """Sums depend on the number of threads, so a resumed attempt gets the cores of the one before."""
+    """Whether a resumed attempt must get as many cores as the one before, as sums depend on the number of threads."""
     slots: int = 0
-    """The trainings that run side by side, each on `slot_ranks` of the ranks."""
+    """The number of trainings that run side by side, each on `slot_ranks` ranks."""
     slot_ranks: int = 0
 
 
 class Kind(ABC, Generic[S]):
+    """One resolved step, with the behaviour of its kind. The engine uses it to plan, and the job to do the work."""
+
     outside_lineage: ClassVar[tuple[str, ...]] = ()
-    """Keys that don't change the work that is already done."""
+    """The keys whose change leaves the finished work valid."""
     elastic: ClassVar[bool] = False
-    """Its tasks are independent, so it goes on with whatever nodes are left."""
+    """Whether the step's tasks are independent, so that it goes on with whatever nodes are left."""
 
     def __init__(self, resolved: Resolved, run: RunDir) -> None:
         self.resolved, self.run, self.folder = resolved, run, Path(resolved.folder)
@@ -59,7 +61,7 @@ class Kind(ABC, Generic[S]):
             if resolved.values[name] is None:
                 resolved.values[name] = self.secrets.values.get(name.removeprefix("env."))
         self.linked: list[str] = []
-        """Set by `perform`: files that it found the inputs to point to."""
+        """Further files that the inputs turned out to point to. Set by `perform`."""
 
     @cached_property
     def secrets(self) -> Secrets:
@@ -67,27 +69,27 @@ class Kind(ABC, Generic[S]):
 
     @abstractmethod
     def inputs(self) -> Iterable[str]:
-        """The files and folders whose content counts, as the workflow spells them."""
+        """The files and folders whose content identifies the step, as the workflow spells them."""
 
     @abstractmethod
     def demand(self, ranks: int) -> Demand:
-        """`ranks` is what the step's resources come to."""
+        """What the step needs of a job whose resources come to so many `ranks`."""
 
     @abstractmethod
     def perform(self, job: Job) -> tuple[Path, str]:
-        """The folder to commit, and a few words on what it holds. Raises StepFailed."""
+        """Does the work. Returns the folder to commit and a summary of what it holds, or raises StepFailed."""
 
     @cached_property
     def trainings(self) -> list[TrainSpec]:
-        """Of a step that has several: all of them, or enough to reach all their extremes."""
+        """The trainings of a step that has several: all of them, or examples with the extremes of each key."""
         return []
 
     def shared_functions(self) -> Iterable[FrozenFunction]:
-        """Those that all of its work depends on."""
+        """The user's functions that all of the step's work depends on."""
         return self.resolved.functions.values()
 
     def ranks_in(self, ranks: int) -> int:
-        """How many of so many ranks it can use, once the job has shrunk. 0 if they are too few."""
+        """How many of so many ranks the step can use after its job has shrunk. 0 if they are too few."""
         return ranks
 
     def data(self) -> Path | None:
@@ -95,21 +97,23 @@ class Kind(ABC, Generic[S]):
         return None
 
     def scripts(self) -> list[str]:
-        """Code that is not frozen, and so must not change while the step waits or runs."""
+        """The code files that are run in place, and so must not change while the step waits or runs."""
         return []
 
     def warning_about(self, out: Path) -> str:
-        """A warning about a finished output that is taken as it is, or nothing."""
+        """A warning about a finished output that is about to be reused, or ""."""
         return ""
 
     def find_inputs(self) -> None:
-        """Raises HpcdlError if one is missing."""
+        """Raises HpcdlError if an input is missing."""
         list(self.inputs())
 
     def extent(self, hashes: FileHashes) -> dict[str, str]:
+        """The parts of the identity that say how much is asked for, such as epochs or items."""
         return {}
 
     def identify(self, hashes: FileHashes) -> Identity:
+        """The step's identity: its keys and referenced values, the commits that it needs, and its files' hashes."""
         ignored = (*_NEVER_IN_LINEAGE, *self.outside_lineage)
         parts = {
             key: self.portable(value)
@@ -126,7 +130,7 @@ class Kind(ABC, Generic[S]):
         return Identity(lineage=parts, extent=self.extent(hashes)).hiding(self.resolved.hidden)
 
     def portable(self, value: Any) -> str:
-        """As text that stays the same when the run directory moves."""
+        """A value as JSON that stays the same when the run directory moves."""
         text = canonical(value)
         for folder, reference in self._upstream_as_json:
             text = text.replace(folder, reference)
@@ -143,25 +147,26 @@ class Kind(ABC, Generic[S]):
         return [(canonical(folder)[1:-1], reference) for folder, reference in self._upstream.items()]
 
     def path(self, name: str) -> Path:
+        """The absolute path of a file that the workflow names."""
         if future := _FUTURE_OUTPUT.fullmatch(name):  # before the run, as in a dry one
             step = self.run.step(future[1])
             return (step.out if future[2] == "out" else step.rounds) / future[3]
         return self.folder / os.path.expanduser(name)
 
     def relative_names(self, files: Iterable[Path]) -> list[str]:
-        """The reverse of `path`: from the workflow's folder, for those that lie in it."""
+        """The reverse of `path`: files in the workflow's folder are named relative to it."""
         return [str(file.relative_to(self.folder) if file.is_relative_to(self.folder) else file) for file in files]
 
     def with_known_values(self, word: str) -> str:
-        """With the references that are known before the job. Those of `item` and `self` stay."""
+        """A word with the references filled in that are known before the job. Those of `item` and `self` stay."""
         return REFERENCE.sub(lambda found: as_text(self.resolved.values.get(found[1], found[0])), word)
 
     def is_made_upstream(self, name: str) -> bool:
-        """Such a file needs no hash: the commit of its step stands for it."""
+        """Whether a file lies in an earlier step's output. That step's commit then stands for its hash."""
         return any(name == out or name.startswith(f"{out}/") for out in self._upstream)
 
     def existing(self, name: str, key: str) -> list[str]:
-        """The matches of a name or glob, of which there must be one."""
+        """The files that match a name or glob. Raises MissingInput, naming `key`, if there are none."""
         if name.startswith("$(steps."):
             return []
         if matches := globs.find(name, self.folder):
@@ -171,7 +176,7 @@ class Kind(ABC, Generic[S]):
         raise MissingInput(f"{key}: there is no {path}{hint if hint.endswith('?') else ''}")
 
     def matches(self, pattern: str, lookup: Lookup) -> list[str]:
-        """Of an entry of `inputs`."""
+        """The files that match one entry of `inputs`."""
         names = substitute(pattern, lookup)
         names = names if isinstance(names, list) else [names]
         return [match for name in names for match in self.existing(as_text(name), "inputs")]
@@ -198,7 +203,7 @@ class Kind(ABC, Generic[S]):
                     yield os.path.normpath(os.path.join(name, os.path.relpath(folder, root), file))
 
     def lookup(self, out: Path | None = None, item: Mapping[str, Any] | None = None) -> Lookup:
-        """`item` has the values of an item, or of a trial."""
+        """A function that gives the value of a reference. `item` has the values of an item or of a trial."""
 
         def find(name: str) -> Any:
             if name == "self.out":
@@ -208,7 +213,10 @@ class Kind(ABC, Generic[S]):
         return find
 
     def environment(self, lookup: Lookup, shared: bool = False) -> dict[str, str]:
-        """The part of the step's `env` that differs between commands, or else the part that `setup` starts from."""
+        """The variables of the step's `env` that differ between its commands.
+
+        With `shared`, it gives the others instead, and the secrets. `setup` starts from those.
+        """
         part = {name: text for name, text in self.step.env.items() if shared != bool(_OWN_REFERENCE.search(text))}
         secrets = {name: self.secrets.values.get(name) for name in self.step.secrets if shared}
         values = secrets | substitute(part, lookup)
@@ -229,7 +237,7 @@ class Kind(ABC, Generic[S]):
 
 
 def links_of_rounds(step: Resolved) -> Iterator[tuple[str, str]]:
-    """Each step in a folder of `$(rounds.STEP.out)`, with the link to its output there."""
+    """The name of each step in a `$(rounds.STEP.out)` folder, and the link to its output there."""
     for latest, folder in step.rounds.items():
         name, last = split_round(latest)
         yield from ((in_round(name, number), f"{folder}/{round_folder(number)}") for number in range(1, last + 1))

@@ -1,4 +1,4 @@
-"""What all steps on ranks share: they watch the ranks' progress, and start them again after an accident."""
+"""Watches the progress of a step's ranks, and starts them again after an accident."""
 
 import time
 from collections.abc import Callable
@@ -12,15 +12,18 @@ from hpcdl.train.watchdog import Silence
 
 _PACE_TIME = 5.0
 _MIN_SECONDS_FOR_STANDBY = 120.0
-"""Seconds of work that are left, by the pace over at least `_PACE_TIME`."""
+"""A standby is started only if this much work is left, going by the pace over at least `_PACE_TIME`."""
 
 
 class Relaunch(Exception):
-    """From a launch that wants to begin again. If something has failed, it has called `Job.recover` itself."""
+    """Raised by a launch that wants to start again. If something has failed, it has already called `Job.recover`."""
 
 
 def run_with_restarts(job: Job, launch: Callable[[], tuple[Exit, str]], *, ours: bool = True) -> Exit:
-    """Until it ends well. `launch` gives an exit and whose it is, and must look at `job.ranks` each time."""
+    """Calls `launch` until it succeeds, and recovers the job after each accident.
+
+    `launch` returns an exit and the name of what exited. It must read `job.ranks` anew, as the job may have shrunk.
+    """
     while True:
         try:
             exit, subject = launch()
@@ -34,7 +37,7 @@ def run_with_restarts(job: Job, launch: Callable[[], tuple[Exit, str]], *, ours:
 
 
 class ProgressWatch:
-    """Follows what `train.control.Progress` says, for one launch."""
+    """Follows the progress that one launch reports through `train.control.Progress`, and notices a hang."""
 
     def __init__(self, job: Job, key: Key, *, reports: bool = True) -> None:
         """Without `reports`, the job's progress, phase and standbys are left to the caller."""
@@ -47,7 +50,7 @@ class ProgressWatch:
             job.enter_phase("starting")
 
     def look(self) -> str | None:
-        """Why the ranks count as hung, if they do."""
+        """Reads the latest progress. Returns how the ranks hang, if they do."""
         job, before, waited = self._job, self.latest, self._silence.seconds
         latest = self.latest = before | (self._key.get() or {})
         if latest != before:

@@ -1,4 +1,4 @@
-"""A job's part in keeping outputs whole: it sets damaged parts aside, lists what it has made, and compares the two."""
+"""A job's part in repairs: it moves damaged parts away, lists the new files, and compares them with the lost."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from hpcdl.store.run_dir import VersionDir
 
 
 def move_to_damaged(version: VersionDir, path: Path) -> None:
-    """Moves something of a version to the same place under its `damaged`."""
+    """Moves a file or folder of a version to the same place under the version's `damaged`."""
     if path.exists():
         aside = version.damaged / path.relative_to(version.path)
         aside.parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ def move_to_damaged(version: VersionDir, path: Path) -> None:
 
 
 def start_anew_if_damaged(version: VersionDir, *, surely: bool = False) -> None:
-    """For a command whose attempts all add to one folder, and which must not go on from a damaged one."""
+    """Clears a damaged output that all attempts add to, and its work, as a command must not resume from it."""
     inventory = Inventory(version.lasting_out)
     if surely or inventory.damaged():
         move_to_damaged(version, version.work)
@@ -34,7 +34,7 @@ def start_anew_if_damaged(version: VersionDir, *, surely: bool = False) -> None:
 
 
 def undo_repair(version: VersionDir, *, has_items: bool) -> None:
-    """For `--keep` after a repair that did not finish: brings back what was set aside, and the commit."""
+    """Restores the damaged parts and the commit, for `--keep` after a repair that did not finish."""
     repair, out = Repair.require(version.repair), version.lasting_out
     aside = version.damaged / out.name
     if aside.is_dir() and has_items:
@@ -55,14 +55,14 @@ def _files_before(repair: Repair | None) -> Files:
 
 
 def listed_in_manifest(out: Path) -> Files:
-    """What the manifest of a conversion's output lists."""
+    """The files that a dataset's manifest lists, with their checksums."""
     manifest = find_manifest(out)
     listed = stored_files(manifest) if manifest else []
     return {file["path"]: FileRecord(file["bytes"], digest=file["xxh3"]) for file in listed}
 
 
 def record_files(inventory: Inventory, files: Files, listed: Files, known: Files, seconds: float) -> None:
-    """Stores the files with their digests. Those in `listed` or `known` are not read for that."""
+    """Stores the files in the inventory with their digests. Those in `listed` or `known` are not read for that."""
     for name in files.keys() & listed.keys():
         if files[name].size == listed[name].size:
             files[name] = files[name]._replace(digest=listed[name].digest)
@@ -70,7 +70,10 @@ def record_files(inventory: Inventory, files: Files, listed: Files, known: Files
 
 
 def commit_output(kind: Kind[Any], folders: Folders, out: Path, seconds: float) -> tuple[Commit, str]:
-    """Lists a finished output's files, hashing them for about so many seconds. The text tells of a repair."""
+    """Lists a finished output's files, and hashes them for about so many seconds.
+
+    Returns the commit, and after a repair a remark on whether the content is the same.
+    """
     inventory, repair = Inventory(out), Repair.read(folders.version.repair)
     names = os.listdir(out)
     # Items were listed as they finished.

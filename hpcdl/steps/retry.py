@@ -5,7 +5,7 @@ import threading
 from hpcdl.steps.commands import Exit
 
 MOST_TRIES = 3
-"""Accidents in a row, with no progress between them, that end a job's launches, a worker's task or a step's jobs."""
+"""The accidents in a row, with no progress between them, after which a launch, a task or a step is given up."""
 
 
 class RetryBudget:
@@ -16,7 +16,7 @@ class RetryBudget:
         self._lock = threading.Lock()
 
     def spend(self, subject: object, exit: Exit, progress: tuple[int, ...] = ()) -> int:
-        """Books an accident, and returns how many there have been in a row.
+        """Counts an accident, and returns how many there have been in a row.
 
         The count starts again when any number of `progress` is higher than ever. A lost node is free, as nodes run out.
         """

@@ -1,4 +1,4 @@
-"""A `run` step with one command, and what all steps that run a command share."""
+"""A `run` step with one command."""
 
 import itertools
 from pathlib import Path

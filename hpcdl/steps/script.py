@@ -81,7 +81,7 @@ class ScriptKind(Kind[ScriptStep]):
         watch = ProgressWatch(job, progress)
 
         def look() -> str | None:
-            """Outside `fit` nothing tells slow from stuck, unless the user has."""
+            """Outside `fit`, a slow script cannot be told from a stuck one, so only `hang_timeout` ends it."""
             hung = watch.look()
             return None if watch.latest["text"] == OWN_CODE and not job.hang_timeout else hung
 

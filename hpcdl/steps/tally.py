@@ -21,7 +21,7 @@ class Tally:
         self.total, self._allowed = len(items), step.failures_allowed(len(items))
         self.done = self._from_before = len(items) - len(unfinished)
         self.halt: StepFailed | None = None
-        """Why no further item starts."""
+        """The reason why no further item starts, once there is one."""
         self._first_failure: StepFailed | None = None
         self._errors: collections.Counter[str] = collections.Counter()
         self._streak = 0
@@ -33,7 +33,7 @@ class Tally:
         fault_point("item.kept", done=self.done)
 
     def may_retry(self, item: Item) -> bool:
-        """After an error of the item's own. Spends one of its `retries`."""
+        """Counts an error of the item's own, and says whether the step's `retries` allow another try."""
         self._errors[item.name] += 1
         return self._errors[item.name] <= self._retries
 

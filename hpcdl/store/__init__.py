@@ -1,1 +1,1 @@
-"""The run directory: its paths, records and leases."""
+"""The run directory: its paths, records, hashes and leases."""

@@ -9,7 +9,7 @@ from hpcdl.errors import HpcdlError
 
 
 def own_address(interface: str | None) -> str:
-    """`interface` is the site's `address_interface`."""
+    """This node's IPv4 address, on the site's `address_interface` if one is given."""
     if interface:
         for address in psutil.net_if_addrs().get(interface, ()):
             if address.family == socket.AF_INET:

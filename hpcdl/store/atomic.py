@@ -62,7 +62,7 @@ def create_record(path: Path, record: Mapping[str, Any], *, durable: bool = True
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """The record without its `format` number, or None if there is no such file."""
+    """The record in a file, without its `format` number, or None if there is no such file."""
     try:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -89,7 +89,7 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
 
 
 def point_link(link: Path, target: Path) -> None:
-    """Swaps a symbolic link in one step. It is relative, so the run directory can be moved."""
+    """Makes or replaces a symbolic link atomically. The link is relative, so the run directory can be moved."""
     temporary = temporary_beside(link)
     temporary.symlink_to(os.path.relpath(target, link.parent))
     if link.is_dir() and not link.is_symlink():  # a copy of the run made with `cp -rL`

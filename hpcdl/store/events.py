@@ -12,7 +12,10 @@ Phase = Literal["setup", "staging", "starting", "working"]
 
 
 class Event(Record):
-    """A phase lasts until the next event, or the attempt's end. A failure that no phase follows cost only a part."""
+    """The start of a phase, which lasts until the next event, or a failure.
+
+    A failure that no phase follows did not restart the whole step, but only an item, a trial or a group.
+    """
 
     time: float
     event: Phase | Literal["failure"]
@@ -24,7 +27,7 @@ class Event(Record):
     lost: tuple[str, ...] = ()
     """Nodes that the job goes on without."""
     saved_at: float | None = None
-    """When work was last made safe before a failure."""
+    """The time at which work was last saved before a failure."""
 
 
 def append_event(path: Path, event: Event) -> None:
@@ -34,7 +37,7 @@ def append_event(path: Path, event: Event) -> None:
 
 
 def read_events(path: Path) -> list[Event]:
-    """Without a line that a kill has cut short."""
+    """The events in a file, without a line that a kill has cut short."""
     events = []
     with suppress(FileNotFoundError):
         for line in path.read_bytes().splitlines():
@@ -44,5 +47,5 @@ def read_events(path: Path) -> list[Event]:
 
 
 def read_failures(path: Path) -> list[Event]:
-    """Those that the job got over by itself."""
+    """The failures that the job recovered from by itself."""
     return [event for event in read_events(path) if event.event == "failure"]

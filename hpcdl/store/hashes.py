@@ -1,4 +1,4 @@
-"""Hashes of files outside the run, cached by size and time."""
+"""Hashes of values and files, and a cache of files' hashes by size and time."""
 
 import json
 import math
@@ -56,7 +56,7 @@ def _is_large(path: Path) -> bool:
 
 
 class FileHashes:
-    """Reads at most `budget` bytes, if one is given."""
+    """The hashes of input files, cached in the file `cache`. Beyond a `budget` of bytes, large files are UNKNOWN."""
 
     def __init__(self, cache: Path, budget: int | None = None) -> None:
         self.cache, self.budget = cache, budget
@@ -84,7 +84,7 @@ class FileHashes:
         return digest
 
     def of_all(self, paths: Sequence[Path]) -> list[str]:
-        """Large files are read side by side, except on a budget."""
+        """The hashes of several files. Large ones are read in parallel, unless there is a budget."""
         if self.budget is not None or len(paths) < 2 or not _is_large(paths[0]):
             return list(map(self.of, paths))
         self._load()

@@ -30,15 +30,15 @@ class FileRecord(NamedTuple):
     """Negative for a link or an empty folder, of which only the presence counts."""
     time: int = 0
     digest: str = ""
-    """Of a file's content, or a link's target. Empty if the file was not read."""
+    """The checksum of a file, or the target of a link. Empty if the file was not read."""
 
 
 Files = dict[str, FileRecord]
-"""By their paths in the output."""
+"""Files by their paths within the output."""
 
 
 class Inventory:
-    """Stored as lines of JSON that add up, so that each item can append its files as it finishes."""
+    """The list of an output's files. It is stored as JSON Lines, so that each item can append its own."""
 
     def __init__(self, out: Path) -> None:
         self.out, self.path = out, VersionDir(out.parent).inventory(out.name)
@@ -61,7 +61,7 @@ class Inventory:
         self.replace({name: record for name, record in self.files.items() if not which(name)})
 
     def damaged(self, most: int | None = None, suspects: Collection[str] = ()) -> list[str]:
-        """The files that are missing or cut short. With `most`, of the suspects and so many random others."""
+        """The files that are missing or cut short. With `most`, it checks the suspects and so many random others."""
         names = list(self.files)
         if most is not None and len(names) > most:
             names = list({*random.Random().sample(names, most), *(self.files.keys() & suspects)})
@@ -76,7 +76,7 @@ class Inventory:
         return {name: record.digest for name, record in self.files.items() if record.size == _NO_SIZE}
 
     def repoint_links(self, project: Path, *, quick: bool = False) -> None:
-        """After the run or the project has moved. If `quick`, only when one of the first few links needs it."""
+        """Mends absolute links after the run or project has moved. If `quick`, it stops if the first are right."""
         has_moved = False
         for number, (name, target) in enumerate(self.links.items()):
             if quick and number >= _LINKS_TRIED and not has_moved:
@@ -88,7 +88,7 @@ class Inventory:
 
 
 def _line(files: Files) -> str:
-    """It starts with its line break, as the line before it may have been cut short."""
+    """One line of the list. It starts with its line break, as the line before it may have been cut short."""
     return "\n" + json.dumps({"format": FORMAT, "files": files}, separators=(",", ":"))
 
 
@@ -100,7 +100,7 @@ def is_whole(path: str | Path, record: FileRecord) -> bool:
 
 
 def totals(files: Files) -> tuple[int, int]:
-    """Their number and their bytes."""
+    """The number of files, and their bytes."""
     return len(files), sum(max(0, record.size) for record in files.values())
 
 
@@ -110,7 +110,7 @@ def is_unchanged(path: Path, record: FileRecord) -> bool:
 
 
 def list_files(out: Path, project: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, FileRecord]]:
-    """Of a whole output, or of some of the things directly in it. Links are not followed."""
+    """The files in an output, or under these `names` in it. Links are not followed."""
 
     def walk(name: str) -> Iterator[tuple[str, FileRecord]]:
         if _NOT_OUTPUT.fullmatch(name.rpartition("/")[2]):
@@ -135,7 +135,7 @@ def list_files(out: Path, project: Path, names: Iterable[str] | None = None) -> 
 
 
 def with_digests(out: Path, files: Files, known: Mapping[str, FileRecord], seconds: float) -> Files:
-    """Reads the smallest files first, and beyond a fixed amount only for so many seconds.
+    """The files with their checksums. The smallest are read first, and beyond a fixed amount only for `seconds`.
 
     A file that is as in `known` keeps its digest, and one that had a digest there gets one in any case.
     """

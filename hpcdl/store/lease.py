@@ -28,6 +28,7 @@ class LeaseBusy(HpcdlError):
 
 @contextmanager
 def lease(folder: Path, wait: float, lifetime: float = LIFETIME) -> Iterator[None]:
+    """Holds the lease in `folder` during the block. Raises LeaseBusy if another holds it for `wait` seconds."""
     folder.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + wait
     while not isinstance(taken := _take(folder, lifetime), Path):
@@ -55,7 +56,7 @@ def _numbers(folder: Path) -> list[int]:
 
 
 def _take(folder: Path, lifetime: float) -> Path | ProcessName | None:
-    """Our file, or else the holder, or None after a lost race."""
+    """Tries to take the lease. Returns our file, or else the holder, or None after a lost race."""
     newest = max(_numbers(folder), default=0)
     if newest and (holder := _holder(folder / str(newest), lifetime)):
         return holder

@@ -11,7 +11,7 @@ _IN_SOME_RUN = re.compile(r".*/(steps/[^/]+/versions/.+)", re.DOTALL)
 
 
 def describe_link(link: Path, out: Path, project: Path) -> str:
-    """The target as `out:PATH`, `run:PATH` or `project:PATH`, from the first of these that holds it, or `to:TEXT`."""
+    """A link's target as `out:PATH`, `run:PATH` or `project:PATH`, from the first that holds it, or as `to:TEXT`."""
     text, run = os.readlink(link), run_holding(out)
     if not link.exists() and (moved := _IN_SOME_RUN.fullmatch(text)) and (run / moved[1]).exists():
         text = str(run / moved[1])  # the run was moved before its files were first listed
@@ -25,7 +25,7 @@ def describe_link(link: Path, out: Path, project: Path) -> str:
 
 
 def repoint(link: Path, described: str, out: Path, project: Path) -> bool:
-    """Whether an absolute link had to be changed, to lead to its target's present place."""
+    """Points an absolute link at its target's present place. Returns whether it had to be changed."""
     name, _, rest = described.partition(":")
     if name not in ("out", "run", "project") or not link.is_symlink() or not os.path.isabs(text := os.readlink(link)):
         return False

@@ -19,7 +19,7 @@ def name_process(pid: int) -> ProcessName:
 
 
 def is_alive(process: ProcessName) -> bool | None:
-    """None where that cannot be seen from here."""
+    """Whether a process is running, or None if it is on another machine."""
     if process["machine"] != _machine():
         return None
     return process["born"] is not None and _birth(process["pid"]) == process["born"]
@@ -35,7 +35,7 @@ def _machine() -> str:
 
 
 def _birth(pid: int) -> str | None:
-    """None for a process that has ended."""
+    """The start time of a process, or None if it has ended."""
     if os.path.exists("/proc/self/stat"):
         try:
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -30,6 +30,8 @@ _DIGEST = "hidden:"
 
 
 class Record(BaseModel):
+    """The base class of records, each of which is one versioned JSON file."""
+
     model_config = ConfigDict(defer_build=True)
 
     @classmethod
@@ -79,7 +81,7 @@ class Plan(Record):
     text: str
     overrides: dict[str, Any]
     environ: dict[str, str]
-    """The variables that the workflow refers to, but for the hidden ones."""
+    """The variables that the workflow refers to, without the hidden ones."""
     hidden: list[str] | None = None
     """The variables whose values are in the run's secrets. None in a plan from before they were hidden."""
     site: dict[str, Any]
@@ -94,20 +96,21 @@ class Plan(Record):
     here: bool = False
     functions: dict[str, FrozenFunction] = Field(default_factory=dict)
     scripts: dict[str, dict[str, str]] = Field(default_factory=dict)
-    """Step → the scripts that its command names, with their hashes."""
+    """For each step, the scripts that its command names, with their hashes."""
 
 
 class Identity(Record):
     """What a step's work depends on, as named parts, so that a rerun can say which one changed."""
 
     lineage: dict[str, str]
-    """A change here makes the checkpoints and finished items useless."""
+    """The parts whose change makes the checkpoints and finished items useless."""
     extent: dict[str, str]
-    """How much is asked for: epochs, items."""
+    """The parts that say how much is asked for, such as epochs and items."""
     unhidden: dict[str, str] = Field(default_factory=dict, exclude=True, repr=False)
-    """The parts of the lineage that stand there only as a digest. Never stored."""
+    """The values of the parts that `lineage` holds only as digests. Never stored."""
 
     def hiding(self, keys: Sequence[str]) -> "Identity":
+        """The identity with digests in place of these parts of the lineage."""
         unhidden = {key: self.lineage[key] for key in keys}
         digests = {
             key: _DIGEST + hashlib.sha256(ascii(text).encode()).hexdigest()[:16] for key, text in unhidden.items()
@@ -119,12 +122,12 @@ class Identity(Record):
 
 
 class JobRecord(Record):
-    """A job is written down before it is submitted. Its name holds the token, which finds it after a crash."""
+    """A job, as written down before it is submitted. Its name holds the token, which finds it after a crash."""
 
     number: int
     token: str
     shape: str = ""
-    """Stands for the site and resources that were asked for."""
+    """A hash of the site and the resources that were asked for."""
     pool: str | None = None
     queue: str | None = None
     job: str | None = None
@@ -133,6 +136,8 @@ class JobRecord(Record):
 
 
 class Attempt(JobRecord):
+    """One job's try at a step."""
+
     version: str | None = None
     """None until the job has hashed large inputs."""
     cores: int | None = None
@@ -141,20 +146,21 @@ class Attempt(JobRecord):
     nodes: list[str] = Field(default_factory=list)
     cause: Cause | None = None
     rank: int | None = None
-    """The first that failed."""
+    """The first rank that failed."""
     node: str | None = None
     lost: list[str] = Field(default_factory=list)
-    """The nodes that failed under it."""
+    """The nodes that failed during the attempt."""
     restarts: int = 0
     started: float | None = None
     ended: float | None = None
     message: str = ""
     progressed: bool = False
+    """Whether the attempt saved any work."""
     missing_since: float | None = None
     """Since when the scheduler has not shown the job as alive."""
     heartbeat: float | None = None
     silent_since: float | None = None
-    """Since when the heartbeat has been that one, while the scheduler showed the job as running."""
+    """Since when `heartbeat` has not changed, while the scheduler showed the job as running."""
 
     def end(self, result: "Result") -> None:
         self.outcome, self.ended, self.message = result.outcome, result.time, result.message
@@ -163,15 +169,17 @@ class Attempt(JobRecord):
 
 
 class Commit(Record):
+    """Says that a version's output is complete."""
+
     id: str
-    """Differs between any two executions, but for a repair that gives the same content."""
+    """Differs between any two executions, except for a repair that gives the same content."""
     version: str
     out: str
-    """The folder's name, in that of the version."""
+    """The name of the output's folder, within the version's."""
     entries: int = 0
-    """How many things the folder held."""
+    """The number of files and folders directly in the output."""
     totals: tuple[int, int] | None = None
-    """The number of its files and their bytes, in case their list is lost. None until they have been listed."""
+    """The number of the output's files and their bytes, in case their list is lost. None until they are listed."""
     doubt: str = ""
     """What changed while the job ran, so that the output may not be that of this version."""
     linked: dict[str, str] = Field(default_factory=dict)
@@ -199,14 +207,15 @@ class StepState(Record):
     tries_from: int = 0
     """The number of attempts that ended before this plan, and so do not count against its retries."""
     successor: JobRecord | None = None
+    """The job that waits in the queue to take over from the live one."""
     aliases: dict[str, str] = Field(default_factory=dict)
-    """Lineage → the one that `--keep` or `--force` put in its place."""
+    """Maps a lineage or version to the one that `--keep` or `--force` put in its place."""
     damaged: list[str] = Field(default_factory=list)
     """Some files of the output that were last found missing or cut short."""
 
     @property
     def failed_nodes(self) -> list[str]:
-        """Under this plan. A new `run` gives them another chance."""
+        """The nodes that have failed under this plan. A new `run` gives them another chance."""
         return sorted({node for attempt in self.attempts[self.tries_from :] for node in attempt.lost})
 
     @property
@@ -215,30 +224,30 @@ class StepState(Record):
 
 
 class Claim(Record):
-    """Whoever creates it owns the attempt. The engine creates one without a job to keep a late job out."""
+    """Marks an attempt as taken by the job that creates it. The engine creates one to keep a late job out."""
 
     token: str
     job: str | None = None
     nodes: list[str] = Field(default_factory=list)
     gpus: int = 0
-    """All that the job holds, and so is charged for."""
+    """All the GPUs that the job holds, and so is charged for."""
     time: float
 
 
 class ProgressRecord(Record):
-    """Also the supervisor's heartbeat: it is rewritten at least every HEARTBEAT seconds."""
+    """An attempt's progress. It is also the supervisor's heartbeat, and is rewritten every HEARTBEAT seconds."""
 
     time: float
     text: str = ""
     done: int = 0
     total: int = 0
     saved: int = 0
-    """Checkpoints and items that this attempt has made safe."""
+    """The number of checkpoints and items that this attempt has saved."""
     saved_at: float | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """It is written without fsync, so a node that dies may leave it empty."""
+        """None also for an unreadable file. The record is written without fsync, so a crash may leave it empty."""
         try:
             return super().read(path)
         except (HpcdlError, OSError):
@@ -246,7 +255,7 @@ class ProgressRecord(Record):
 
 
 def last_beat(progress: Path) -> float | None:
-    """The file's time, which a supervisor can renew even on a full disk."""
+    """The time of the last heartbeat. It is the file's time, which a supervisor can renew even on a full disk."""
     try:
         with progress.open("rb") as file:  # opening makes NFS fetch the time afresh
             return os.fstat(file.fileno()).st_mtime
@@ -255,21 +264,21 @@ def last_beat(progress: Path) -> float | None:
 
 
 class Result(Record):
-    """Ends an attempt. The job creates it, or else the engine once the job is gone."""
+    """How an attempt ended. The job creates it, or else the engine once the job is gone."""
 
     outcome: Outcome
     time: float
     message: str = ""
     commit: Commit | None = None
-    """None if the outcome is not ok, or the version turned out to have one."""
+    """None if the outcome is not ok, or if the version turned out to have a commit already."""
     files: list[str] = Field(default_factory=list)
-    """Some of what the output holds, to wait for where files show up late."""
+    """Some names in the output, which the engine waits for on file systems where files show up late."""
     cause: Cause | None = None
     rank: int | None = None
     node: str | None = None
     lost: list[str] = Field(default_factory=list)
     final: bool = False
-    """Another attempt would fail alike, whatever `retries` says."""
+    """Whether another attempt would fail in the same way, so that `retries` does not apply."""
     damaged: dict[str, list[str]] = Field(default_factory=dict)
     """The steps whose outputs the job needed and found damaged, each with some of the files."""
 
@@ -305,7 +314,7 @@ class Resolved(Record):
     commits: dict[str, str] = Field(default_factory=dict)
     functions: dict[str, FrozenFunction] = Field(default_factory=dict)
     hidden: list[str] = Field(default_factory=list)
-    """Those of `values` that are not stored with the rest."""
+    """The names of the `values` that are stored in the run's secrets, and not in this record."""
 
     @field_serializer("values")
     def _without_hidden(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -330,5 +339,5 @@ class TaskRecord(Record):
     software_tier: str | None = None
 
     def choose_nodes(self, allocated: Sequence[str]) -> list[str]:
-        """The spares come last, and those that have failed before are the last of them."""
+        """The nodes to use, with the spares at the end. Nodes that have failed before come last of all."""
         return sorted(allocated, key=self.avoid.__contains__)[: self.nodes + self.spare_nodes]

@@ -1,4 +1,4 @@
-"""The layout of a run directory. Nothing else builds paths into it.
+"""The layout of a run directory.
 
 plan.json, secrets.json, code/, cancelled.json, report.html, leases/, scheduler/, software/
 tracking/TRACKER.json, tensorboard/, wandb/
@@ -36,11 +36,11 @@ class VersionDir:
         """The commit of items that have moved on to a later version. `out` is then a link to that version's."""
         self.repair = path / "repair.json"
         self.damaged = path / "damaged"
-        """What was left of the parts that a repair makes again."""
+        """Holds what was left of the parts that a repair makes again."""
         self.items = path / "items.json"
         self.work = path / "work"
         self.lasting_out = path / "out"
-        """For work that several attempts add to."""
+        """The output of a step whose attempts all add to one folder."""
 
     def attempt_out(self, number: int) -> Path:
         return self.path / f"out-{number}"
@@ -52,7 +52,7 @@ class VersionDir:
         return sorted(self.path.glob("out*"))
 
     def item_links(self) -> list[Path]:
-        """Where items ran. Each path leads on to its item's folder, as files may mention it."""
+        """The paths at which items ran. Each is now a link to its item's folder, as files may mention it."""
         return [path for path in self.work.glob("*/*") if path.is_symlink()]
 
 
@@ -72,12 +72,12 @@ class AttemptDir:
 
     @property
     def verdict(self) -> Path:
-        """Why the job is being ended from outside. It becomes the result once the job is gone."""
+        """The record of why the job is being ended from outside. It becomes the result once the job is gone."""
         return self.path / "verdict.json"
 
     @property
     def disk_reserve(self) -> Path:
-        """Takes up room while the job runs, so that its result can be written on a full disk."""
+        """A file that takes up room while the job runs, so that its result can be written on a full disk."""
         return self.path / "ballast"
 
     @property
@@ -90,7 +90,7 @@ class AttemptDir:
 
     @property
     def log(self) -> Path:
-        """Of the job script and the supervisor."""
+        """The log of the job script and the supervisor."""
         return self.path / "job.log"
 
     @property
@@ -106,7 +106,7 @@ class AttemptDir:
 
     @property
     def scratch(self) -> Path:
-        """What the supervisor shares with its launches and workers."""
+        """The folder that the supervisor shares with its launches and workers."""
         return self.path / "launches"
 
     @property
@@ -124,7 +124,7 @@ class AttemptDir:
         return list(self.scratch.glob("out-*"))
 
     def create(self, *, private_logs: bool) -> None:
-        """Commands may print a secret, and nothing stands between them and their logs."""
+        """Makes the folder. `private_logs` closes the logs to others, as a command may print a secret into them."""
         self.path.mkdir(parents=True, exist_ok=True)
         if private_logs:
             for folder in (self.item_logs, self.scratch):
@@ -157,7 +157,7 @@ class StepDir:
         return [VersionDir(path) for path in sorted(self.path.glob("versions/[!.]*"))]
 
     def make_private(self) -> None:
-        """Closes to others the files that may hold the value of a variable, from a plan that did not hide it."""
+        """Closes to others the files where an earlier plan may have left the value of a now hidden variable."""
         attempts = [AttemptDir(path, Path(), "") for path in self.path.glob("attempts/*/")]
         held = [path for one in attempts for path in (one.task, one.scratch, one.log, one.output, one.item_logs)]
         for path in (self.identity, *held):
@@ -216,7 +216,7 @@ class RunDir:
         return {link.resolve().name for link in links}
 
     def sent(self, tracker: str) -> Path:
-        """What the tracker is known to have."""
+        """The record of what a tracker is known to have."""
         return self.path / "tracking" / f"{tracker}.json"
 
     def tracker_files(self, tracker: str) -> Path:
@@ -226,17 +226,17 @@ class RunDir:
         return self.path / "leases" / tracker
 
     def stored_steps(self) -> list[str]:
-        """Also those that the workflow no longer has."""
+        """The steps that have a state, including those that the workflow no longer has."""
         return sorted(path.parent.name for path in self.path.glob("steps/*/state.json"))
 
 
 def run_holding(out: Path) -> Path:
-    """The run directory, from a folder in one of its versions."""
+    """The run directory that holds a step's output."""
     return next(folder for folder in out.parents if folder.parent.name == "versions").parents[3]
 
 
 def items_record_of(file: Path) -> tuple[Path, str] | None:
-    """For a file that an item wrote: the record of its step's items, and the item's folder name."""
+    """The items.json of the step whose item wrote a file, and that item's name. None if no item wrote it."""
     for folder in file.resolve().parents:
         if len(folder.parts) > 4 and folder.parents[2].name == "versions":
             version = VersionDir(folder.parents[1])

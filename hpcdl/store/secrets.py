@@ -16,7 +16,7 @@ from hpcdl.store.records import Record
 HIDDEN = "<hidden>"
 
 _SHORTEST = 6
-"""A shorter value, such as a number of threads, would be found all over a log."""
+"""Shorter values are not masked. One such as a number of threads would be found all over a log."""
 
 
 class Secrets(Record):
@@ -26,7 +26,7 @@ class Secrets(Record):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Empty if the run has none, or belongs to someone else."""
+        """The run's secrets. Empty if it has none, or belongs to someone else."""
         with suppress(PermissionError):
             return cls.read(path) or cls()
         return cls()
@@ -40,7 +40,7 @@ class Secrets(Record):
 
     @cached_property
     def pattern(self) -> re.Pattern[str] | None:
-        """Finds the values in text. None if all are too short for that, or are the paths of files."""
+        """A pattern that finds the values in text. None if all are too short for that, or are the paths of files."""
         values = [value for value in (*self.values.values(), *self.former) if not _is_path(value)]
         parts = {line.strip() for value in values for line in value.splitlines() if len(line.strip()) >= _SHORTEST}
         return re.compile("|".join(map(re.escape, sorted(parts, key=len, reverse=True)))) if parts else None
@@ -49,7 +49,7 @@ class Secrets(Record):
         return self.pattern.sub(HIDDEN, text) if self.pattern else text
 
     def hide_in(self, value: Any) -> Any:
-        """In all the texts of a value that was read from JSON."""
+        """Masks the hidden values throughout a value that was read from JSON."""
         if isinstance(value, dict):
             return {self.hide(key): self.hide_in(inner) for key, inner in value.items()}
         if isinstance(value, list):
@@ -59,7 +59,7 @@ class Secrets(Record):
         return self.hide(value) if isinstance(value, str) else value
 
     def hide_in_pieces(self, pieces: Iterator[str]) -> Iterator[str]:
-        """For a text that is too long to hold at once. A value may begin in one piece and end in the next."""
+        """Masks a text that is too long to hold at once. A value may begin in one piece and end in the next."""
         held = next(pieces, "")
         for piece in pieces:
             held += piece

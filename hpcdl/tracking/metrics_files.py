@@ -1,4 +1,4 @@
-"""Reads metrics.jsonl and results.json as numbers. Any command may have written them, and may still be writing."""
+"""Turns the content of metrics.jsonl and results.json into the numbers that a tracker is sent."""
 
 import sys
 from pathlib import Path
@@ -18,18 +18,21 @@ def read_results(path: Path) -> dict[str, float]:
 
 
 def numbers_in(record: dict[str, Any]) -> dict[str, float]:
-    """The finite ones, by dotted name."""
+    """The finite numbers in a record, by dotted name."""
     found = flatten(record)
     return {name: float(v) for name, v in found if type(v) in (int, float) and abs(v) <= sys.float_info.max}
 
 
 def without_secrets(line: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
-    """A step stays even if it equals a hidden number, or its points would stand at another."""
+    """A line with its hidden values masked. Step counters stay even if they equal one, or points would move."""
     return secrets.hide_in(line) | {name: line[name] for name in _AXES if type(line.get(name)) in (int, float)}
 
 
 def rows_of(lines: dict[int, dict[str, Any]], started: float, *, is_training: bool) -> list[MetricsRow]:
-    """A row depends only on the lines up to its own, so one that was sent stays as it is when the file grows."""
+    """The lines of metrics.jsonl as a tracker's rows.
+
+    A row depends only on the lines up to its own, so a row that was sent stays as it is when the file grows.
+    """
     rows: list[MetricsRow] = []
     seen: set[tuple[str, int]] = set()
     clock, offset, last_step, last_epoch = started, 0, 0, 0.0

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_ERROR_REPORTING": "false"}
 _NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-"""A request that is repeated blindly may have arrived the first time. The next sending asks first."""
+"""A request that the library repeated might arrive twice. The next sending asks the tracker what it has instead."""
 _IDLE_SHARE = 4
 """A follower rests at least so many times as long as it has worked, to spare the login node."""
 
@@ -56,7 +56,7 @@ class SenderProcess:
         )
 
     def wait(self) -> SendingOutcome:
-        """The process keeps its own deadline, which also holds when this one has been killed."""
+        """Waits for the outcome. The sender enforces its own deadline, which holds even if this process is killed."""
         code = self._process.wait()
         with self._output as output:
             output.seek(0)
@@ -76,7 +76,7 @@ class SenderProcess:
 
 
 def send_once(run: Run) -> dict[str, SendingOutcome]:
-    """To all trackers side by side."""
+    """Sends the run to all its trackers side by side."""
     processes = {name: SenderProcess(run, name, follows=False) for name in run.workflow.track.trackers}
     try:
         return {name: process.wait() for name, process in processes.items()}
@@ -126,7 +126,7 @@ class _Follower(threading.Thread):
 
 @contextmanager
 def tracking(driving: AbstractContextManager[Run], say: Callable[[str], None] = log.info) -> Iterator[Run]:
-    """Sends while the run is driven, and the rest once the driver has let go. No tracker's failure raises."""
+    """Wraps `driving`, and sends metrics during the block and once more after it. A tracker's failure only warns."""
     followers: list[_Follower] = []
     try:
         try:

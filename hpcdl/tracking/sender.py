@@ -33,7 +33,7 @@ _PLACE_VARIABLES = {"wandb": ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY"), "
 _CREDENTIALS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "WANDB_API_KEY")
 _ENDS: dict[str, TrackedState] = {"failed": "failed", "cancelled": "cancelled"}
 _OWN_WORK_TIME = 600
-"""For what does not depend on the tracker: reading the run, and importing its library."""
+"""The seconds allowed for work that does not depend on the tracker: reading the run, and importing libraries."""
 _SAVE_EVERY = 5.0
 _MOST_FAILURES = 3
 
@@ -46,11 +46,11 @@ class SentRun(Record):
 
 
 class SentRecord(Record):
-    """Spares the trackers questions about what has not changed. Losing it repeats no point."""
+    """What a tracker is known to have, to spare it questions. If this record is lost, no point is sent twice."""
 
     place: str = ""
     steps: dict[str, str] = Field(default_factory=dict)
-    """Those that are sent in full, with their commits."""
+    """The steps that have been sent in full, with their commits."""
     runs: dict[str, SentRun] = Field(default_factory=dict)
 
 
@@ -100,7 +100,7 @@ class Sender:
             record.steps[step] = commit.id
 
     def _send_source(self, step: str, sources: StepSources, source: MetricsSource) -> bool:
-        """Whether the tracker has all of it now."""
+        """Sends what is new in one source. Returns whether the tracker now has all of it."""
         if source.state == "running" and self._waits_for_the_end:
             return False
         sent = self._record.runs.get(source.name)
@@ -147,12 +147,12 @@ class Sender:
 
     @property
     def _waits_for_the_end(self) -> bool:
-        """Nobody watches an offline run, and each sending would add a folder."""
+        """Whether unfinished runs are held back. Offline, each sending to W&B would add a folder."""
         return self._follows and self._name == "wandb" and os.environ.get("WANDB_MODE") in ("offline", "dryrun")
 
     @cached_property
     def _tracker(self) -> Tracker:
-        """Made when first needed, as the libraries take seconds to import."""
+        """The tracker's client. It is made when first needed, as the libraries take seconds to import."""
         module, folder = importlib.import_module(f"hpcdl.tracking.to_{self._name}"), self._run.view.folder
         plan = self._run.view.plan
         if (workflow := folder.workflow_file(plan)).is_file():
@@ -166,7 +166,7 @@ class Sender:
 
 
 def _describe(error: Exception, secrets: Secrets) -> str:
-    """A library may quote the credentials that it cannot use. A value that is cut short could not be found later."""
+    """An error as one short line without credentials. They are hidden first, as a cut one would not be found."""
     known = [*secrets.values.values(), *secrets.former, *(os.environ.get(name, "") for name in _CREDENTIALS)]
     return " ".join(Secrets(former=known).hide(str(error)).split())[:500] or type(error).__name__
 

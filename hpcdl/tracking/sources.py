@@ -37,7 +37,7 @@ class MetricsSource:
     folder: Path
     state: TrackedState
     identity: Any
-    """What tells it from another of that name in the step's lineage."""
+    """What tells this source from another of the same name in the step's lineage."""
     params: Callable[[], dict[str, Any]]
     started: float | None = None
     results: Mapping[str, float] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class MetricsSource:
 
 class StepSources:
     def __init__(self, run: RunProvenance, name: str, attempt: Attempt) -> None:
-        """`attempt` has a version."""
+        """`attempt` must have a version."""
         self._run, self._name, self._attempt = run, name, attempt
         self._step = run.view.folder.step(name)
         self._version = self._step.version(attempt.version or "")
@@ -54,7 +54,7 @@ class StepSources:
         self._is_training = "train" in self._resolved.spec or "train" in self._resolved.spec.get("search", ())
         attempts = [each for each in run.view.steps[name].attempts if each.version]
         self._origin = next(each.token for each in attempts if lineage_of(each.version or "") == self._version.lineage)
-        """Random, so no other run directory has it."""
+        """The token of the lineage's first attempt. It is random, so no other run directory has it."""
         self._started = next((each.started for each in attempts if each.version == attempt.version and each.started), 0)
 
     def find(self) -> Iterable[MetricsSource]:
@@ -65,12 +65,12 @@ class StepSources:
         return () if self._resolved.kind == "convert" else self._whole_step()
 
     def stamp(self, source: MetricsSource) -> str:
-        """Changes whenever there may be something new to send, and reads no file."""
+        """A hash that changes whenever the source may have something new to send. It reads no file."""
         stats = [path.stat() for name in (METRICS_FILE, RESULTS_FILE) if (path := source.folder / name).is_file()]
         return hash_value([self._origin, source.identity, source.state, [(s.st_size, s.st_mtime_ns) for s in stats]])
 
     def read(self, source: MetricsSource) -> TrackedRun | None:
-        """None while it has nothing to show."""
+        """The source as a tracked run, or None while it has nothing to show."""
         secrets, started = self._run.secrets, source.started or self._started or self._attempt.submitted
         lines = {at: without_secrets(line, secrets) for at, line in read_lines(source.folder / METRICS_FILE).items()}
         rows = rows_of(lines, started, is_training=self._is_training)
@@ -150,7 +150,7 @@ class StepSources:
 
 
 def _with_training(params: dict[str, Any], shared: str, train: dict[str, Any]) -> dict[str, Any]:
-    """With the keys of one training, under the names that a `train` step's have, in place of the shared ones."""
+    """The params with one training's keys, named as a `train` step's are, in place of those under `shared`."""
     own = dict(flatten(train))
     with suppress(ValidationError):  # such a trial has crashed
         own = set_keys(TrainSpec.model_validate(train))

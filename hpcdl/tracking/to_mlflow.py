@@ -15,7 +15,7 @@ from hpcdl.tracking.tracker import TrackedRun, TrackedState, TrackerSetup
 
 _KEY, _STATE, _ROWS = "hpcdl.key", "hpcdl.state", "hpcdl.rows"
 _UNDERWAY = "sending"
-"""In place of the number of rows, so that after a kill the points themselves are looked at."""
+"""Stands in the tag for the number of rows during a sending, so that after a kill the points are compared."""
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 1000, 100, 240, 6000
 _STATUSES = {"running": "RUNNING", "done": "FINISHED", "failed": "FAILED"}
 
@@ -91,7 +91,7 @@ class MlflowTracker:
 
 
 def _name(name: str) -> str:
-    """MLflow takes only some characters, and nothing that could be a path. A hash keeps changed names apart."""
+    """A metric's name with only what MLflow accepts. A name that had to change ends in a hash, to stay unique."""
     plain = "/".join(part.lstrip(".") or "_" for part in re.sub(r"[^\w./ -]", "_", name)[:_LONGEST_NAME].split("/"))
     return name if plain == name else f"{plain[:_LONGEST_NAME]}-{hash_value(name)[:4]}"
 

@@ -14,7 +14,7 @@ from hpcdl.spec.scalars import as_text
 from hpcdl.tracking.tracker import MetricsRow, TrackedRun, TrackedState, TrackerSetup
 
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
-"""Around a record's data: its length, and two checksums."""
+"""A record's header holds its length and a checksum, and its footer another checksum."""
 
 
 class TensorBoardTracker:
@@ -47,7 +47,7 @@ class TensorBoardTracker:
         return sum(len(event.summary.value) for event in scalars)
 
     def end(self, key: str, state: TrackedState) -> None:
-        """TensorBoard's runs have no state."""
+        """Does nothing, as TensorBoard's runs have no state."""
 
 
 def _event(row: MetricsRow, held: set[tuple[str, int]]) -> Event:
@@ -58,7 +58,7 @@ def _event(row: MetricsRow, held: set[tuple[str, int]]) -> Event:
 
 
 def _whole_records(content: bytes) -> Iterator[tuple[bytes, int]]:
-    """The data of each, and where it ends. A kill may have cut the last one short."""
+    """The data of each complete record in an event file, and its end. A kill may have cut the last one short."""
     start = 0
     while start + _HEADER.size <= len(content):
         data_start = start + _HEADER.size

@@ -12,7 +12,7 @@ from hpcdl.store.atomic import read_record, write_record
 from hpcdl.tracking.tracker import TrackedRun, TrackedState, TrackerSetup
 
 _CONTENT = "hpcdl.json"
-"""In an offline run's folder: the rows and the state that it goes up to."""
+"""The file in an offline run's folder that says up to which row and state the folder goes."""
 
 
 class WandbTracker:
@@ -44,10 +44,13 @@ class WandbTracker:
         return points
 
     def end(self, key: str, state: TrackedState) -> None:
-        """Every sending has finished its run."""
+        """Does nothing, as every sending finishes its run."""
 
     def _log(self, run: TrackedRun, root: Path, sent: int | None) -> tuple[int, Path]:
-        """The number of new points, and the run's folder. Without `sent`, the server is asked."""
+        """Logs the rows after the first `sent`, or with None after those that the server has.
+
+        Returns the number of new points, and the run's folder.
+        """
         # What W&B gathers by itself would describe the login node and this process, not the training.
         settings = wandb.Settings(
             console="off",
@@ -87,5 +90,5 @@ class WandbTracker:
 
 
 def _name(name: str) -> str:
-    """W&B has its own names that start with _, and takes * as a pattern."""
+    """A metric's name for W&B, which reserves names that start with _, and takes * as a pattern."""
     return ("metrics/" * name.startswith("_") + name).replace("*", "x")

@@ -26,16 +26,16 @@ class TrackedRun:
     """One run in a tracker: a step, a trial, a member or an item."""
 
     key: str
-    """The same in every process and after every restart, so the tracker can be asked what it has."""
+    """The run's id. It is the same in every process and after a restart, so the tracker can be asked what it has."""
     name: str
     step: str
     state: TrackedState
     started: float
     params: dict[str, Any]
     rows: list[MetricsRow]
-    """They only grow at their end, apart from a restart. No name has two values at one step."""
+    """Rows are only ever appended, apart from a restart. No name has two values at one step."""
     results: dict[str, float]
-    """Empty until it has ended."""
+    """Empty until the run has ended."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class TrackerSetup:
     workflow: str
     run_dir: Path
     folder: Path
-    """In the run directory, for a tracker that keeps files there."""
+    """A folder in the run directory, for a tracker that keeps files there."""
     progressed: Callable[[], None]
-    """Gives the tracker another `timeout`."""
+    """To be called as the sending gets on. It restarts the `timeout`."""
 
 
 class Tracker(Protocol):
     def send(self, run: TrackedRun) -> int:
-        """Adds what the tracker lacks, however an earlier call ended. Gives the number of new points."""
+        """Adds what the tracker lacks of a run, however an earlier call ended. Returns the number of new points."""
 
     def end(self, key: str, state: TrackedState) -> None:
-        """For a run that was sent as running, and whose files are gone."""
+        """Sets the final state of a run that was sent as running, and whose files are gone."""

@@ -21,7 +21,7 @@ _SCHEDULER_LAUNCHERS: dict[str, Callable[[Site, Launch, str], LauncherOptions]] 
 
 
 def launch_command(site: Site, launch: Launch) -> LaunchCommand:
-    """Writes the host file that the launcher needs into the launch's folder."""
+    """The command line of a launch. Any host file that it needs is written into the launch's folder."""
     name, is_sites = launch.launcher or site.launcher, launch.launcher in (None, site.launcher)
     if site.is_local and Path(name).name in _SCHEDULER_LAUNCHERS:
         # A workflow written for a cluster runs on a laptop too.
@@ -44,7 +44,7 @@ def launch_command(site: Site, launch: Launch) -> LaunchCommand:
 
 
 def _is_better_through_hydra(site: Site, launch: Launch) -> bool:
-    """Hydra, which starts one proxy per node with srun, can keep both the order of the hosts and shared memory."""
+    """Whether to use Hydra in place of srun, which could not keep both the hosts' order and shared memory."""
     is_plain_srun = site.launcher == "srun" and site.exclusive and not site.launcher_args and launch.launcher is None
     return is_plain_srun and site.mpi == "bundled" and bool(bundled_mpiexec()) and srun.hides_neighbours(launch)
 

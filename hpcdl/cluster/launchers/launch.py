@@ -8,23 +8,23 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Launch:
-    """Every rank starts with its whole node in view; `hpcdl.cluster.binding` then gives it its share."""
+    """Ranks to start on given nodes. Each starts with its whole node in view, and its agent then binds it."""
 
     hosts: tuple[str, ...]
     """One node name per rank, in rank order. The ranks of a node are consecutive."""
     command: Sequence[str]
     folder: Path
-    """Exists, and belongs to this launch alone."""
+    """An existing folder that belongs to this launch alone."""
     launcher: str | None = None
-    """The step's own: a name or a path."""
+    """The step's own launcher, as a name or a path."""
     path: str | None = None
     """Where launchers are looked up. None is this process's PATH."""
     mpi: bool = True
     """False for helpers that don't depend on each other: where it can, the launcher then lets them fail alone."""
     gpus: int = 0
-    """Those that the scheduler has dealt out to the job on each node."""
+    """The GPUs that the scheduler has granted to the job on each node."""
     cores: int = 1
-    """The most that its processes use on one node."""
+    """The most cores that the launch's processes use on one node."""
 
     def ranks_by_host(self) -> list[tuple[str, int]]:
         return [(host, len(list(ranks))) for host, ranks in itertools.groupby(self.hosts)]
@@ -39,7 +39,7 @@ class Launch:
 class LaunchCommand:
     argv: list[str]
     env: dict[str, str] = field(default_factory=dict)
-    """To add to the environment."""
+    """The variables to add to the environment."""
     unset: Sequence[str] = ()
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -52,7 +52,7 @@ class LauncherOptions:
 
     arguments: list[str]
     rank_variable: str
-    """Where the launcher tells a process its rank."""
+    """The variable in which the launcher tells a process its rank."""
     env: dict[str, str] = field(default_factory=dict)
     wrapper: Sequence[str] = ()
-    """Goes before the command."""
+    """The words that go before the command."""

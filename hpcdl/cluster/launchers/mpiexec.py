@@ -85,7 +85,7 @@ def _hydra_hosts(launch: Launch, program: str) -> list[str]:
 
 
 def _rank_map(ranks_by_node: list[tuple[int, int]]) -> str:
-    """Blocks of (first node, nodes, ranks on each)."""
+    """Hydra's -rankmap, which is a list of blocks of (first node, number of nodes, ranks on each)."""
     blocks: list[list[int]] = []
     for node, ranks in ranks_by_node:
         if blocks and blocks[-1][0] + blocks[-1][1] == node and blocks[-1][2] == ranks:

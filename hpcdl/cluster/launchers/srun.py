@@ -11,7 +11,7 @@ BATCH_TASK_VARIABLES = (
     *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU"),
     "SLURM_NTASKS_PER_NODE",
 )
-"""What a site's directives leave in the job's environment. srun would multiply them by the ranks, or confine a pool."""
+"""Variables that a site's directives leave in the job. srun would apply them to each rank, so they are unset."""
 
 _ASKS_FOR_GPUS = ("SLURM_GRES", "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET")
 _SLINGSHOT = "/dev/cxi0"
@@ -44,7 +44,7 @@ def step_environment(site: Site, launch: Launch) -> dict[str, str]:
 
 
 def hides_neighbours(launch: Launch) -> bool:
-    """Under an arbitrary distribution, PMI-2 says that each rank is alone on its node, so none share memory."""
+    """Whether srun would tell ranks on one node that each is alone, as PMI-2 does in an arbitrary distribution."""
     return launch.mpi and len(set(launch.hosts)) < len(launch.hosts) and not _is_in_blocks(launch)
 
 

@@ -32,7 +32,7 @@ class Staging:
     tier: str
     source: Path
     size: int | None
-    """Bytes, or None in a dry run where the data does not exist yet."""
+    """The folder's bytes, or None in a dry run where the data does not exist yet."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class JobRequest:
     name: str
     """Letters, digits, `-` and `_`, starting with a letter. It holds the token that finds the job after a crash."""
     command: Sequence[str]
-    """The supervisor. The script runs the site's `setup` and then `exec`s this."""
+    """The supervisor's command. The script runs the site's `setup` and then `exec`s this."""
     folder: Path
-    """Exists at `submit`. Gets `job.sh`, and the script's output as `job.log`."""
+    """A folder that exists at `submit`, for `job.sh` and for the script's output, `job.log`."""
     nodes: int
     ranks_per_node: int
     walltime: float | None
@@ -51,13 +51,13 @@ class JobRequest:
     """The name of one of the site's queues, or any name on a site that lists none."""
     staging: Staging | None = None
     after: str | None = None
-    """Start when this job has ended in any way."""
+    """The id of a job. This one starts when that one has ended in any way."""
     avoid: Sequence[str] = ()
     """Nodes to keep out of the job, where the scheduler can."""
     epilogue: Sequence[str] = ()
     """On `local`, a command to run after a job that did not end well."""
     node: NodeRequest | None = None
-    """None: what the site gives a step that asks for nothing."""
+    """None stands for what the site gives a step that asks for nothing."""
     software_tier: str | None = None
     """The storage to which the job stages its software."""
 
@@ -65,14 +65,14 @@ class JobRequest:
 @dataclass(frozen=True)
 class JobStatus:
     state: Literal["queued", "running", "ended", "unknown"]
-    """`unknown`: the scheduler answered, and has no such job (any more, or yet)."""
+    """`unknown` means that the scheduler answered, and has no such job (any more, or yet)."""
     reason: Reason | None = None
-    """Why it ended, if the scheduler knows of anything wrong."""
+    """Why the job ended, if the scheduler knows of anything wrong."""
     detail: str = ""
     """The scheduler's own words, such as why the job still waits."""
     suspended: bool = False
     host_lost: str | None = None
-    """The node where its script ran, if the job lives on without it."""
+    """The node where the job's script ran, if the job lives on without it."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ class Allocation:
     ends: float | None
     """Seconds since the epoch, if the scheduler tells."""
     outdated: bool = field(default=False, compare=False)
-    """The scheduler did not answer, so `nodes` are those that the job began with."""
+    """Whether the scheduler did not answer, so that `nodes` are those that the job began with."""
 
 
 class Provider(ABC):
-    """Building one calls no scheduler command, so a dry run works from any machine."""
+    """Submits, follows and cancels jobs. Creating one calls no scheduler command, so a dry run works anywhere."""
 
     chains: ClassVar[bool] = True
     """Whether `JobRequest.after` works."""
@@ -103,15 +103,15 @@ class Provider(ABC):
 
     @abstractmethod
     def script(self, request: JobRequest) -> str:
-        """The job script. Touches nothing."""
+        """The job script. Nothing is written or submitted."""
 
     @abstractmethod
     def submit(self, request: JobRequest) -> str:
-        """The job's id. Raises Refused or Unanswered."""
+        """Submits a job, and returns its id. Raises Refused or Unanswered."""
 
     @abstractmethod
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
-        """An entry for each job, from one query. Raises Unanswered."""
+        """The status of each job, from one query. Raises Unanswered."""
 
     @abstractmethod
     def find(self, name: str) -> list[str]:
@@ -119,15 +119,15 @@ class Provider(ABC):
 
     @abstractmethod
     def cancel(self, jobs: Sequence[str]) -> None:
-        """A job that has ended or is unknown is no error. Raises Unanswered."""
+        """Cancels jobs. One that has ended or is unknown is no error. Raises Unanswered."""
 
     def avoid(self, job: str, request: JobRequest) -> None:  # noqa: B027
         """Applies `request.avoid` to a job that waits already, if the scheduler can."""
 
     @abstractmethod
     def allocation(self) -> Allocation | None:
-        """None outside a job."""
+        """The job that this process runs in, or None outside a job."""
 
     def granted(self) -> Node:
-        """Inside a job: the cores and GPUs that it has on every one of its nodes, as far as the scheduler tells."""
+        """The cores and GPUs that this job has on every one of its nodes, as far as the scheduler tells."""
         return Node()

@@ -40,9 +40,9 @@ _PER_JOB_VARIABLES = (
 
 class BatchProvider(Provider):
     prefix: ClassVar[str]
-    """Starts a directive."""
+    """The start of a directive, such as `#SBATCH`."""
     job_variable: ClassVar[str]
-    """Holds the id of the job that a process runs in."""
+    """The variable that holds the id of the job that a process runs in."""
     inherited: ClassVar[re.Pattern[str]]
     """Matches the variables that would change a new job, or the answer to a query."""
     submitted: ClassVar[re.Pattern[str]]
@@ -55,15 +55,15 @@ class BatchProvider(Provider):
 
     @abstractmethod
     def _shape_options(self, request: JobRequest) -> list[str]:
-        """Nodes, time and output: what a Parsl provider would write by itself."""
+        """The options for nodes, time and output, which a Parsl provider would write by itself."""
 
     @abstractmethod
     def _policy_options(self, request: JobRequest) -> list[str]:
-        """Name, account, queue, dependency, and what happens on a failure."""
+        """The options for name, account, queue, dependency, and what happens on a failure."""
 
     @abstractmethod
     def _node_options(self, node: NodeRequest, gpus: int | None, memory: int | None) -> list[str]:
-        """Cores, and those GPUs and MiB of memory that no directive of the site asks for. 0 MiB: all that there is."""
+        """The options for cores, and for GPUs and MiB of memory that no directive asks for. 0 MiB is all memory."""
 
     @abstractmethod
     def _submit_command(self, request: JobRequest, script: str) -> Invocation: ...
@@ -78,7 +78,7 @@ class BatchProvider(Provider):
         return "\n".join(lines) + "\n" + script_body(self.site, request)
 
     def policy_directives(self, request: JobRequest) -> list[str]:
-        """The site's own come last, where they win."""
+        """All directives but those of `_shape_options`. The site's own come last, where they win."""
         try:
             for value in filter(None, (request.name, request.queue, request.after)):
                 check_word(value)
@@ -97,7 +97,7 @@ class BatchProvider(Provider):
         return request.node or node_request(self.site, cores=request.ranks_per_node)
 
     def _resource_options(self, node: NodeRequest) -> list[str]:
-        """With the site's directives. Where the step asks for GPUs, a directive keeps only its type of GPU."""
+        """The node's options and the site's directives, in which the step's number of GPUs replaces the site's."""
         directives = list(self.site.directives)
         if gpus := node.asked.gpus:
             directives = [GPUS_PER_NODE.sub(rf"\g<1>{gpus}", line) for line in directives]
@@ -146,7 +146,7 @@ class BatchProvider(Provider):
         return self._run(Invocation(argv))
 
     def _walltime(self, request: JobRequest, unit: int) -> int:
-        """In units of so many seconds, rounded up: zero would mean no limit."""
+        """The walltime in units of so many seconds. It is rounded up, as zero would mean no limit."""
         return max(1, math.ceil((request.walltime or self.site.default_walltime) / unit))
 
 
@@ -182,7 +182,7 @@ def is_plain(path: Path) -> bool:
 
 
 def scheduler_log(request: JobRequest) -> str:
-    """For PBS's and LSF's own words. They copy the file with tools that stumble over odd paths."""
+    """The file for PBS's or LSF's own messages. They copy it with tools that fail on odd paths, so it may be none."""
     return str(request.folder.absolute() / "scheduler.log") if is_plain(request.folder) else "/dev/null"
 
 

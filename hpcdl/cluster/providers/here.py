@@ -15,7 +15,7 @@ _JOB_VARIABLES = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID
 
 
 def site_here() -> str:
-    """Where no site is set or detected, the plain one for the scheduler that made this allocation."""
+    """The site of the allocation that this shell is in: the default site, or else its scheduler's plain one."""
     plain = next((site for site, variable in _JOB_VARIABLES.items() if variable in os.environ), "local")
     return default if (default := default_site()) != "local" else plain
 

@@ -28,12 +28,12 @@ _NODES, _ENDS, _NODE_FOLDER = "HPCDL_LOCAL_NODES", "HPCDL_LOCAL_ENDS", "HPCDL_LO
 
 
 def virtual_node_folder(environ: Mapping[str, str]) -> Path:
-    """Holds a folder for each of the job's virtual nodes, and is removed when the job ends."""
+    """The folder that holds one folder for each of the job's virtual nodes. It is removed when the job ends."""
     return Path(environ[_NODE_FOLDER])
 
 
 class LocalProvider(Provider):
-    """A job's id is its name."""
+    """Runs jobs as processes on this machine. A job's id is its name."""
 
     chains = False
 
@@ -111,7 +111,7 @@ class LocalProvider(Provider):
 
 
 def _read(record: Path) -> dict[str, Any] | None:
-    """These are written without fsync, so a power cut may leave one empty."""
+    """A job's record, or None if it is unreadable. It is written without fsync, so a power cut may leave it empty."""
     with suppress(HpcdlError):
         return read_record(record)
     return None

@@ -127,7 +127,10 @@ def parse_status(record: Mapping[str, str]) -> JobStatus:
 
 
 def parse_seconds_left(record: Mapping[str, str]) -> float:
-    """The limit reads `120.0` or `120.0/host`, in minutes, and the time used `65 second(s)`; or either `02:00:00`."""
+    """The seconds that a job has left, from its limit and the time used.
+
+    The limit reads `120.0` or `120.0/host`, in minutes, and the time used `65 second(s)`. Either may read `02:00:00`.
+    """
 
     def seconds(text: str, unit: int) -> float:
         parts = [float(part) for part in re.split(r"[/ ]", text)[0].split(":")]

@@ -68,7 +68,7 @@ class PbsProvider(BatchProvider):
         return []
 
     def submit(self, request: JobRequest) -> str:
-        """PBS confines even an exclusive job to what it asks for, so a node's size is looked up if it is not stated."""
+        """Submits a job. PBS confines even an exclusive one to what it asks for, so a node's size may be looked up."""
         node = self.node(request)
         if node.exclusive and not (self.site.whole_nodes or self.site.select or (node.cores and node.memory)):
             whole = None
@@ -161,7 +161,7 @@ def parse_jobs(answer: Answer, jobs: Sequence[str]) -> dict[str, Mapping[str, An
 
 
 def _number(job: str) -> str:
-    """One job may be printed with a long or a short name of its server."""
+    """A job's id without its server, whose name may be printed long or short."""
     return job.partition(".")[0]
 
 
@@ -185,6 +185,6 @@ def parse_status(record: Mapping[str, Any]) -> JobStatus:
 
 
 def parse_end(record: Mapping[str, Any]) -> float:
-    """qstat prints times in the zone of the process that asks."""
+    """The time at which a job's walltime ends. qstat prints times in the zone of the process that asks."""
     started = time.mktime(time.strptime(record["stime"], "%a %b %d %H:%M:%S %Y"))
     return started + parse_duration(record["Resource_List"]["walltime"])

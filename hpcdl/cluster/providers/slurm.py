@@ -88,7 +88,7 @@ class SlurmProvider(BatchProvider):
                 self._ask("scontrol", *self._cluster(), "update", f"JobId={job}", f"ExcNodeList={nodes}")
 
     def _excluded(self, request: JobRequest) -> str:
-        """With those that the site excludes. Empty if too few nodes would be left, as the job would never start."""
+        """The nodes to avoid and those that the site excludes. Empty if too few would be left for the job to start."""
         if not request.avoid:
             return ""
         options = [*self._queue_options(request), *self.site.directives]
@@ -123,7 +123,7 @@ class SlurmProvider(BatchProvider):
             require_success(answer, f"{_UNKNOWN_JOB}|already completing or completed|already finished")
 
     def allocation(self) -> Allocation | None:
-        """Nodes that Slurm has taken out of the job are left out."""
+        """The job that this process runs in, without the nodes that Slurm has taken out of it."""
         job, nodes = os.environ.get(self.job_variable), os.environ.get("SLURM_JOB_NODELIST")
         if not (job and nodes):
             return None
@@ -134,7 +134,10 @@ class SlurmProvider(BatchProvider):
         return Allocation(job, tuple(expand(nodes)), float(ends) if ends.isdecimal() else None, outdated)
 
     def granted(self) -> Node:
-        """Slurm's variables describe only the node that this process is on, so it is asked about the others."""
+        """The job's cores and GPUs per node.
+
+        Slurm's variables describe only this node, so it is asked about the others.
+        """
         cores, gpus = (int(os.environ.get(f"SLURM_{name}_ON_NODE") or 0) for name in ("CPUS", "GPUS"))
         job = os.environ.get(self.job_variable)
         if job and ("SLURMD_NODENAME" not in os.environ or (gpus and os.environ.get("SLURM_JOB_NUM_NODES") != "1")):
@@ -155,7 +158,7 @@ class SlurmProvider(BatchProvider):
         return rows
 
     def _history(self, *filters: str) -> list[list[str]]:
-        """Empty where there is no accounting."""
+        """The id and state of each job that sacct lists. Empty where there is no accounting."""
         try:
             answer = self._ask("sacct", *self._cluster(), "-X", "-n", "-P", "--format=JobID,State", *filters)
         except Unanswered:
@@ -163,7 +166,7 @@ class SlurmProvider(BatchProvider):
         return [line.split("|") for line in answer.out.splitlines() if line.count("|") == 1]
 
     def _cluster(self) -> list[str]:
-        """A job sent to another cluster is known only there."""
+        """The option that names the site's cluster, as a job sent to another cluster is known only there."""
         return [f"--clusters={name}" for name in _values(self.site.directives, "clusters?", "M")]
 
 
@@ -178,7 +181,7 @@ def parse_gpus(details: str) -> list[int]:
 
 
 def parse_state(state: str, why: str = "", batch_host: str = "", nodes: str = "") -> JobStatus:
-    """A state that is new to this table counts as alive."""
+    """The status that a Slurm state means. A state that is not known here counts as running."""
     word = state.partition(" ")[0].rstrip("+")
     detail = state if why in ("", "None") else f"{state} ({why})"
     if word in _ENDED:

@@ -45,7 +45,7 @@ _NOT_FOR_THE_SITE = ("launcher", "nodes_per_block", "walltime")
 
 
 class ParslProvider(Provider):
-    """A Parsl provider knows only the jobs that it submitted, so one instance must live as long as they do.
+    """Submits through Parsl, whose providers know only their own jobs, so this object must live as long as they do.
 
     Where hpcdl knows the scheduler, it asks that directly: Parsl's providers call a job that is not listed yet
     completed.
@@ -136,12 +136,12 @@ class ParslProvider(Provider):
         return self._direct.granted() if self._direct else Node()
 
     def _walltime(self, request: JobRequest) -> str:
-        """Parsl drops seconds, and knows no days."""
+        """The walltime as Parsl takes it, which drops seconds and knows no days."""
         hours, minutes = divmod(math.ceil((request.walltime or self.site.default_walltime) / 60), 60)
         return f"{hours:02}:{minutes:02}:00"
 
     def _build(self, request: JobRequest) -> Any:
-        """A Parsl provider has one job size, so each job gets its own."""
+        """A Parsl provider for this job alone, as each has one job size."""
         from parsl.launchers import SimpleLauncher
 
         kind = self._provider_class()
@@ -186,7 +186,7 @@ class ParslProvider(Provider):
         return getattr(module, name)
 
     def _script_folder(self) -> Path:
-        """Parsl puts this path into shell lines as it is, and the job's nodes must see it."""
+        """A folder for Parsl's scripts, which the nodes must see and whose path Parsl does not quote."""
         folder = self.records.absolute()
         if not is_plain(folder):
             cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

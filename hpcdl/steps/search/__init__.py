@@ -1,1 +1,1 @@
-"""The `search` step: many trainings side by side in one job."""
+"""The `search` step: trials of a training or of a command, side by side in one job."""

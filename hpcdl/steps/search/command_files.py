@@ -10,7 +10,7 @@ from hpcdl.store.json_files import METRICS_FILE, RESULTS_FILE, BadOutput, read_l
 
 
 def read_curve(out: Path, metric: str, *, has_ended: bool) -> list[float | None]:
-    """One value for each line that has the metric. None stands for one that is not finite."""
+    """The metric in each line of metrics.jsonl that has it. None stands for a value that is not finite."""
     lines = read_lines(out / METRICS_FILE, strict=True, is_growing=not has_ended)
     return [_number(line[metric], f"{metric} in metrics.jsonl:{at}") for at, line in lines.items() if metric in line]
 
@@ -20,7 +20,7 @@ def read_results(out: Path) -> dict[str, Any]:
 
 
 def read_value(out: Path, metric: str) -> float | None:
-    """Of a command that has ended well: that in results.json, or else the last in metrics.jsonl."""
+    """The metric of a trial that has succeeded: that in results.json, or else the last in metrics.jsonl."""
     if metric in (results := read_results(out)):
         return _number(results[metric], f"{metric} in results.json")
     if curve := read_curve(out, metric, has_ended=True):

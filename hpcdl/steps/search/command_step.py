@@ -36,7 +36,7 @@ class CommandSearchKind(CommandKind[CommandSearchStep]):
 
     @cached_property
     def words(self) -> list[str]:
-        """With each choice of the space put in, as one may name a script."""
+        """The command's words with each choice of the space filled in, since a choice may name a script."""
         points = self.step.search.examples
         return list(dict.fromkeys(_with_point(word, point) for word in super().words for point in points))
 

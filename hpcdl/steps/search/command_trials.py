@@ -1,4 +1,4 @@
-"""Feeds a pool with the trials of a search over a command, and ends those that lose at a rung."""
+"""Runs the trials of a search over a command in a pool, and stops those that are pruned at a rung."""
 
 import itertools
 import queue
@@ -23,7 +23,7 @@ from hpcdl.store.json_files import BadOutput
 
 _TICK = 0.2
 _FILES_PER_SECOND = 100
-"""The most metrics.jsonl that are read, over all running trials."""
+"""The most reads of metrics.jsonl in a second, over all running trials."""
 
 
 @dataclass
@@ -78,7 +78,7 @@ class CommandTrials:
         future.add_done_callback(self._ended.put)
 
     def _look(self) -> None:
-        """Judges each trial at the rungs that it has reached since. One that starts again is not judged twice."""
+        """Judges each trial at the rungs that it has newly reached. A restarted trial is not judged twice."""
         if time.monotonic() < self._next_look:
             return
         self._next_look = time.monotonic() + max(_TICK, len(self._running) / _FILES_PER_SECOND)

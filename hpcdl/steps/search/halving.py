@@ -10,7 +10,7 @@ from hpcdl.steps.search.trial_store import Trial
 
 
 def cost(spec: BaseSearch, value: float) -> float:
-    """Less is better."""
+    """The value with its sign set so that less is better."""
     return -value if spec.goal == "max" else value
 
 

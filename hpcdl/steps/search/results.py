@@ -1,4 +1,4 @@
-"""What a search leaves once all its trials have ended."""
+"""Writes what a search leaves once all its trials have ended."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

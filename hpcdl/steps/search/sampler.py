@@ -30,12 +30,13 @@ class TrialSampler:
                 self.learn(trial)
 
     def propose(self, number: int) -> Point:
-        """A point that no trial has had, as long as there is one."""
+        """The values for a new trial. They differ from all earlier trials', as long as the space allows."""
         point = grid_point(self._spec.space, number) if self._spec.sampler == "grid" else self._draw_new(number)
         self._hold(number, point)
         return point
 
     def learn(self, trial: Trial) -> None:
+        """Tells Optuna how a trial has ended."""
         if not (held := self._open.pop(trial.trial, None)):
             return
         if trial.state == "complete":

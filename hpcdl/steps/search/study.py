@@ -1,4 +1,4 @@
-"""The decisions of a search: which trial comes next, which goes on, and when all is in vain."""
+"""The decisions of a search: which trial comes next, which is pruned, which is best, and when to give up."""
 
 import collections
 import logging
@@ -39,7 +39,7 @@ class Study:
         return TrialSampler(self.spec, self.trial_store.all())
 
     def trial(self, number: int) -> Trial:
-        """One that is about to run. It gets its values the first time."""
+        """The trial that is about to run. Its values are sampled the first time."""
         if number not in self.trial_store.begun:
             self.trial_store.remember(Trial(number, self._sampler.propose(number)))
         return self.trial_store.begun[number]
@@ -56,7 +56,7 @@ class Study:
         self.end(trial, _STATES.get(failure.cause, "crashed"), out, str(failure))
 
     def end(self, trial: Trial, state: State, out: Path | None, message: str = "", value: float | None = None) -> None:
-        """`out` holds what its last run wrote, if it had one. The curve and the seconds are the caller's to set."""
+        """Records the end of a trial. `out` holds its files, if it ran. The caller has set its curve and seconds."""
         metric, trial.epochs = self.spec.metric, len(trial.curve)
         after = f" after epoch {trial.epochs}" if trial.epochs else ""
         if state in ("complete", "pruned"):
@@ -74,6 +74,7 @@ class Study:
         self.check_early_failures()
 
     def check_early_failures(self) -> None:
+        """Raises StepFailed if the first trials have all crashed, as the rest would too."""
         ended, first = self.trial_store.ended, range(min(_EARLY_TRIALS, self.spec.count))
         if all(number in ended for number in first) and all(trial.has_crashed for trial in ended.values()):
             record = self.trial_store.forget_crashed(self._job.folders.number)
@@ -85,7 +86,7 @@ class Study:
             )
 
     def best(self) -> Trial | None:
-        """One that was stopped early counts only if none got further."""
+        """The best trial so far. A pruned trial counts only if none got further."""
         scored = [(trial, trial.value) for trial in self.trial_store.ended.values() if trial.value is not None]
         ranked = [
             ((-math.inf if trial.state == "complete" else -trial.epochs, cost(self.spec, value), trial.trial), trial)

@@ -1,4 +1,4 @@
-"""The trials of a search over `train`, as the executor wants them."""
+"""The trials of a search over `train`, as a source for `steps.trials.executor`."""
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +56,7 @@ class TrainingTrials:
         return number in self._study.trial_store.ended
 
     def discard(self, training: TrialTraining) -> None:
-        """Nothing resumes from an ended trial, and the checkpoints of a thousand would fill a quota."""
+        """Removes an ended trial's checkpoints. Nothing resumes from them, and a thousand would fill a quota."""
         for folder in (training.work, training.out):
             shutil.rmtree(folder, ignore_errors=True)
 

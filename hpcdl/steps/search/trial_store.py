@@ -33,7 +33,7 @@ class Trial:
     value: float | None = None
     epochs: int = 0
     curve: list[float | None] = field(default_factory=list)
-    """The metric after each epoch. While it runs: up to the last rung that it has passed."""
+    """The metric after each epoch. While the trial runs, it goes up to the last rung that was passed."""
     seconds: float = 0.0
     started: float = field(default_factory=lambda: round(time.time(), 3))
     ended: float | None = None
@@ -52,7 +52,7 @@ class Trial:
 
 class TrialStore:
     def __init__(self, folders: Folders, count: int, left_out: Sequence[str]) -> None:
-        """Takes over what the same search did with other numbers of trials. A trial that lacks files runs again."""
+        """Takes over the trials of the same search with other values of `trials`. One that lacks files runs again."""
         self._version, self._siblings = version, siblings = folders.version, folders.siblings
         self.out, self._left_out = version.lasting_out, shutil.ignore_patterns(*left_out)
         self._file = self.out / TRIALS_FILE
@@ -83,23 +83,25 @@ class TrialStore:
         return [*self.ended.values(), *self.begun.values()]
 
     def work(self, trial: Trial) -> tuple[Path, tuple[Path, ...]]:
-        """Where the trial keeps its checkpoints, and where else it may have some."""
+        """The folder for a trial's checkpoints, and the other versions' folders that may hold some."""
         return self._version.work / trial.name, tuple(sibling.work / trial.name for sibling in self._siblings)
 
     def remember(self, trial: Trial) -> None:
+        """Records a trial that has begun, so that a later job goes on with the same values."""
         self.begun[trial.trial] = trial
         folder = self.work(trial)[0]
         folder.mkdir(parents=True, exist_ok=True)
         write_record(folder / "begun.json", asdict(trial))
 
     def close(self, trial: Trial, outputs: Path | None) -> None:
+        """Records a trial that has ended, and keeps its files."""
         trial.ended = round(time.time(), 3)
         self._append(trial, outputs)
         del self.begun[trial.trial]
         fault_point("search.recorded", ended=len(self.ended))
 
     def forget_crashed(self, attempt: int) -> Path:
-        """Has the trials run again. What crashed them all, such as a missing module, may be mended by then."""
+        """Moves trials.jsonl away, so that the trials run again once the user has mended what crashed them all."""
         return self._file.rename(self._version.work / f"crashed-{attempt}.jsonl")
 
     def _append(self, trial: Trial, outputs: Path | None) -> None:
@@ -127,7 +129,7 @@ def _line(trial: Trial) -> str:
 
 
 def _trial_of(file: str) -> str:
-    """Empty for the files that belong to the whole search."""
+    """The name of the trial that a file belongs to, or "" for a file of the whole search."""
     return file.split("/")[1] if file.startswith("trials/") else ""
 
 
@@ -136,7 +138,7 @@ def _damaged_trials(version: VersionDir) -> set[str]:
 
 
 def _read(file: Path) -> tuple[list[Trial], int]:
-    """The trials, and the length of their lines. A last line without its end was cut short by a kill."""
+    """The trials in trials.jsonl, and the bytes of their lines. A last line without a line break was cut by a kill."""
     whole = b"".join(file.read_bytes().rpartition(b"\n")[:2]) if file.exists() else b""
     trials, known = [], [key.name for key in fields(Trial)]
     for number, line in enumerate(whole.splitlines(), 1):

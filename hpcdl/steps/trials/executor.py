@@ -1,4 +1,4 @@
-"""Keeps the slots of a job busy with trials, and deals with what happens to their processes."""
+"""Assigns trials to the slots of a job, and handles their events and failures."""
 
 import collections
 import logging
@@ -20,18 +20,18 @@ _LOOK_EVERY = 0.5
 
 
 class TrialExecutor:
-    """One layout of the job's ranks, in slots of `size`. With `isolate`, every trial gets new processes."""
+    """Runs trials on one division of the job's ranks into slots of `size`. `isolate` gives each new processes."""
 
     def __init__(self, source: TrialSource, context: SlotContext, size: int, isolate: bool) -> None:
         self._source, self._context, self._job, self._size, self._isolate = source, context, context.job, size, isolate
         self._slots = [TrialSlot(n, range(n * size, (n + 1) * size), context) for n in range(context.job.ranks // size)]
         self._saved: collections.Counter[int] = collections.Counter()
-        """The checkpoints of each trial's failed runs."""
+        """The number of checkpoints that each trial's failed runs have saved."""
         self._was_stopped = False
         self._next_look = 0.0
 
     def work(self, warm_up: dict[str, str] | None) -> None:
-        """Returns when no trial is left, or when lost nodes call for another layout."""
+        """Runs trials until none is left, or until lost nodes call for another division into slots."""
         self._job.enter_phase("starting")
         if warm_up is not None and not self._is_closing:
             for slot in self._slots[: len(self._source.waiting)]:

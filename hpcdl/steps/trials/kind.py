@@ -1,4 +1,4 @@
-"""What the kinds of step share that cut their job's ranks into slots."""
+"""The base class of searches and ensembles, which cut their job's ranks into slots."""
 
 import itertools
 import sys
@@ -29,12 +29,12 @@ class OnSlots(OnRanks[S]):
 
     @abstractmethod
     def slot_ranks(self, ranks: int) -> int:
-        """Of one slot, in a job with so many."""
+        """The ranks of one slot, in a job with so many `ranks`."""
 
     @property
     @abstractmethod
     def count(self) -> int:
-        """Of its trainings."""
+        """The number of the step's trainings."""
 
     def demand(self, ranks: int) -> Demand:
         size = self.slot_ranks(ranks)
@@ -51,7 +51,7 @@ class OnSlots(OnRanks[S]):
         return ranks if ranks >= self.slot_ranks(ranks) else 0
 
     def data(self) -> Path | None:
-        """Trainings with different datasets read them where they are."""
+        """The dataset to stage, if all trainings have the same. Otherwise each reads its own in place."""
         names = {train.data for train in self.trainings}
         return self.path(names.pop()) if len(names) == 1 else None
 
@@ -65,7 +65,7 @@ class OnSlots(OnRanks[S]):
         return train
 
     def train_all(self, job: Job, source: TrialSource, *, isolate: bool, warm_up: dict[str, str] | None = None) -> None:
-        """With `warm_up`, workers start with those variables before their first trial is known."""
+        """Runs all the source's trainings. With `warm_up`, workers start with those variables before any is known."""
         if source.waiting and (data := self.data()):
             job.stage(data, whole=True)
         attempt, numbers = job.folders.attempt, itertools.count(1)

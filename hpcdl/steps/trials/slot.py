@@ -28,11 +28,11 @@ class SlotContext:
     job: Job
     launches: Launches
     folder: Path
-    """For the files of each run."""
+    """Holds a folder for each run of a trial."""
     command: Command
-    """A worker's, without its variables and the arguments that name its mailbox."""
+    """A worker's command, without its variables and the arguments that name its mailbox."""
     numbers: Iterator[int]
-    """For workers and runs. None is used twice in a job."""
+    """Numbers the workers and runs, so that no number is used twice in a job."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TrialSlot:
         """None until the run has been handed to a worker."""
         self.mailbox: Mailbox | None = None
         self.environment: dict[str, str] = {}
-        """What a trial has asked for. Later workers get it too, as their trials are likely to want the same."""
+        """The variables that a trial has asked for. Later workers get them too, as their trials probably would."""
         self._sizes: list[int] = []
         self._env: Mapping[str, str] = {}
         self._groups: list[RunningCommand] = []
@@ -64,11 +64,11 @@ class TrialSlot:
 
     @property
     def is_used(self) -> bool:
-        """Whether its worker has had a trial before this one."""
+        """Whether the slot's worker has run a trial before this one."""
         return bool(self.mailbox and self.mailbox.orders > 1)
 
     def has_no_leftovers(self) -> bool:
-        """Whether dismissed processes are gone, and with them their memory and their claim to a GPU."""
+        """Whether the dismissed processes have exited, and so freed their memory and GPUs."""
         self._exiting = [running for running in self._exiting if not running.exit()]
         for running in self._exiting if time.monotonic() > self._exit_by else ():
             running.abandon()
@@ -79,7 +79,7 @@ class TrialSlot:
         self.mailbox = self._start_worker([len(self._ranks)], env)
 
     def advance(self) -> None:
-        """Hands the run to a worker as soon as there can be one."""
+        """Hands the run to a worker. If that needs new processes, they start once the old ones have exited."""
         if not self.run or self.watch:
             return
         train, env = self.run.training.train, self.run.training.env
@@ -112,7 +112,7 @@ class TrialSlot:
                 running.abandon(hung)
 
     def failure(self) -> tuple[Exit, str] | None:
-        """How a process of the run has ended before its time, and whose it was."""
+        """The exit of a process that ended while the trial ran, and that process's name for messages."""
         if not (self.run and self.watch):
             return None
         subject = self.run.training.subject
@@ -127,13 +127,14 @@ class TrialSlot:
         return None
 
     def release(self) -> None:
-        """The run is over. The worker stays."""
+        """Ends the slot's run, and keeps its worker for the next."""
         if self.watch:
             self.watch.look()
         self._await_exit(list(self._helpers.values()))
         self.run, self.watch, self._helpers = None, None, {}
 
     def dismiss(self) -> None:
+        """Tells the worker to exit."""
         if self.mailbox:
             self.mailbox.give(None)
         self._await_exit(self._groups)

@@ -1,4 +1,4 @@
-"""What the executor asks of a search or an ensemble. It knows their trainings by number, and calls each a trial."""
+"""What the executor asks of a search or an ensemble. Both number their trainings, which are called trials here."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,41 +12,41 @@ from hpcdl.steps.job import StepFailed
 
 @dataclass(frozen=True)
 class TrialTraining:
-    """One go at a trial."""
+    """One try of a trial."""
 
     number: int
     subject: str
-    """Names it in messages."""
+    """The trial's name in messages."""
     train: TrainSpec
-    """With absolute paths and frozen code."""
+    """The training, with absolute paths and frozen code."""
     env: Mapping[str, str]
     out: Path
-    """An empty folder."""
+    """An empty folder for the outputs."""
     kept_at: Path
-    """Where its files end up."""
+    """The folder that the outputs are moved to at the end."""
     work: Path
     earlier: tuple[Path, ...]
     metric: str = ""
     rungs: Sequence[int] = ()
-    """The epochs after which `metric` decides whether it goes on."""
+    """The epochs after which `metric` decides whether the trial goes on."""
 
 
 class TrialSource(Protocol):
     waiting: deque[int]
 
     def begin(self, number: int, scratch: Path, slot: int, nodes: list[str]) -> TrialTraining | None:
-        """None if the trial cannot start, and so has ended. `scratch` is an empty folder for this go."""
+        """Prepares a try in the empty folder `scratch`. Returns None if the trial cannot start, and so has ended."""
 
     def passes(self, training: TrialTraining, curve: list[float | None]) -> bool:
-        """Whether it goes on from the rung at which `curve` ends. If not, it has ended."""
+        """Whether the trial goes on from the rung at which `curve` ends. If not, it has ended."""
 
     def end(self, training: TrialTraining, failure: StepFailed | None) -> None:
-        """A trial that has failed may be left open, to be tried again."""
+        """Records the end of a try. A trial that has failed may be left open, to be tried again."""
 
     def has_ended(self, number: int) -> bool: ...
 
     def discard(self, training: TrialTraining) -> None:
-        """The trial has ended, and its processes no longer write."""
+        """Removes what is no longer needed of a trial that has ended, once its processes have stopped writing."""
 
     def report(self, running: Sequence[str]) -> None:
-        """Tells the job how far it is, given what each running trial last said."""
+        """Reports the step's progress to the job, given the progress text of each running trial."""
