@@ -60,6 +60,14 @@ def test_a_report_that_cannot_be_written_fails_no_run_and_can_go_elsewhere(proje
     assert "not a run directory" in project.cli("report", ".", code=2)
 
 
+def test_a_results_file_that_is_nested_too_deeply_costs_neither_status_nor_the_report(project):
+    project.write("deep.json", "[" * 100_000)
+    project.workflow("steps: {r: {repeat: {rounds: 1, steps: {a: {run: cp deep.json $(self.out)/results.json}}}}}")
+    assert "could not write" not in project.run()
+    assert project.status()["repeats"]["r"]["results"] == {"a": {}}
+    assert "could not be drawn" not in (project.dir / "report.html").read_text()
+
+
 def test_drawing_imports_no_heavy_library():
     code = "import sys, hpcdl.report.write, hpcdl.report.page; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
