@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -21,6 +22,9 @@ if STARTUP not in os.environ.get("PYTHONPATH", ""):
 os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # looking for them reads every installed package's metadata
 # Other tests share the cores, so a rank or a thread that waits must not spin.
 os.environ |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
+# MPICH then polls between the shortest sleeps that Linux grants. At the usual 50 µs that takes a sixth of a core.
+with contextlib.suppress(OSError):
+    Path("/proc/self/timerslack_ns").write_text("400000")
 
 
 @pytest.fixture
