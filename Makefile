@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
+# One more than two cores, since tests often wait: for a scheduler, a time limit or a lost node.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup
 
 .PHONY: install demo docs lint test quick bench gpu-check examples containers lowest
 
@@ -10,7 +12,8 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib || true  # some packages ship files that are not Python 3
 	@touch $@
 
 demo: install
