@@ -7,6 +7,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 
 from tests.environments import make_venv
 
@@ -20,6 +21,7 @@ def test_the_light_requirements_are_the_others():
     assert light == [requirement for requirement in declared if not requirement.startswith(HEAVY)]
 
 
+@pytest.mark.slow
 def test_conversion_staging_and_ranks_work_without_them(project):
     python = make_venv(project.folder / "env", without=HEAVY) / "bin/python"
     with h5py.File(project.folder / "x.h5", "w") as file:

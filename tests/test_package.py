@@ -38,6 +38,7 @@ def test_the_wheel_holds_the_package_with_its_examples_and_sites_and_nothing_els
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bin", "hpcdl"}
 
 
+@pytest.mark.slow
 def test_the_installed_command_copies_checks_and_runs_examples(installed, project):
     def run(*argv):
         environ = {**os.environ, "PYTHONPATH": str(installed)}

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import hpcdl
 
@@ -30,6 +31,7 @@ steps:
 """
 
 
+@pytest.mark.slow
 def test_simulations_become_a_dataset_that_grows(project):
     project.write("simulate.py", SIMULATE)
     project.workflow(WORKFLOW)

@@ -43,6 +43,7 @@ def test_every_variable_converts_to_its_expected_values(lab, corpus, keys):
     assert checked >= 30
 
 
+@pytest.mark.slow
 def test_the_fields_that_inspect_offers_convert_as_they_stand(lab, corpus, capsys):
     for file in expectations(corpus):
         inspect(corpus / file)

@@ -18,7 +18,7 @@ from tests.forecast.ocean import converted, write_ocean
 from tests.train.launches import Launch, run_together
 from tests.training import ON_NUMPY
 
-pytestmark = pytest.mark.xdist_group("parts")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("parts")]
 
 MODEL = f"{Path(__file__).with_name('numpy_models.py')}:Damped"
 STACKED = {"source": ["sst", "wind"], "channel_axis": -1, "missing": "mask", "normalize": "standardize"}

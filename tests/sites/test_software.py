@@ -77,6 +77,7 @@ def test_a_container_sees_the_steps_files_variables_and_gpus(project, container,
     assert (project.out("items") / "0000/x").read_text() == "image\n"
 
 
+@pytest.mark.slow
 def test_exit_codes_and_timeouts_pass_through_a_container(project, container):
     project.workflow(f"""
         steps:

@@ -81,6 +81,7 @@ def test_every_difference_between_two_trainings_is_named_beside_their_results(pr
     assert ["-", "return width, 'tanh'"] in shown and ["+", "return width, 'tanh'", "# another"] in shown
 
 
+@pytest.mark.slow
 def test_hidden_values_are_told_apart_and_never_shown_also_to_a_colleague(project, monkeypatch):
     write_solver(project)
     project.run("--dir", "a", env=FIRST)

@@ -80,6 +80,7 @@ def test_progress_is_a_live_table_on_a_terminal_and_plain_lines_elsewhere(projec
     assert "\x1b" not in project.run("--force", "b")
 
 
+@pytest.mark.slow
 def test_nothing_needs_locks_and_status_writes_nothing(project):
     project.write(
         "nolocks.c",

@@ -122,6 +122,7 @@ def test_an_allowed_failure_is_not_repeated_by_the_next_job(project, faults):
     assert (faults.fired("item.kept"), project.lines("ran")) == (True, ["0", "1", "2"])
 
 
+@pytest.mark.slow
 def test_a_removed_item_is_made_again_and_the_step_is_not_done_until_then(project):
     project.workflow(
         "steps: {a: {foreach: {i: {range: 3}}, run: 'test ! -e broken; echo $(item.i) | tee -a ran > $(self.out)/v'}}"
@@ -214,6 +215,7 @@ def assert_has_items(project, count):
     assert (project.out("b") / "all").read_text().split() == list(map(str, range(count)))
 
 
+@pytest.mark.slow
 def test_adding_items_to_a_large_output_leaves_the_others_untouched(project):
     project.workflow(LARGE)
     project.run()
@@ -238,6 +240,7 @@ def test_adding_items_to_a_large_output_leaves_the_others_untouched(project):
     assert project.lines("ran")[8:10] == ["5", "b"] and sorted(project.lines("ran")[10:]) == list("16b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("point", ["items.moving", "items.moved"])
 def test_a_kill_while_a_large_output_moves_loses_no_item(project, faults, point):
     project.workflow(LARGE)

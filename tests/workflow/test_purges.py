@@ -193,6 +193,7 @@ steps:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lost", "again"), [([], ""), (["0001/v"], "012"), (["../*.json", "*/?"], "012")])
 def test_the_list_of_files_may_be_purged_too(project, lost, again):
     project.workflow(ITEMS)
@@ -206,6 +207,7 @@ def test_the_list_of_files_may_be_purged_too(project, lost, again):
     assert (reran(project), (project.out("b") / "all").read_text()) == (list(again), "0\n1\n2\n")
 
 
+@pytest.mark.slow
 def test_keep_brings_back_what_a_failed_repair_set_aside(project):
     project.workflow(ITEMS)
     project.run()
@@ -219,6 +221,7 @@ def test_keep_brings_back_what_a_failed_repair_set_aside(project):
     assert "Nothing to do" in project.run()
 
 
+@pytest.mark.slow
 def test_links_lead_where_they_did_when_they_are_copied_and_after_a_move(project):
     project.write("mesh", "of the project")
     project.workflow("""

@@ -84,6 +84,7 @@ def test_an_edit_reruns_the_step_and_its_dependants_and_undoing_it_is_free(done,
     assert (reran(done), (done.out("b") / "v").read_text()) == ("", "one 1 t\n")
 
 
+@pytest.mark.slow
 def test_force_keep_and_named_steps(done):
     assert "(forced)" in done.run("--force", "a")
     assert reran(done) == "ab"
@@ -142,6 +143,7 @@ def test_code_is_found_however_the_command_names_it(project, step, script):
     assert f"the file {script} changed" in project.run("--dry-run")
 
 
+@pytest.mark.slow
 def test_a_program_that_one_step_builds_for_the_next(project):
     project.write("sim.src", "#!/bin/bash\necho one >> ran")
     project.workflow("""
@@ -221,6 +223,7 @@ def test_a_script_that_changed_meanwhile_stops_its_step(gated):
     assert gated.lines("ran") == ["old", "edited"]
 
 
+@pytest.mark.slow
 def test_a_run_that_would_supersede_a_live_job_needs_force(gated):
     assert "--force gate" in gated.run("--set", "v=new", code=2)
     gated.run("--once")

@@ -29,6 +29,7 @@ def test_steps_are_ordered_by_references_and_after(project):
     assert "w.yaml:5: steps.use.run: $(steps.make.results.best.rat)" in project.run(code=1)
 
 
+@pytest.mark.slow
 def test_independent_steps_run_side_by_side_within_the_cores(project):
     hold = "own=slot1; mkdir $own || { own=slot2; mkdir $own; }; sleep 0.3; rmdir $own"
     steps = {"a": {"run": MEET.format("a", "b")}, "b": {"run": MEET.format("b", "a")}}
@@ -104,6 +105,7 @@ def test_a_timeout_ends_the_command_and_its_children(project):
     project.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_walltime_is_enforced_and_tried_three_times_without_progress(project):
     project.workflow("steps: {a: {run: sleep 600, resources: {walltime: 1s}}}")
     assert "give it a longer walltime" in project.run(code=1)
