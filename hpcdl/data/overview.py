@@ -17,7 +17,7 @@ from hpcdl.data.readers.base import TEXT, Options, Ragged, Reader, Variable, as_
 from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.data.suggestion import fields_block
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import FieldSpec
+from hpcdl.spec.field import FieldSpec
 from hpcdl.store.atomic import read_record
 
 _VALUES_LOOKED_AT = 1 << 18

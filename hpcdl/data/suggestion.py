@@ -16,7 +16,8 @@ from hpcdl.data.convert.columns import Column
 from hpcdl.data.readers.base import TEXT, Ragged, Reader, Variable, as_text
 from hpcdl.data.readers.coordinates import role_of
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import FieldSpec, parse_source
+from hpcdl.spec.field import FieldSpec
+from hpcdl.spec.source import parse_source
 
 _MOST_FIELDS = 12
 _VALUES_PER_READ, _VALUES_CHECKED = 1 << 22, 1 << 25

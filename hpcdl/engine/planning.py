@@ -14,14 +14,14 @@ from hpcdl.engine.resolve import resolve_own_keys
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec.check import Checked, check_workflow
-from hpcdl.spec.document import Document, Place, read_document
+from hpcdl.spec.document import Document, Place, Problem, read_document
 from hpcdl.spec.hidden import check_secrets, hidden_variables, secret_variables
 from hpcdl.spec.params import merge_overrides, parse_settings
 from hpcdl.spec.references import BadReference, is_deferred, references_in, split_round
 from hpcdl.spec.site import Site
 from hpcdl.spec.site_files import default_site, load_site
 from hpcdl.spec.validation import Mistakes
-from hpcdl.spec.workflow import Problem, Workflow
+from hpcdl.spec.workflow import Workflow
 from hpcdl.steps.kind import Kind
 from hpcdl.steps.table import kind_for
 from hpcdl.store.atomic import replacing

@@ -10,7 +10,7 @@ from hpcdl.engine.rounds import gather_rounds, last_made
 from hpcdl.engine.run import Run
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.ensemble import problems_of_members
-from hpcdl.spec.foreach import Generated
+from hpcdl.spec.foreach import RangeOrGlob
 from hpcdl.spec.references import BadReference, descend, split_reference
 from hpcdl.spec.steps import EnsembleStep, ItemStep, Step
 from hpcdl.spec.validation import Mistakes
@@ -82,7 +82,7 @@ def resolve_own_keys(run: Run, name: str, step: Step, values: Mapping[str, Any])
         kind=run.workflow.steps[name].kind,
         spec=spec,
         values=_as_stored(values),
-        file_keys=[key for key, axis in axes.items() if isinstance(axis, Generated) and axis.glob],
+        file_keys=[key for key, axis in axes.items() if isinstance(axis, RangeOrGlob) and axis.glob],
         folder=str(run.workflow.folder),
         hidden=[f"env.{variable}" for variable in run.plan.hidden or () if f"env.{variable}" in values],
     )

@@ -20,7 +20,7 @@ from hpcdl.spec.scalars import as_text
 
 
 class Model(BaseModel):
-    """Frozen, closed to unknown keys, and built on first use so that commands start quickly.
+    """A mapping in a workflow or site file. It is frozen, refuses unknown keys, and is built on first use for speed.
 
     `model_dump(mode="json", by_alias=True, exclude_defaults=True)` must validate back to an equal object. That dump
     identifies a step, so a key added later with a default leaves stored runs valid.
@@ -63,7 +63,7 @@ def parse_duration(value: Any) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """For people: `2h30m`, `45s`."""
+    """A duration as people read it, such as `2h30m` or `45s`."""
     if seconds < 10:
         return f"{round(seconds, 1):g}s"
     left, parts = round(seconds), []
@@ -88,7 +88,7 @@ def _check_function(reference: str, info: ValidationInfo) -> str:
 
 
 def is_installed(reference: str) -> bool:
-    """Whether it has the form `package.module:name`, and so names no file."""
+    """Whether a reference has the form `package.module:name`, and so names no file."""
     return ".py:" not in reference and bool(re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*", reference))
 
 
@@ -114,13 +114,14 @@ Duration = Annotated[
     PlainSerializer(lambda seconds: f"{seconds:f}s", return_type=str),
     WithJsonSchema({"type": "string", "examples": ["90s", "2h30m", "12:00:00"]}),
 ]
-"""Seconds."""
+"""A number of seconds, written like `2h30m`."""
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)]
 
 Word = Annotated[str, BeforeValidator(_word, json_schema_input_type=str | float | bool)]
+"""Text, which may be written as a number or as true or false."""
 Texts = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 """One text or a list of them."""
 

@@ -11,7 +11,7 @@ _NUMBER = {"type": "integer", "minimum": 1}
 
 
 def by_epoch(what: str, example: str) -> tuple[Any, ...]:
-    """The annotations of such a key. Its epochs then count from 1, and are in order."""
+    """Pydantic's annotations for a key that is a number or `{epoch: number}`. Epochs are sorted, and count from 1."""
     return (
         PlainValidator(partial(_parse, what, example)),
         PlainSerializer(lambda value: {str(e): n for e, n in value.items()} if isinstance(value, dict) else value),
@@ -20,17 +20,17 @@ def by_epoch(what: str, example: str) -> tuple[Any, ...]:
 
 
 def from_epochs(value: int | dict[int, int]) -> dict[int, int]:
-    """By the epoch, from 1, in which each number begins."""
+    """The numbers of a key, by the epoch from which each holds. Epochs count from 1."""
     return value if isinstance(value, dict) else {1: value}
 
 
 def in_epoch(values: Mapping[int, Value], epoch: int) -> Value:
-    """The one of these that holds in an epoch. Epochs count from 1."""
+    """The value that holds in an epoch, of values by the epoch from which each holds."""
     return values[max(first for first in values if first <= epoch)]
 
 
 def _whole(value: Any) -> int | None:
-    """JSON's keys, and values that came from the environment, are text."""
+    """The value as a whole number, or None. It may be text, as JSON's keys and environment variables are."""
     if isinstance(value, str) and value.isdecimal():
         return int(value)
     return int(value) if type(value) is int or (type(value) is float and value.is_integer()) else None
@@ -53,5 +53,5 @@ def _parse(what: str, example: str, value: Any) -> int | dict[int, int]:
         numbers[epoch] = positive(given)
     if min(numbers, default=2) > 1:
         raise ValueError(f"the first epoch has no {what}; write {what}s as in {example}")
-    # Who begins at 0 counts as Keras's callbacks do.
+    # A mapping that begins at 0 counts epochs as Keras's callbacks do.
     return {epoch + 1 - min(numbers): numbers[epoch] for epoch in sorted(numbers)}

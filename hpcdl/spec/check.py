@@ -1,24 +1,20 @@
 """Finds the mistakes in a workflow's steps before anything runs."""
 
-import ast
 import json
-import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.base import is_installed
-from hpcdl.spec.collate import SUFFIXES
-from hpcdl.spec.document import Place
+from hpcdl.spec.check_training import TrainingChecks, step_that_makes
+from hpcdl.spec.document import Place, Problem
 from hpcdl.spec.ensemble import member_keys, problems_of_members
-from hpcdl.spec.feedback import Feedback
-from hpcdl.spec.foreach import Item, describe_item, table_warnings
-from hpcdl.spec.framework import framework_of, misplaced_keys
+from hpcdl.spec.foreach import Item, describe_item
+from hpcdl.spec.item_table import table_warnings
+from hpcdl.spec.python_source import check_function_exists
 from hpcdl.spec.references import REFERENCE, BadReference, descend, is_deferred, references_in
 from hpcdl.spec.shell import compile_script
 from hpcdl.spec.steps import (
@@ -33,9 +29,9 @@ from hpcdl.spec.steps import (
     Step,
     TrainStep,
 )
-from hpcdl.spec.train import TrainSpec, field_names
+from hpcdl.spec.train import TrainSpec
 from hpcdl.spec.validation import Mistakes, problems_with
-from hpcdl.spec.workflow import Problem, StepSource, Workflow
+from hpcdl.spec.workflow import StepSource, Workflow
 
 _CAN_BE_UNBALANCED = re.compile(r"""['"`(){}\[]|\b(if|for|while|until|case|then|do|fi|done|esac)\b|[|&<>]\s*$""")
 
@@ -45,12 +41,14 @@ class Checked:
     """What is known of the steps before any has run. A step's output and results still stand as references."""
 
     steps: dict[str, Step] = field(default_factory=dict)
-    """Lacks the steps whose keys take their type from the results of another."""
+    """By name. A step is absent if its keys cannot be validated until another step has given its results."""
     values: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each step, the values of the references that its job fills in."""
     items: dict[str, list[Item]] = field(default_factory=dict)
     functions: set[str] = field(default_factory=set)
+    """Every `file.py:function` that the steps name."""
     late: set[str] = field(default_factory=set)
-    """Steps that come `after` another, which may make files for them outside its output."""
+    """Steps that have `after`, or follow one that has. Their input files may not exist yet."""
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -73,7 +71,7 @@ def check_workflow(workflow: Workflow) -> Checked:
 def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Iterator[Problem]:
     def check_function(reference: str) -> str:
         if not is_deferred(reference):
-            _find_function(reference, workflow.folder)
+            check_function_exists(reference, workflow.folder)
             checked.functions.add(reference)
         return reference
 
@@ -95,30 +93,37 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
         return
     checked.steps[source.name], checked.values[source.name] = step, values
     for key in ("setup", "run"):
-        if isinstance(script := getattr(step, key, None), str) and (problem := _bash_syntax(script)):
+        if isinstance(script := getattr(step, key, None), str) and (problem := _bash_syntax_error(script)):
             yield ("search", key) if key == "run" and isinstance(step, CommandSearchStep) else (key,), problem
     if (
         isinstance(step, ScriptStep)
         and isinstance(words := step.train.script, str)
-        and (problem := _bash_syntax(words))
+        and (problem := _bash_syntax_error(words))
     ):
         yield ("train", "script"), problem
+    trainings = TrainingChecks(workflow.folder, checked.steps)
     if isinstance(step, RunStep):
         yield from _check_run(workflow, source, step, checked)
     elif isinstance(step, EnsembleStep):
         yield from _check_ensemble(workflow, source, step, checked, cache(check_function))
-    elif isinstance(step, TrainStep | PredictStep):
-        yield from _check_data(workflow, step, checked)
+    elif isinstance(step, TrainStep):
+        yield from _under("train", trainings.training(step.train))
+    elif isinstance(step, PredictStep):
+        yield from _under("predict", trainings.prediction(step.predict))
     elif isinstance(step, SearchStep):
-        yield from _check_search(workflow, step, checked)
+        yield from _under("search", trainings.search(step.search))
     elif isinstance(step, CommandSearchStep):
         yield from _check_command_search(source, step, checked)
     elif isinstance(step, ConvertStep) and source.round:
-        checked.warnings += _shifting_splits(workflow, source, step)
+        checked.warnings += _warn_of_moving_samples(workflow, source, step)
 
 
-def _shifting_splits(workflow: Workflow, source: StepSource, step: ConvertStep) -> Iterator[str]:
-    """For a dataset that grows with the rounds. Each conversion also says whether samples did move."""
+def _under(key: str, problems: Iterable[Problem]) -> Iterator[Problem]:
+    return (((key, *place), text) for place, text in problems)
+
+
+def _warn_of_moving_samples(workflow: Workflow, source: StepSource, step: ConvertStep) -> Iterator[str]:
+    """Warnings if a dataset that grows with the rounds will move samples from one split to another."""
     spec, at = step.convert, (*source.place, "convert")
     grows = [is_deferred(entry.glob) and ".rounds)" in entry.glob for entry in spec.files if not entry.split]
     if len(spec.split) < 2 or spec.periods or not any(grows):
@@ -149,6 +154,7 @@ def _check_references(workflow: Workflow, source: StepSource) -> Iterator[Proble
 
 
 def _takes_results(workflow: Workflow, source: StepSource, name: str) -> bool:
+    """Whether a reference's value comes from a step's `results.json`, so that its type is not known yet."""
     value = (
         workflow.resolver.value_of(name, source.round, _as_reference)
         if name.startswith("round.")
@@ -158,6 +164,7 @@ def _takes_results(workflow: Workflow, source: StepSource, name: str) -> bool:
 
 
 def _check_own_reference(source: StepSource, place: Place, name: str) -> str | None:
+    """What is wrong with a reference to `item`, `self` or `trial` in this place, as the end of a sentence."""
     if name.startswith("trial."):
         if source.kind != "command search":
             return " needs a search with run"
@@ -185,7 +192,7 @@ def _check_run(workflow: Workflow, source: StepSource, step: RunStep, checked: C
 
 
 def _check_words(command: str | list[str], values: dict[str, Any], scope: str, items: list[Item]) -> Iterator[str]:
-    """Whether the command can take the shared values, and those that references in `scope` find in each item."""
+    """Problems with passing values to a command: the step's own, and each item's for references in `scope`."""
     script = compile_script(command)
     for name in script.variables:
         try:
@@ -240,8 +247,8 @@ def _check_ensemble(
         return  # they are known, or take their types, only once other steps have run
     checked.items[source.name] = items
     found: dict[Problem, list[Item]] = {}
-    parameters = cache(partial(_parameters, folder=workflow.folder))
-    check = cache(lambda keys: list(_check_model(workflow, TrainSpec.model_validate_json(keys), checked, parameters)))
+    trainings = TrainingChecks(workflow.folder, checked.steps)
+    check = cache(lambda keys: list(trainings.one_of_many(TrainSpec.model_validate_json(keys))))
     for item, keys in zip(items, members, strict=True):
         train = TrainSpec.model_validate(keys)
         alike = train.model_copy(update={"seed": 0, "args": dict.fromkeys(train.args)})
@@ -250,15 +257,15 @@ def _check_ensemble(
     for (place, text), those in found.items():
         yield ("train", *place), text if len(those) == len(items) else f"with {describe_item(those[0])}: {text}"
     init = members[0].get("init")
-    if init and isinstance(_maker(init, checked), EnsembleStep) and all(keys["init"] == init for keys in members):
-        theirs = len(checked.items.get(init.removeprefix("$(steps.").removesuffix(".out)"), items))
+    if init and isinstance(trainings.maker(init), EnsembleStep) and all(keys["init"] == init for keys in members):
+        theirs = len(checked.items.get(step_that_makes(init) or "", items))
         if theirs < len(items):
             text = f"each of the {len(items)} members would start from its own in {init}, which has only {theirs}"
             yield ("train", "init"), text
 
 
 @cache
-def _bash_syntax(command: str) -> str | None:
+def _bash_syntax_error(command: str) -> str | None:
     if not _CAN_BE_UNBALANCED.search(REFERENCE.sub("", command)):
         return None
     try:
@@ -267,109 +274,3 @@ def _bash_syntax(command: str) -> str | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     return f"bash cannot read its {answer.stderr.splitlines()[0].partition(': ')[2]}" if answer.returncode else None
-
-
-def _maker(path: str, checked: Checked) -> Step | None:
-    return checked.steps.get(path.removeprefix("$(steps.").removesuffix(".out)")) if is_deferred(path) else None
-
-
-def _check_data(workflow: Workflow, step: TrainStep | PredictStep, checked: Checked) -> Iterator[Problem]:
-    """Compares the names that a step uses with those that the steps before it will make."""
-    if isinstance(step, TrainStep):
-        if step.train.init and isinstance(_maker(step.train.init, checked), EnsembleStep):
-            yield ("train", "init"), f"this is an ensemble; name one of its members, as in {step.train.init}/0000"
-        yield from ((("train", key), text) for key, text in _check_training(workflow, step.train, checked))
-        return
-    maker = _maker(step.predict.model, checked)
-    if isinstance(maker, ScriptStep):
-        yield ("predict", "model"), "a script does not say which fields its model takes; predict in a run step instead"
-    if isinstance(maker, ConvertStep | PredictStep | SearchStep | CommandSearchStep):
-        hint = f"; a search's best model is {step.predict.model}/best" if isinstance(maker, SearchStep) else ""
-        yield ("predict", "model"), f"this is not the output of a train step{hint}"
-    if isinstance(_maker(step.predict.data, checked), TrainStep | EnsembleStep | PredictStep | SearchStep):
-        yield ("predict", "data"), "this is not a converted dataset"
-
-
-def _check_training(workflow: Workflow, train: TrainSpec, checked: Checked) -> Iterator[tuple[str, str]]:
-    if not is_deferred(train.model):
-        yield from misplaced_keys(train, framework_of(train, workflow.folder))
-    dataset = _maker(train.data, checked)
-    if isinstance(dataset, TrainStep | EnsembleStep | PredictStep | SearchStep):
-        yield "data", "this is not a converted dataset"
-    if isinstance(dataset, ConvertStep) and not dataset.convert.like:
-        stored = [name for name, spec in dataset.convert.fields.items() if spec.store]
-        masked = [name for name in stored if dataset.convert.fields[name].missing == "mask"]
-        stored += [f"{name}@mask" if f"{name}_mask" in stored else f"{name}_mask" for name in masked]
-        ragged = [name for name, spec in dataset.convert.fields.items() if spec.store and spec.ragged]
-        added = {name + suffix: how for name in ragged for how, suffix in SUFFIXES.items()}
-        stored += [name for name, how in added.items() if how == train.collate]
-        for key in ("inputs", "targets", "weights"):
-            for name in field_names(getattr(train, key)):
-                if name not in stored and name in added:
-                    yield key, f"batches have '{name}' only with 'collate: {added[name]}'"
-                elif name not in stored and not is_deferred(name):
-                    yield key, f"the dataset has no field '{name}'{suggest(name, stored)}"
-        if train.rolls_out:
-            yield from (("rollout", problem) for problem in _unfit_for_rollout(train, dataset))
-
-
-def _unfit_for_rollout(train: TrainSpec, dataset: ConvertStep) -> Iterator[str]:
-    recipe = {name: spec.dump() for name, spec in dataset.convert.fields.items()}
-    inputs, targets = field_names(train.inputs), field_names(train.targets)
-    if set(targets) <= set(recipe) and not is_deferred([recipe, inputs]):
-        try:
-            Feedback(recipe, inputs, targets)
-        except HpcdlError as error:
-            yield str(error).removeprefix("rollout: ")
-
-
-def _check_search(workflow: Workflow, step: SearchStep, checked: Checked) -> Iterator[Problem]:
-    def place(*keys: str) -> Place:
-        varied = next((key for key in (".".join(keys), keys[0]) if key in step.search.space), None)
-        return ("search", "space", varied) if varied else ("search", "train", *keys)
-
-    parameters = cache(partial(_parameters, folder=workflow.folder))
-    for train in step.search.examples:
-        yield from ((place(*keys), text) for keys, text in _check_model(workflow, train, checked, parameters))
-
-
-def _check_model(
-    workflow: Workflow, train: TrainSpec, checked: Checked, parameters: Callable[[str], list[str] | None]
-) -> Iterator[Problem]:
-    """One of a step's many trainings, with the names in its `args`."""
-    yield from (((key,), text) for key, text in _check_training(workflow, train, checked))
-    known = None if is_deferred(train.model) or is_installed(train.model) else parameters(train.model)
-    for name in train.args:
-        if known is not None and name not in known:
-            yield ("args", name), f"{train.model} takes no '{name}'{suggest(name, known)}"
-
-
-def _parameters(reference: str, folder: Path) -> list[str] | None:
-    """The keywords that a function takes, if its text leaves no doubt about them."""
-    file, _, name = reference.rpartition(":")
-    tree = ast.parse((folder / os.path.expanduser(file)).read_bytes())
-    named = [node for node in ast.walk(tree) if name in (getattr(node, key, None) for key in ("name", "asname"))]
-    rebound = any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in ast.walk(tree))
-    if rebound or len(named) != 1 or not isinstance(function := named[0], ast.FunctionDef) or function not in tree.body:
-        return None
-    if function.decorator_list or function.args.kwarg:
-        return None
-    return [argument.arg for argument in (*function.args.args, *function.args.kwonlyargs)]
-
-
-def _find_function(reference: str, folder: Path) -> None:
-    """Reads the file without running it, as it may import TensorFlow."""
-    file, _, name = reference.rpartition(":")
-    path = folder / os.path.expanduser(file)
-    if not path.is_file():
-        raise ValueError(f"there is no file {file}{suggest(path.name, (p.name for p in path.parent.glob('*.py')))}")
-    try:
-        tree = ast.parse(path.read_bytes(), file)
-    except (SyntaxError, ValueError, OSError) as error:
-        raise ValueError(f"{file}:{getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
-    nodes = list(ast.walk(tree))
-    defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    bound = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-    bound += [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
-    if name not in defined + bound and "*" not in bound:
-        raise ValueError(f"{file} has no function '{name}'{suggest(name, defined)}")

@@ -4,4 +4,4 @@ from typing import Literal
 
 Collate = Literal["pad", "concat"]
 SUFFIXES: dict[Collate, str] = {"pad": "_mask", "concat": "_batch"}
-"""Of the array that each way adds to a ragged field."""
+"""For each way, the suffix in the name of the array that it adds beside a ragged field."""

@@ -20,6 +20,9 @@ MAX_DEPTH = 100
 Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
 
+Problem = tuple[Place, str]
+"""What is wrong with a document, and where."""
+
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 # Web pages and word processors put these where YAML needs a plain space, or nothing.
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")

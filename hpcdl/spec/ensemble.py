@@ -9,7 +9,7 @@ from hpcdl.spec.document import Place
 from hpcdl.spec.foreach import Item, describe_item
 from hpcdl.spec.references import BadReference, Lookup, descend, references_in, substitute
 from hpcdl.spec.train import TrainSpec
-from hpcdl.spec.validation import problems_with, refusal
+from hpcdl.spec.validation import error_at_places, problems_with
 
 
 def varies(value: Any) -> bool:
@@ -18,7 +18,7 @@ def varies(value: Any) -> bool:
 
 
 def as_template(value: Any, lookup: Lookup, place: Place = ("train",)) -> Any:
-    """Fills in what all members share. A text stays as written if its value would be taken for a reference later."""
+    """Fills in the references that all members share, unless the result would later be taken for a reference."""
     if isinstance(value, dict):
         return {key: as_template(inner, lookup, (*place, key)) for key, inner in value.items()}
     if isinstance(value, list):
@@ -30,7 +30,7 @@ def as_template(value: Any, lookup: Lookup, place: Place = ("train",)) -> Any:
 
 
 def _known_problems(keys: Any, unknown: list[Place], function: Callable[[str], str] | None) -> dict[Place, str]:
-    """Leaves out those that may be gone once the values at the `unknown` places are there."""
+    """The problems with a `train` mapping, except those that depend on the values at the `unknown` places."""
     return {
         place: text
         for place, text in problems_with(TrainSpec, keys, function).items()
@@ -42,7 +42,7 @@ def _check_template(template: dict[str, Any], info: ValidationInfo) -> dict[str,
     locate = (info.context or {}).get("function")
     function = locate and (lambda reference: reference if varies(reference) else locate(reference))
     if problems := _known_problems(template, [place for place, _ in references_in(template)], function):
-        raise refusal(problems)
+        raise error_at_places(problems)
     return template
 
 
@@ -61,7 +61,7 @@ def member_keys(template: Mapping[str, Any], values: Mapping[str, Any], item: It
 def problems_of_members(
     template: Mapping[str, Any], values: Mapping[str, Any], items: list[Item], function: Callable[[str], str]
 ) -> dict[Place, str]:
-    """For each place in the step, the first member that is wrong there. `function` sees all their functions."""
+    """For each place in the step, the first member's problem there. `function` is called on each FunctionRef."""
     problems: dict[Place, str] = {}
     for item in items:
         try:

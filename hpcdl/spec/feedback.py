@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import parse_source
+from hpcdl.spec.source import parse_source
 
 Recipe = Mapping[str, Mapping[str, Any]]
 """The `fields` of a manifest's `recipe`."""
@@ -25,6 +25,8 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceChannel:
+    """What one channel of a field holds."""
+
     quantity: str
     """Equal for channels that hold the same values when they are at the same row."""
     shift: int
@@ -41,7 +43,7 @@ class FieldContent:
     window: int | None = None
 
     def cells(self, field: str) -> dict[Cell, tuple[str, int]]:
-        """For each, its quantity and its distance in rows from the sample's unshifted row."""
+        """For each cell of the field, its quantity and its distance in rows from the sample's unshifted row."""
         return {
             Cell(field, row, number): (channel.quantity, channel.shift + row)
             for row in range(self.window or 1)
@@ -50,6 +52,7 @@ class FieldContent:
 
 
 def content_of(recipe: Recipe, name: str) -> FieldContent:
+    """What a field holds, traced through the fields that it is made from back to its sources."""
     spec = recipe.get(name) or {"field": name}
     if source := spec.get("source"):
         how = [spec.get(key) for key in _HOW_READ]
@@ -100,11 +103,11 @@ class Feedback:
                 f"rollout: the targets must lie equally many rows after the last row of their inputs, not {listed}"
             )
         self.rows = min(steps[targets[0]])
-        """Of one step."""
+        """How many rows one step of a rollout moves on."""
         self._quantities = quantities = {quantity for quantity, _ in predicted.values()}
         known = {place: cell for cell, place in (*predicted.items(), *given.items())}
         self.origins: dict[Cell, Cell] = {}
-        """By the cells of the inputs that hold a predicted quantity. The others come from the data."""
+        """For each input cell with a predicted quantity, where its next value is. Other cells come from the data."""
         for cell, (quantity, row) in given.items():
             if quantity not in quantities:
                 continue
@@ -117,7 +120,7 @@ class Feedback:
             self.origins[cell] = known[quantity, row + self.rows]
         latest = {quantity: cell for cell, (quantity, _) in sorted(given.items(), key=lambda entry: entry[1][1])}
         self.latest = {cell: latest[quantity] for cell, (quantity, _) in predicted.items() if quantity in latest}
-        """By the cells of the targets: the last input of the same quantity."""
+        """For each target cell, the input cell with the latest row of the same quantity."""
         self.warnings = self._leaks(inputs, targets)
 
     def _cells(self, fields: Sequence[str]) -> dict[Cell, tuple[str, int]]:
@@ -142,6 +145,7 @@ class Feedback:
         return steps
 
     def _leaks(self, inputs: Sequence[str], targets: Sequence[str]) -> list[str]:
+        """Warnings about inputs that would show later steps the truth of a predicted variable."""
         predicted = {found for name in targets for each in self.contents[name].channels for found in each.sources}
         found = {
             name: text
@@ -159,7 +163,7 @@ class Feedback:
 
 
 def _merged(contents: Sequence[FieldContent], *how: Any) -> FieldContent:
-    """As a single quantity, which is at the first of their rows."""
+    """The contents as one new quantity, made in the way `how`, whose row is the earliest of theirs."""
     channels = [channel for content in contents for channel in content.channels]
     first = min(channel.shift for channel in channels)
     parts = [(each.stacked, each.window, [(c.quantity, c.shift - first) for c in each.channels]) for each in contents]

@@ -23,7 +23,7 @@ _TORCH_ONLY = ("loss", "loss_weights", "optimizer", "metrics", "clip_norm", "com
 
 
 def framework_of(train: TrainSpec, folder: Path = Path()) -> FrameworkName:
-    """`folder` is where the path of the model's file starts. Code that uses both frameworks counts as Keras."""
+    """A training's framework. The model's path starts from `folder`. Code that uses both frameworks is Keras's."""
     if train.framework:
         return train.framework
     if train.loss or train.optimizer:

@@ -1,4 +1,4 @@
-"""Globs in natural order."""
+"""Finds the files that match a glob, in natural order."""
 
 import glob
 import os
@@ -10,7 +10,7 @@ _MARKS_OF_A_RUN = ("plan.json", "leases")
 
 
 def natural_key(text: str) -> list[tuple[str, int, str]]:
-    """Sorts `run2` before `run10`."""
+    """A sort key that puts `run2` before `run10`."""
     return [(word, int(digits or -1), digits) for word, digits in re.findall(r"([^0-9]*)([0-9]*)", text)]
 
 

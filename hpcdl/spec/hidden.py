@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from hpcdl.errors import suggest
 from hpcdl.spec.base import as_list
-from hpcdl.spec.document import Place
+from hpcdl.spec.document import Place, Problem
 from hpcdl.spec.references import BadReference, references_in, substitute
-from hpcdl.spec.workflow import Problem, StepSource, Workflow
+from hpcdl.spec.workflow import StepSource, Workflow
 
 
 def hidden_variables(workflow: Workflow) -> set[str]:
-    """Those in `secrets` and in a step's `env`, unless the workflow also builds a path or a setting from them."""
+    """The variables in `secrets` and in a step's `env`, unless the workflow builds a path or a setting from them."""
     uses = list(_uses(workflow))
     in_env = {name for place, name in uses if _in_step(place)[:1] == ("env",)}
     public = {name for place, name in uses if not _stays_a_variable(place)}
@@ -52,13 +52,13 @@ def _uses(workflow: Workflow) -> Iterator[tuple[Place, str]]:
 
 
 def _stays_a_variable(place: Place) -> bool:
-    """Anywhere else, the value becomes part of the step, which is stored and shown."""
+    """Whether a `$(env.X)` in this place is only read in the job. Elsewhere its value is stored and shown."""
     keys = _in_step(place)
     return keys[:1] in (("env",), ("run",), ("setup",)) or keys[:2] in (("train", "script"), ("search", "run"))
 
 
 def _in_step(place: Place) -> Place:
-    """The keys within a step, which may stand in a repeat. Empty for a place outside the steps."""
+    """The part of a place that lies within its step. Empty for a place outside the steps."""
     if place[0] != "steps":
         return ()
     return place[5:] if place[2:4] == ("repeat", "steps") else place[2:]

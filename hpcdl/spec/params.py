@@ -13,7 +13,7 @@ from hpcdl.spec.scalars import as_text, parse_scalar
 
 
 def parse_settings(settings: Sequence[str], document: Document) -> dict[str, Any]:
-    """From `KEY=VALUE` arguments."""
+    """The values of params that `--set KEY=VALUE` arguments give."""
     overrides: dict[str, Any] = {}
     for setting in settings:
         key, equals, text = setting.partition("=")
@@ -25,7 +25,7 @@ def parse_settings(settings: Sequence[str], document: Document) -> dict[str, Any
 
 
 def merge_overrides(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """In the order in which they were last given, since the later of `optimizer` and `optimizer.rate` wins."""
+    """All overrides, in the order in which they were last given: the later of `a` and `a.b` wins."""
     merged: dict[str, Any] = {}
     for layer in layers:
         merged = {key: value for key, value in merged.items() if key not in layer} | dict(layer)
@@ -33,7 +33,7 @@ def merge_overrides(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain_values(params: Mapping[str, Any]) -> dict[str, Any]:
-    """From a Python caller's values, which may be paths or NumPy's, to those that a workflow file can hold."""
+    """Turns a Python caller's params, which may be paths or NumPy values, into what a workflow file can hold."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, os.PathLike):
@@ -46,7 +46,7 @@ def plain_values(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve_params(document: Document, overrides: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
-    """A default may use `$(env.X)` and other params. An override is taken as it is."""
+    """The value of each param. A default may use `$(env.X)` and other params; an override is taken as it is."""
     defaults = _defaults(document)
     values: dict[str, Any] = {}
     for key, value in overrides.items():

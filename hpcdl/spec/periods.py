@@ -1,4 +1,4 @@
-"""The stretch of time that a split takes, as in `{from: 2009-01, until: 2012}`."""
+"""The period of time that a split takes, as in `{from: 2009-01, until: 2012}`."""
 
 import datetime
 import math
@@ -42,7 +42,7 @@ Bound = Annotated[int | float | str, BeforeValidator(_check_bound)]
 
 
 class Period(Model):
-    """Both ends are included. An end that is left out is that of the data."""
+    """The period of one split, with both ends included."""
 
     model_config = ConfigDict(populate_by_name=True)
 

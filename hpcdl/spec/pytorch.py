@@ -34,11 +34,11 @@ def _check_optimizer(name: str, info: ValidationInfo) -> str:
     return check_callable(name, info) if ":" in name else name
 
 
-def _named(value: Any) -> Any:
+def _name_as_mapping(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-def _check_units(value: Any) -> Any:
+def _check_shard(value: Any) -> Any:
     are_names = isinstance(value, list) and value and all(isinstance(n, str) and n.isidentifier() for n in value)
     if not (are_names or isinstance(value, bool)):
         raise ValueError(f"expected true, false or a list of class names such as [Block], not {value!r}")
@@ -46,7 +46,7 @@ def _check_units(value: Any) -> Any:
 
 
 class OptimizerSpec(Model):
-    """Its other keys are the arguments of the optimizer's class."""
+    """A PyTorch optimizer. All keys but `name` are arguments of its class."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, JsonValue]
@@ -64,9 +64,9 @@ Losses = _Loss | list[_Loss] | dict[str, _Loss]
 Metrics = dict[str, _MetricList] | list[_Metric] | _Metric
 ShardKey = Annotated[
     bool | list[str],
-    PlainValidator(_check_units),
+    PlainValidator(_check_shard),
     PlainSerializer(lambda value: value),
     WithJsonSchema({"anyOf": [{"type": "boolean"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]}),
 ]
 LossWeight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-OptimizerKey = Annotated[OptimizerSpec, BeforeValidator(_named, json_schema_input_type=str | OptimizerSpec)]
+OptimizerKey = Annotated[OptimizerSpec, BeforeValidator(_name_as_mapping, json_schema_input_type=str | OptimizerSpec)]

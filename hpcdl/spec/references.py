@@ -10,7 +10,7 @@ from hpcdl.spec.document import Place
 from hpcdl.spec.scalars import as_text
 
 REFERENCE = re.compile(r"\$\(([^\W\d][\w-]*(?:\.[\w-]+)+)\)")
-"""It has a dot and no spaces or slashes, so `$(date)` and `$(./tool.sh)` stay the shell's."""
+"""A reference has a dot and no spaces or slashes, so `$(date)` and `$(./tool.sh)` stay the shell's."""
 
 Lookup = Callable[[str], Any]
 """From a reference's name, such as `params.epochs`, to its value. Raises BadReference."""
@@ -37,7 +37,7 @@ def references_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
 
 
 def is_deferred(value: Any) -> bool:
-    """Whether a value that was filled in before the run still waits for a step."""
+    """Whether a value still has a reference to a step, and so is only known once that step has run."""
     return any("$(steps." in text for _, text in texts_in(value))
 
 
@@ -60,7 +60,7 @@ def split_reference(name: str) -> tuple[str, str]:
 
 
 def substitute(value: Any, lookup: Lookup, place: Place = ()) -> Any:
-    """A value that is one reference keeps its type. What is put in is never searched for references again."""
+    """Replaces references by their values, which are not searched again. A lone reference keeps its type."""
     if isinstance(value, dict):
         return {key: substitute(inner, lookup, (*place, key)) for key, inner in value.items()}
     if isinstance(value, list):

@@ -37,6 +37,8 @@ def _condition(value: Any) -> Any:
 
 
 class Carried(Model):
+    """A value that each round hands to the next."""
+
     first: Any = None
     """The value in round 1. Default: `null`."""
     then: Any
@@ -73,7 +75,7 @@ class Repeat:
 
     @classmethod
     def read(cls, name: str, document: Document, lookup: Lookup) -> "Repeat":
-        """Raises Mistakes."""
+        """Reads the repeat that is the step `name` of a workflow file. Raises Mistakes."""
         at, data = ("steps", name), dict(document.data["steps"][name])
         try:
             data["after"] = substitute(data.get("after", []), lookup, ("after",))
@@ -89,7 +91,7 @@ class Repeat:
         return ("steps", self.name, "repeat")
 
     def own_references(self) -> Iterator[tuple[Place, str]]:
-        """Those in `until` and `carry`."""
+        """The references in `until` and `carry`, with their places."""
         yield from references_in(self.spec.until, (*self.place, "until"))
         for name, carried in self.spec.carry.items():
             yield from references_in(dict(carried), (*self.place, "carry", name))

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hpcdl.errors import suggest
-from hpcdl.spec.document import Document, Place
+from hpcdl.spec.document import Document, Place, Problem
 from hpcdl.spec.references import BadReference, Lookup, descend, in_round, is_deferred, references_in, substitute
 from hpcdl.spec.repeat import Repeat, Round
 from hpcdl.spec.scalars import as_text
@@ -44,7 +44,7 @@ class Resolver:
         return _part_of_carried(value, reference)
 
     def steps_behind(self, reference: str, round: Round | None) -> list[str]:
-        """Those that must be done before the reference has a value."""
+        """The steps that must be done before the reference has a value."""
         scope, step = reference.split(".")[:2]
         if scope == "round" and round and step in round.repeat.spec.carry:
             written, read_in = round.carried(reference)
@@ -56,7 +56,7 @@ class Resolver:
         return [self.seen_from(step, round)]
 
     def steps_of_until(self, round: Round | None) -> list[str]:
-        """Those that must be done before `until` can be read in this round."""
+        """The steps that must be done before `until` can be read in this round."""
         references = references_in(round.repeat.spec.until) if round else ()
         return [need for _, name in references for need in self.steps_behind(name, round)]
 
@@ -73,11 +73,12 @@ class Resolver:
         return bool(value)
 
     def seen_from(self, step: str, round: Round | None) -> str:
+        """The step that a name means inside a round, or outside all: `fit.3` for `fit` in round 3."""
         repeat = self.written[step]
         return in_round(step, self._last_round(repeat, round)) if repeat else step
 
     def _last_round(self, repeat: Repeat, round: Round | None) -> int:
-        """Outside the repeat it is the last that may take place. The engine knows if `until` ends it sooner."""
+        """The current round, or outside the repeat its last one. Only the engine knows if `until` ends it sooner."""
         return round.number if round and round.repeat is repeat else repeat.spec.rounds
 
     def _step_problem(self, reference: str) -> str | None:
@@ -97,8 +98,8 @@ class Resolver:
         return None
 
     def _check_repeats(self) -> None:
-        """Notes the names of their steps. Raises Mistakes for what would be a mistake in every one of those."""
-        problems: list[tuple[Place, str]] = []
+        """Adds the repeats' steps to `written`. Raises Mistakes for wrong names, and wrong `carry` or `until`."""
+        problems: list[Problem] = []
         for repeat in self.repeats.values():
             for name, data in repeat.spec.steps.items():
                 if name in self.written:
@@ -131,7 +132,7 @@ class Resolver:
 
 
 def _part_of_carried(value: Any, reference: str) -> Any:
-    """Before the run, a result that is still awaited stands for all its parts."""
+    """The part of a carried value that a reference names. A result that is not there yet stands for all its parts."""
     scope, name, *rest = reference.split(".")
     try:
         return descend({name: value}, reference, 1)

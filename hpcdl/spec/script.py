@@ -16,7 +16,7 @@ def _words(value: Any) -> Any:
 
 
 def has_script(step: dict[str, Any]) -> bool:
-    """Of a step as it is written."""
+    """Whether a step, as it is written, trains with a script."""
     return isinstance(step.get("train"), dict) and "script" in step["train"]
 
 

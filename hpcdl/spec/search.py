@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
 from hpcdl.spec.base import Count, Model, Natural, Word
-from hpcdl.spec.document import Place
-from hpcdl.spec.space import Axis, NoRoom, Point, Space, count_points, describe_point, example_points, with_point
+from hpcdl.spec.document import Place, Problem
+from hpcdl.spec.space import Axis, NotAMapping, Point, Space, count_points, describe_point, example_points, with_point
 from hpcdl.spec.train import TrainSpec, more_is_better
-from hpcdl.spec.validation import problems_with, refusal
+from hpcdl.spec.validation import error_at_places, problems_with
 
 MAX_TRIALS = 100_000
 
@@ -26,7 +26,7 @@ class Halving(Model):
     `lr_scaling`."""
 
 
-def _switch(value: Any) -> Any:
+def _bool_as_mapping(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
 
@@ -50,8 +50,8 @@ class BaseSearch(Model):
     seed: Natural = 0
     """The seed of the sampler. It does not seed the trainings: they all use `train.seed`, unless that is in the
     space."""
-    halving: Annotated[Halving | None, BeforeValidator(_switch, json_schema_input_type=bool | Halving)] = Field(
-        default_factory=Halving
+    halving: Annotated[Halving | None, BeforeValidator(_bool_as_mapping, json_schema_input_type=bool | Halving)] = (
+        Field(default_factory=Halving)
     )
     """[Stops bad trials early](search.md#stopping-bad-trials-early). `false` runs every trial to its end, and a mapping
     sets `factor` and `first`. Default: `true`."""
@@ -59,10 +59,10 @@ class BaseSearch(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if problems := dict(self._problems()):
-            raise refusal(problems)
+            raise error_at_places(problems)
         return self
 
-    def _problems(self) -> Iterator[tuple[Place, str]]:
+    def _problems(self) -> Iterator[Problem]:
         if self.sampler != "grid":
             if self.trials is None:
                 yield (), "say how many trials to run, in trials"
@@ -84,7 +84,7 @@ class BaseSearch(Model):
 
     @abstractmethod
     def _epochs(self) -> tuple[int, float]:
-        """The most that a trial has, or 0 if that is unknown; and those of its warm-up."""
+        """The most epochs that a trial has, or 0 if that is unknown; and the epochs of its warm-up."""
 
     @cached_property
     def rungs(self) -> list[int]:
@@ -114,11 +114,11 @@ class SearchSpec(BaseSearch):
     @model_validator(mode="before")
     @classmethod
     def _fit_the_space(cls, data: Any, info: ValidationInfo) -> Any:
-        """`train` takes the space's first values, as it need not be whole without them. Each trial replaces them."""
+        """Checks the space against `train`, and puts its first values in, since `train` may leave those keys out."""
         if not (isinstance(data, dict) and isinstance(data.get("train"), dict) and isinstance(data.get("space"), dict)):
             return data
         if "script" in data["train"]:
-            raise refusal(
+            raise error_at_places(
                 {("train", "script"): "a search needs a model; to search over a script, start it with search.run"}
             )
         try:
@@ -128,12 +128,12 @@ class SearchSpec(BaseSearch):
         try:
             function = (info.context or {}).get("function")
             if problems := _problems_of_space(data["train"], space, function and cache(function)):
-                raise refusal(problems)
+                raise error_at_places(problems)
             return {**data, "train": with_point(data["train"], next(example_points(space)))}
-        except NoRoom as error:
-            raise refusal({("train", *error.place): str(error)}) from None
+        except NotAMapping as error:
+            raise error_at_places({("train", *error.place): str(error)}) from None
 
-    def _problems(self) -> Iterator[tuple[Place, str]]:
+    def _problems(self) -> Iterator[Problem]:
         yield from super()._problems()
         validates = self.metric.startswith("val")
         if len({train.validation_steps if validates else str(train.rollouts) for train in self.examples}) > 1:
@@ -168,10 +168,10 @@ class CommandSearchSpec(BaseSearch):
     @classmethod
     def _has_no_training(cls, data: Any) -> Any:
         if isinstance(data, dict) and "train" in data:
-            raise refusal({("train",): "a search takes train or run, but not both"})
+            raise error_at_places({("train",): "a search takes train or run, but not both"})
         return data
 
-    def _problems(self) -> Iterator[tuple[Place, str]]:
+    def _problems(self) -> Iterator[Problem]:
         if not (self.run.strip() if isinstance(self.run, str) else self.run):
             yield ("run",), "run is empty"
         if self.halving and "halving" in self.model_fields_set and not self.epochs:
@@ -181,7 +181,7 @@ class CommandSearchSpec(BaseSearch):
 
     @cached_property
     def examples(self) -> list[Point]:
-        """Each example of each key."""
+        """Points of the space that together have each example of each key."""
         first = next(example_points(self.space))
         return [first | {key: value} for key, axis in self.space.items() for value in axis.examples]
 
@@ -197,7 +197,7 @@ def has_command(step: Mapping[str, Any]) -> bool:
 def _problems_of_space(
     train: Mapping[str, Any], space: Space, function: Callable[[str], str] | None
 ) -> dict[Place, str]:
-    """Leaves out what is wrong with `train` whatever the space gives it."""
+    """The problems that values of the space cause in `train`, but not those that it has with all of them."""
     points = list(example_points(space))
     found = [problems_with(TrainSpec, with_point(train, point), function) for point in points]
     problems: dict[Place, str] = {("space", key): "this is not a key" for key in space if "" in key.split(".")}

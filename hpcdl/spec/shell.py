@@ -50,6 +50,8 @@ _BEFORE_ARITHMETIC = re.compile(
 
 @dataclass
 class Script:
+    """A bash script in which each reference has become a variable."""
+
     text: str = ""
     variables: dict[str, str] = field(default_factory=dict)
     """Reference name → the variable that carries it."""
@@ -77,7 +79,7 @@ class Script:
 
 
 def compile_script(command: str | Sequence[str]) -> Script:
-    """From a shell command or an argument list."""
+    """Turns the references in a shell command, or in a list of arguments, into variables."""
     if isinstance(command, str):
         return _compile_text(command)
     script = Script()

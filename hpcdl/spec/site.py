@@ -24,7 +24,7 @@ LAUNCHERS = ("srun", "mpiexec", "jsrun", "mpirun")
 
 
 def check_word(text: str) -> str:
-    """Schedulers split a directive at spaces, so a value with one could add an option."""
+    """Checks a value that goes into a scheduler's directive, where a space in it would start another option."""
     if not re.fullmatch(r"[^\s'\"`\\#$;&|]+", text) or not text.isprintable() or text.startswith("-"):
         raise ValueError(f"{text!r} must be one word, without spaces, quotes or shell characters")
     return text
@@ -63,7 +63,7 @@ def _parse_size(value: Any) -> int:
     return round(float(match[1]) * (1024 if match[3] else 1000) ** " KMGTP".index(match[2] or " "))
 
 
-Word = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(check_word)]
+DirectiveWord = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(check_word)]
 Arguments = Annotated[list[Annotated[str, BeforeValidator(_number_as_text)]], BeforeValidator(as_list)]
 Directives = Annotated[list[Annotated[str, AfterValidator(_check_directive)]], BeforeValidator(as_list)]
 Pattern = Annotated[str, AfterValidator(_check_pattern)]
@@ -74,13 +74,13 @@ Size = Annotated[
     PlainSerializer(lambda size: f"{size}B", return_type=str),
     WithJsonSchema({"type": "string", "examples": ["32GB", "1.5TiB"]}),
 ]
-"""Bytes."""
+"""A number of bytes, written like `32GB`."""
 
 
 class Queue(Model):
-    """One range of job sizes. Several entries may share a name."""
+    """The limits of a queue for one range of job sizes. Several entries may share a name."""
 
-    name: Word
+    name: DirectiveWord
     """The queue's name. On Slurm it is the partition, unless `qos` is `true`."""
     nodes: tuple[Count, Count] | None = None
     """The sizes of job that this entry is for, as `[fewest, most]` nodes. A single number is the most. Default: any
@@ -91,14 +91,14 @@ class Queue(Model):
     """The shortest time that a job may ask for. A shorter request is raised to it."""
     jobs: Count | None = None
     """How many jobs one user may have in the queue."""
-    qos: StrictBool | Word = False
+    qos: StrictBool | DirectiveWord = False
     """Slurm only: `true` if `name` is a QOS and not a partition; or the name of a QOS to use with the partition."""
     chain: bool = True
     """`false` if a running job may not queue the job that would take over from it. `jobs: 1` implies that."""
 
     @field_validator("nodes", mode="before")
     @classmethod
-    def _most_alone(cls, nodes: Any) -> Any:
+    def _one_number_is_the_most(cls, nodes: Any) -> Any:
         return (1, nodes) if isinstance(nodes, int) else nodes
 
     @model_validator(mode="after")
@@ -114,7 +114,7 @@ class Queue(Model):
 
 
 class Node(Model):
-    """None means: find out on the node."""
+    """What one node has."""
 
     cores: Count | None = None
     """The cores of one node. Default: found out inside the job."""
@@ -134,6 +134,8 @@ class Node(Model):
 
 
 class Topology(Model):
+    """Where to learn which switch each node is under."""
+
     source: Literal["none", "slurm", "hostname", "file", "command", "groups"] = "none"
     """Where the layout of the network comes from: `slurm`, `hostname`, `file`, `command`, `groups`, or `none` for a
     flat network. Default: follows from the other keys, or else `none`."""
@@ -150,7 +152,7 @@ class Topology(Model):
     starts from the site file's folder."""
     command: str | None = None
     """For `command`: a bash command that reads the job's nodes, one to a line, and prints what `file` would hold."""
-    groups: dict[Word, Texts] | None = None
+    groups: dict[DirectiveWord, Texts] | None = None
     """For `groups`: the nodes under each switch, as in `{a: [n1, n3], b: 'n[2,4]'}`."""
 
     @model_validator(mode="before")
@@ -178,6 +180,8 @@ _SOURCE_KEYS = {"hostname": "pattern", "file": "file", "command": "command", "gr
 
 
 class Tier(Model):
+    """A kind of storage that data can be staged to."""
+
     scope: Literal["node", "shared"] = "node"
     """`node` if each node has its own storage, such as a local disk. `shared` if one copy serves all nodes. Default:
     `node`; `shared` for DataWarp."""
@@ -189,7 +193,7 @@ class Tier(Model):
     """Scheduler options for the jobs that use this storage, such as `-alloc_flags NVME`."""
     kind: Literal["folder", "datawarp"] = "folder"
     """`folder`, or `datawarp` for a Cray DataWarp burst buffer under Slurm."""
-    pool: Word | None = None
+    pool: DirectiveWord | None = None
     """DataWarp only: the pool to take space from."""
     persistent: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
     """DataWarp only: the name of a persistent reservation to mount. With `capacity`, the job also asks to create it."""
@@ -212,9 +216,9 @@ class Tier(Model):
 
 
 class Detect(Model):
-    """Either one is enough."""
+    """How to recognize a machine. It is enough that one of the keys matches."""
 
-    env: dict[str, Word] = Field(default_factory=dict)
+    env: dict[str, DirectiveWord] = Field(default_factory=dict)
     """Environment variables, with the values that all of them have on this machine."""
     hostname: Pattern | None = None
     """A regular expression that is found in this machine's host name."""
@@ -223,9 +227,9 @@ class Detect(Model):
 class Pool(Model):
     """One kind of node, as the keys in which it differs from the site."""
 
-    account: Word | None = None
+    account: DirectiveWord | None = None
     """Replaces the site's `account`."""
-    queue: Word | None = None
+    queue: DirectiveWord | None = None
     """Replaces the site's `queue`."""
     queues: list[Queue] | None = None
     """Replaces the site's `queues`. The site's `queue` then no longer applies."""
@@ -235,7 +239,7 @@ class Pool(Model):
     """Replaces the site's `exclusive`."""
     whole_nodes: bool | None = None
     """Replaces the site's `whole_nodes`."""
-    select: Word | None = None
+    select: DirectiveWord | None = None
     """Replaces the site's `select`."""
     setup: Texts | None = None
     """Replaces the site's `setup`."""
@@ -274,9 +278,9 @@ class Site(Model):
     parsl: dict[str, Any] | None = None
     """Submits jobs through a [Parsl provider](sites.md#other-schedulers-through-parsl): `provider` names it, and the
     other keys are its arguments."""
-    account: Word | None = None
+    account: DirectiveWord | None = None
     """The project that jobs are charged to."""
-    queue: Word | None = None
+    queue: DirectiveWord | None = None
     """The queue (on Slurm, the partition) for steps that name none."""
     queues: list[Queue] = Field(default_factory=list)
     """The [queues and their limits](sites.md#queues). Each job goes to the first entry that fits its nodes and
@@ -292,7 +296,7 @@ class Site(Model):
     `true`; `false` in the sites `lsf` and `gpu-cluster`."""
     whole_nodes: bool = False
     """`true` if the scheduler gives every job whole nodes, whatever the job asks for."""
-    select: Word | None = None
+    select: DirectiveWord | None = None
     """PBS only: what the `select` statement asks of each node, such as `ncpus=32:ngpus=4`."""
     submit_from_jobs: bool = True
     """`false` if a job cannot submit another job. `hpcdl run` must then stay alive, or be called again, to move the run
@@ -330,7 +334,7 @@ class Site(Model):
     gpu_aware_mpi: bool = False
     """`true` if MPI can send from GPU memory. It sets `MPICH_GPU_SUPPORT_ENABLED=1`, and `--smpiargs=-gpu` for `jsrun`.
     With `false`, hpcdl's own ranks get `0` in that variable even where a module set `1`."""
-    address_interface: Word | None = None
+    address_interface: DirectiveWord | None = None
     """The network interface, such as `hsn0`, over which a job's nodes reach its supervisor and parameter servers.
     Default: the address of the host name."""
 
@@ -402,11 +406,11 @@ class Site(Model):
 
     @property
     def gives_whole_nodes(self) -> bool:
-        """LSF with `jsrun` knows no other way."""
+        """Whether every job gets whole nodes, as it always does under LSF with `jsrun`."""
         return self.whole_nodes or self.launcher.rpartition("/")[2] == "jsrun"
 
     def for_pool(self, name: str | None) -> "Site":
-        """A site without pools, as the result is, ignores the name."""
+        """The site as it is for one kind of node. That has no pools, and a site without pools is returned as it is."""
         if name is None or not self.pools:
             return self
         if name not in self.pools:
@@ -418,7 +422,7 @@ class Site(Model):
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings are merged, with the new keys first; anything else is replaced; an empty value removes a key."""
+    """`base` with the changes: mappings are merged, new keys first; other values replace; None removes a key."""
     merged = {}
     for key, value in changes.items():
         if (

@@ -21,7 +21,7 @@ _PLAIN_WORD = re.compile(r"[\w@%+=:,./-]*")
 
 
 def load_site(name_or_path: str | None, placeholders: bool = False) -> Site:
-    """With `placeholders`, an unset `$(env.X)` becomes `<X>`, so that a site can be shown on any machine."""
+    """Reads a site, or the default one. With `placeholders`, an unset `$(env.X)` becomes `<X>` and is no error."""
     path = _locate(name_or_path or default_site(), Path())
     documents = _read_with_parents(path)
     data: dict[str, Any] = {}
@@ -34,12 +34,12 @@ def load_site(name_or_path: str | None, placeholders: bool = False) -> Site:
         problem = str(error)
         if "is not set" in problem and "?" not in problem:
             problem += f"; export it, or set '{error.place[0]}' in a site file that extends this one"
-        raise _origin(documents, error.place).error(error.place, problem) from None
+        raise _file_that_gave(documents, error.place).error(error.place, problem) from None
     except Mistakes as mistakes:
-        lines = [_origin(documents, place).describe(place, problem) for place, problem in mistakes.problems]
+        lines = [_file_that_gave(documents, place).describe(place, problem) for place, problem in mistakes.problems]
         raise HpcdlError("\n".join(lines)) from None
     if site.topology.file:
-        beside = Path(_origin(documents, ("topology",)).name).parent
+        beside = Path(_file_that_gave(documents, ("topology",)).name).parent
         file = (beside / os.path.expanduser(site.topology.file)).absolute()
         site = site.model_copy(update={"topology": site.topology.model_copy(update={"file": str(file)})})
     return site
@@ -47,7 +47,9 @@ def load_site(name_or_path: str | None, placeholders: bool = False) -> Site:
 
 def default_site() -> str:
     """The name or path of the site that is used when none is given."""
-    return os.environ.get("HPCDL_SITE") or next((path.stem for path in _all_files() if _is_here(path)), "local")
+    return os.environ.get("HPCDL_SITE") or next(
+        (path.stem for path in _all_files() if _detects_this_machine(path)), "local"
+    )
 
 
 def user_folder() -> Path:
@@ -55,7 +57,7 @@ def user_folder() -> Path:
 
 
 def site_files() -> dict[str, Path]:
-    """By name. A user's file hides a shipped one."""
+    """The file of each site, by its name. A user's file hides a shipped one."""
     return {path.stem: path for path in reversed(_all_files())}
 
 
@@ -64,7 +66,7 @@ def _all_files() -> list[Path]:
     return [path for folder in folders for path in sorted(folder.glob("[!.]*")) if path.suffix in _SUFFIXES]
 
 
-def _is_here(path: Path) -> bool:
+def _detects_this_machine(path: Path) -> bool:
     document = read_document(path)
     if not (isinstance(document.data, dict) and document.data.get("detect")):
         return False
@@ -124,7 +126,7 @@ def _variable(name: str, placeholders: bool, becomes_code: bool) -> str:
     return value
 
 
-def _origin(documents: Sequence[Document], place: Place) -> Document:
+def _file_that_gave(documents: Sequence[Document], place: Place) -> Document:
     """The file that gave the value: the first of those that hold the longest part of its place."""
 
     def depth(document: Document) -> int:

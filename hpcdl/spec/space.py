@@ -17,18 +17,20 @@ Point = dict[str, Any]
 
 _Bound = Annotated[float, Strict(), AllowInfNan(False)]
 _Bounds = list[_Bound]
-_Wholes = list[Integer]
+_Integers = list[Integer]
 _MOST_COMBINATIONS = 2000
 
 
 class Axis(Model):
+    """The values that one key of a search may take."""
+
     log: _Bounds | None = None
     """Real numbers between two positive bounds, spread evenly in their logarithm: `[1e-4, 1e-1]`."""
     uniform: _Bounds | None = None
     """Real numbers, spread evenly between two bounds: `[0, 0.5]`."""
     choice: list[JsonValue] | None = None
     """One of the listed values, which may be of any type: `[adam, [64, 32], null]`."""
-    int: _Wholes | None = None
+    int: _Integers | None = None
     """Whole numbers, with both bounds included: `[2, 6]`. A third number is the step: `[16, 128, 16]`."""
 
     @model_validator(mode="before")
@@ -60,12 +62,12 @@ class Axis(Model):
 
     @property
     def values(self) -> Sequence[Any] | None:
-        """All of them, unless they are real numbers."""
+        """All values of the axis. None if they are real numbers."""
         return range(self.int[0], self.int[1] + 1, *self.int[2:]) if self.int else self.choice
 
     @property
     def examples(self) -> Sequence[Any]:
-        """Those that are checked before the run."""
+        """The values that are checked before the run: the ends of a range and some between, or every choice."""
         if self.values is not None:
             return self.choice or sorted({*self.values[:4], self.values[-1]})
         low, high = self.log or self.uniform or []
@@ -75,7 +77,7 @@ class Axis(Model):
 Space = Mapping[str, Axis]
 
 
-class NoRoom(ValueError):
+class NotAMapping(ValueError):
     """A key of the space reaches into a single value."""
 
     def __init__(self, place: Place, key: str) -> None:
@@ -84,12 +86,12 @@ class NoRoom(ValueError):
 
 
 def as_key(value: Any) -> str:
-    """Tells 1, 1.0 and true apart, as a model's function may."""
+    """A text by which values are compared. It tells 1, 1.0 and true apart, as a model's function may."""
     return json.dumps(value, sort_keys=True)
 
 
 def with_point(train: Mapping[str, Any], point: Point) -> dict[str, Any]:
-    """The keys of one trial. The whole of `args` is put in before `args.lr`."""
+    """The `train` mapping with a point's values put in. A whole mapping, such as `args`, goes in before `args.lr`."""
     merged = dict(train)
     for key in sorted(point):
         *path, last = key.split(".")
@@ -100,7 +102,7 @@ def with_point(train: Mapping[str, Any], point: Point) -> dict[str, Any]:
                 inner = {"name": inner}
             # `larc: true` stands for a mapping of defaults.
             if not isinstance(inner, dict | None) and inner is not True:
-                raise NoRoom(tuple(path[:depth]), key)
+                raise NotAMapping(tuple(path[:depth]), key)
             holder[part] = dict(inner) if isinstance(inner, dict) else {}
             holder = holder[part]
         holder[last] = point[key]
@@ -108,7 +110,7 @@ def with_point(train: Mapping[str, Any], point: Point) -> dict[str, Any]:
 
 
 def example_points(space: Space) -> Iterator[Point]:
-    """Each example of each key, and their combinations, as keys of `train` can rule each other out."""
+    """Points to check: each example of each key, and combinations, since keys of `train` can rule each other out."""
     first = {key: axis.examples[0] for key, axis in space.items()}
     yield first
     for key, axis in space.items():
@@ -119,13 +121,13 @@ def example_points(space: Space) -> Iterator[Point]:
 
 
 def count_points(space: Space) -> int | None:
-    """None if there is no end to them."""
+    """The number of points in a space. None if it has an axis of real numbers."""
     lengths = [len(axis.values) for axis in space.values() if axis.values is not None]
     return math.prod(lengths) if len(lengths) == len(space) else None
 
 
 def grid_point(space: Space, number: int) -> Point:
-    """The order of the keys in the file does not count, so it cannot change what a trial's number means."""
+    """The point of a grid with this number. Keys are sorted, so reordering them in the file changes no trial."""
     point = {}
     for key in sorted(space, reverse=True):
         values = space[key].values or ()

@@ -20,10 +20,10 @@ from hpcdl.spec.search import CommandSearchSpec, SearchSpec
 from hpcdl.spec.site import Size
 from hpcdl.spec.software import Software
 from hpcdl.spec.train import TrainSpec
-from hpcdl.spec.validation import refusal
+from hpcdl.spec.validation import error_at_places
 
 TEMPLATE_KEYS = ("run", "setup", "env", "inputs")
-"""Their references are filled in inside the job, where `item` and `self` are known."""
+"""The keys whose references are filled in inside the job, where `item` and `self` are known."""
 
 _WARNING_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "XCPU")
 
@@ -98,6 +98,8 @@ class Resources(Model):
 
 
 class Step(Model):
+    """The keys that every kind of step has."""
+
     stage: str = "auto"
     """Where to [copy the step's data](staging.md) before it starts: the name of one of the site's storage tiers,
     `none`, or `auto`. `auto` takes the first tier, and copies nothing if the data does not fit. On `local`, the name of
@@ -255,7 +257,9 @@ class ScriptStep(Step):
     @classmethod
     def _has_no_items(cls, data: Any) -> Any:
         if isinstance(data, dict) and "foreach" in data:
-            raise refusal({("foreach",): "an ensemble needs a model; to vary a script, use a run step's foreach"})
+            raise error_at_places(
+                {("foreach",): "an ensemble needs a model; to vary a script, use a run step's foreach"}
+            )
         return data
 
 
@@ -282,7 +286,7 @@ class CommandSearchStep(CommandStep):
                 for key in search.keys() & CommandStep.model_fields.keys()
             }
             if problems := problems | ({("ranks",): "a trial's ranks go in search.ranks"} if "ranks" in data else {}):
-                raise refusal(problems)
+                raise error_at_places(problems)
         return data
 
     @model_validator(mode="after")
@@ -302,7 +306,7 @@ class CommandSearchStep(CommandStep):
 
     @property
     def signal_number(self) -> None:
-        """A trial that is interrupted starts again, so it gets no warning."""
+        """None: a trial gets no warning of the time limit, since it cannot resume."""
 
 
 STEP_MODELS: dict[str, type[Step]] = {
@@ -312,11 +316,11 @@ STEP_MODELS: dict[str, type[Step]] = {
     "predict": PredictStep,
     "search": SearchStep,
 }
-"""By the key that names the kind."""
+"""The model of each kind of step, by the key that names the kind."""
 KIND_MODELS: dict[str, type[Step]] = {
     **STEP_MODELS,
     "script": ScriptStep,
     "ensemble": EnsembleStep,
     "command search": CommandSearchStep,
 }
-"""A train step with `script` is a kind of its own, and so are one with `foreach` and a search with `run`."""
+"""STEP_MODELS, and the kinds without a key of their own: `train` with `script` or `foreach`, `search` with `run`."""

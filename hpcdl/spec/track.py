@@ -47,6 +47,7 @@ class TrackSpec(Model):
 
 
 def read_track(document: Document, lookup: Lookup) -> TrackSpec:
+    """The `track` of a workflow file, with its references filled in."""
     try:
         keys = substitute(document.data.get("track"), lookup, ("track",))
     except BadReference as error:

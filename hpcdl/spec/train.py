@@ -59,7 +59,7 @@ Interval = Annotated[
     PlainSerializer(lambda value: f"{value:f}s" if isinstance(value, float) else value),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "examples": ["auto", "10m"]}]}),
 ]
-"""An int counts steps, a float seconds."""
+"""The time between checkpoints: an int counts steps, and a float seconds."""
 
 RolloutLength = Annotated[int | dict[int, int], *by_epoch("length", "{1: 1, 5: 4}")]
 
@@ -71,7 +71,7 @@ def field_names(fields: str | list[str] | dict[str, str] | None) -> list[str]:
 
 
 GRADIENT_STRATEGIES = ("downpour", "hybrid")
-"""Their servers run the optimizer. In the others each group runs its own."""
+"""The strategies whose servers run the optimizer. In the others, each group runs its own."""
 _LOCAL_STRATEGIES = ("easgd", "local_sgd")
 _OPTION_IS_FOR: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("servers", "relays", "max_staleness"), GRADIENT_STRATEGIES + _LOCAL_STRATEGIES),
@@ -85,7 +85,7 @@ _MORE_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1|fbeta|
 
 
 def more_is_better(metric: str) -> bool:
-    """Judged by the metric's name."""
+    """Whether a larger value of a metric is better, judging by its name."""
     return bool(_MORE_IS_BETTER.search(metric)) and not metric.endswith("loss")
 
 
@@ -287,17 +287,17 @@ class TrainSpec(Model):
 
     @property
     def batch_sizes(self) -> dict[int, int]:
-        """By the epoch, from 1, in which each begins."""
+        """The batch sizes, by the epoch from which each holds. Epochs count from 1."""
         return from_epochs(self.batch_size)
 
     @property
     def rollouts(self) -> dict[int, int]:
-        """Their steps, by the epoch, from 1, in which each length begins."""
+        """The steps of a rollout, by the epoch from which each number holds. Epochs count from 1."""
         return from_epochs(self.rollout)
 
     @property
     def validation_steps(self) -> int:
-        """Of a rollout. They are the same in all epochs, so that those can be compared."""
+        """The steps of a rollout in validation. They are the same in all epochs, so that epochs can be compared."""
         return self.val_rollout or max(self.rollouts.values())
 
     @property

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import InitErrorDetails
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.document import Document, Place
+from hpcdl.spec.document import Document, Place, Problem
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -34,7 +34,7 @@ _EXPECTED = {
 class Mistakes(HpcdlError):
     """Everything that is wrong with a document, in the order of its lines."""
 
-    def __init__(self, document: Document, problems: Collection[tuple[Place, str]]) -> None:
+    def __init__(self, document: Document, problems: Collection[Problem]) -> None:
         self.problems = sorted(dict.fromkeys(problems), key=lambda problem: document.line(problem[0]))
         lines = [document.describe(*problem) for problem in self.problems[:_MOST_SHOWN]]
         if len(self.problems) > _MOST_SHOWN:
@@ -45,32 +45,32 @@ class Mistakes(HpcdlError):
 def validate(
     model: type[M], data: Any, document: Document, at: Place = (), function: Callable[[str], str] | None = None
 ) -> M:
-    """`data` stands at `at` in the document. `function` checks and rewrites each FunctionRef. Raises Mistakes."""
+    """Makes a `model` of the data at the place `at`, or raises Mistakes. `function` may rewrite each FunctionRef."""
+    if isinstance(result := _model_or_problems(model, data, function), dict):
+        raise Mistakes(document, [((*at, *place), text) for place, text in result.items()])
+    return result
+
+
+def problems_with(model: type[M], data: Any, function: Callable[[str], str] | None = None) -> dict[Place, str]:
+    """What keeps data that is in no document from being a `model`. `function` is as for `validate`."""
+    return result if isinstance(result := _model_or_problems(model, data, function), dict) else {}
+
+
+def _model_or_problems(model: type[M], data: Any, function: Callable[[str], str] | None) -> M | dict[Place, str]:
     known_keys: dict[Any, list[str]] = {}
     try:
         return model.model_validate(data, context={"keys": known_keys, "function": function})
     except ValidationError as failure:
-        problems = _problems(failure, data, known_keys)
-    raise Mistakes(document, [((*at, *place), text) for place, text in problems.items()])
-
-
-def problems_with(model: type[M], data: Any, function: Callable[[str], str] | None = None) -> dict[Place, str]:
-    """For data that stands in no document."""
-    known_keys: dict[Any, list[str]] = {}
-    try:
-        model.model_validate(data, context={"keys": known_keys, "function": function})
-    except ValidationError as failure:
         return _problems(failure, data, known_keys)
-    return {}
 
 
-def refusal(problems: Mapping[Place, str]) -> ValidationError:
-    """For a validator to raise. Unlike a ValueError, it says where inside the value each mistake is."""
+def error_at_places(problems: Mapping[Place, str]) -> ValidationError:
+    """An error for a validator to raise. Unlike a ValueError, it says where inside the value each mistake is."""
     details = [
         InitErrorDetails(type="value_error", loc=place, input=None, ctx={"error": ValueError(text)})
         for place, text in problems.items()
     ]
-    return ValidationError.from_exception_data("refusal", details)
+    return ValidationError.from_exception_data("keys", details)
 
 
 def _problems(failure: ValidationError, data: Any, known_keys: Mapping[Any, list[str]]) -> dict[Place, str]:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.base import Model, Word, as_list
-from hpcdl.spec.document import Document, Place, as_typed
+from hpcdl.spec.document import Document, Place, Problem, as_typed
 from hpcdl.spec.ensemble import as_template
 from hpcdl.spec.params import resolve_params
 from hpcdl.spec.references import (
@@ -34,8 +34,6 @@ from hpcdl.spec.track import read_track
 from hpcdl.spec.validation import Mistakes, validate
 
 MAX_STEPS = 10_000
-
-Problem = tuple[Place, str]
 
 
 def _run_name(name: str) -> str:
@@ -73,7 +71,7 @@ class StepSource:
     place: Place
     round: Round | None
     waits: tuple[str, ...] = ()
-    """Steps that only come first, as their round does. When one of them reruns, this step need not."""
+    """Steps of the round before, which must be done first. When one of them reruns, this step need not."""
 
     @property
     def follows(self) -> list[str]:
@@ -81,7 +79,7 @@ class StepSource:
 
 
 class Workflow:
-    """Building one checks what the order of steps depends on. `check.check_workflow` checks the rest."""
+    """A workflow file's steps, in order. It checks only what that order depends on; `check_workflow` does the rest."""
 
     def __init__(self, document: Document, file: Path, overrides: Mapping[str, Any], environ: Mapping[str, str]):
         self.document, self.file, self.folder, self.environ = document, file, file.parent, environ
@@ -105,10 +103,10 @@ class Workflow:
         self.resolver = Resolver(document, outline.steps, self.repeats, self.lookup)
         sources = {source.name: source for source in self._read_steps(outline.steps)}
         self.steps = {name: sources[name] for name in self._order(sources)}
-        """Each comes after those that it follows."""
+        """By name, with each step after those that it follows."""
 
     def lookup(self, name: str) -> Any:
-        """The references that are known before anything runs."""
+        """The value of a reference that is known before anything runs: a param, or an environment variable."""
         scope = name.partition(".")[0]
         if scope == "params":
             return descend(self.params, name, 1)
@@ -169,6 +167,7 @@ class Workflow:
         return [in_round(step, number + 1) for number in range(repeat.spec.rounds) for step in steps]
 
     def with_upstream(self, names: set[str]) -> set[str]:
+        """These steps, and all that they follow, directly or not."""
         wanted = set(names)
         for name in reversed(self.steps):
             if name in wanted:
@@ -183,7 +182,7 @@ class Workflow:
                 yield self._read_step(name, data, ("steps", name), None)
 
     def _unroll(self, repeat: Repeat) -> Iterator[StepSource]:
-        """The steps that open a round wait for those that close the one before, and for what `until` needs."""
+        """The steps of all rounds. A round's first steps wait for the previous round's last, and for `until`."""
         waits: list[str] = []
         for number in range(1, repeat.spec.rounds + 1):
             round = Round(repeat, number)
@@ -253,6 +252,7 @@ def _step_references(data: Mapping[str, Any]) -> Iterator[tuple[Place, str]]:
 
 
 def _whole_collection(text: str, lookup: Lookup) -> Any:
+    """If the text is one reference to a list or mapping, that with a reference in place of each entry. Else None."""
     if not re.fullmatch(r"\$\((params|steps|round)\.[\w.-]+\)", text):
         return None
     try:

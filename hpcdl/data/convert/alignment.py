@@ -14,7 +14,8 @@ from hpcdl.data.convert.views import Adjustment, adjusted, full_index
 from hpcdl.data.readers.base import TEXT, Coordinate, Variable
 from hpcdl.data.readers.coordinates import role_of
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import FieldSpec, Source
+from hpcdl.spec.field import FieldSpec
+from hpcdl.spec.source import Source
 
 _FIRST_PART = "its first part"
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from hpcdl.data.ragged import Ragged
-from hpcdl.spec.convert import FieldSpec
+from hpcdl.spec.field import FieldSpec
 
 Flag = tuple[Literal["missing", "overflow", "cut"], str]
 Box = tuple[range, ...]

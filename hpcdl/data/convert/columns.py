@@ -22,7 +22,8 @@ from hpcdl.data.readers.base import Options, Ragged, Reader, Region, Variable, i
 from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.data.readers.gadget import no_particles
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.convert import FieldSpec, Source, parse_source
+from hpcdl.spec.field import FieldSpec
+from hpcdl.spec.source import Source, parse_source
 
 _latest_groups: dict[str, RowGroups] = {}
 """By the input's identity, so that a worker goes through a long table's keys once, not once for each shard."""

@@ -9,7 +9,8 @@ import numpy as np
 from hpcdl.data.convert.columns import Column, OpenInput
 from hpcdl.data.readers.base import TEXT
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import FieldSpec, Grid, parse_source
+from hpcdl.spec.field import FieldSpec, Grid
+from hpcdl.spec.source import parse_source
 
 _PARTICLES_PER_READ = 1 << 20
 _PARTICLES_PER_PASS = 1 << 14

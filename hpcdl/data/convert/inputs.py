@@ -9,7 +9,8 @@ from typing import Any
 
 from hpcdl.data.sources import matches
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import ConvertSpec, FieldSpec, FileSet
+from hpcdl.spec.convert import ConvertSpec, FileSet
+from hpcdl.spec.field import FieldSpec
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hpcdl.data.readers import blame
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.readers.gadget import is_standard_block
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import FieldSpec
+from hpcdl.spec.field import FieldSpec
 
 _LENGTHS_DIFFER = "its rows differ in length; bring them to one with 'pad', or keep them with 'ragged: true'"
 

@@ -11,8 +11,8 @@ import xxhash
 from hpcdl.data import functions
 from hpcdl.data.manifest import Manifest
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import ConvertSpec, FieldSpec, Table
-from hpcdl.spec.field_checks import check_fields
+from hpcdl.spec.convert import ConvertSpec, Table
+from hpcdl.spec.field import FieldSpec, check_fields
 
 # Raise this when the same recipe and files would give other shards, so that none of the old ones is reused.
 _VERSION = 2

@@ -31,7 +31,8 @@ from hpcdl.data.readers import blame
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import walk
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import FieldSpec, Source, parse_source
+from hpcdl.spec.field import FieldSpec
+from hpcdl.spec.source import Source, parse_source
 
 _SPOT_CHECKS = 8
 _SAMPLES_MEASURED = 5

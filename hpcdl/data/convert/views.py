@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcdl.data.readers.base import TEXT, Coordinate, Ragged, Region, Variable
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.convert import Index
+from hpcdl.spec.source import Index
 
 
 class Adjustment(TypedDict, total=False):

@@ -15,7 +15,7 @@ from hpcdl.data.readers.base import TEXT
 from hpcdl.data.readers.cells import Spelling, decimal_marks, looks_numeric
 from hpcdl.data.readers.dialect import Dialect, Row, data_rows, split_lines
 from hpcdl.errors import HpcdlError
-from hpcdl.spec.foreach import SUMMARY
+from hpcdl.spec.item_table import SUMMARY
 
 _FIRST_STRETCH, _STRETCH = 1 << 15, 1 << 20
 _FEWEST_STRETCHES, _MOST_THREADS = 64, 8

@@ -12,7 +12,7 @@ from hpcdl.data.manifest import Manifest
 from hpcdl.data.normalize import Normalizer
 from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.spec.convert import FieldSpec
+from hpcdl.spec.field import FieldSpec
 
 
 def are_samples(data: Mapping[str, Any], like: Dataset, manifest: Manifest, inputs: Sequence[str]) -> bool:
