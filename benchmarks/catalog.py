@@ -30,6 +30,7 @@ BENCHMARKS = {
     "momentum": Benchmark("benchmarks.strategies.momentum", 10),
     "straggler": Benchmark("benchmarks.strategies.straggler", 15),
     "switches": Benchmark("benchmarks.strategies.switches", 30),
+    "sizing": Benchmark("benchmarks.sizing", 30),
     "exchange": Benchmark("benchmarks.strategies.exchange", 10),
     "scale_jobs": Benchmark("benchmarks.scale.jobs", 60),
     "scale_supervisor": Benchmark("benchmarks.scale.supervisor", 15),

@@ -1,10 +1,12 @@
 """What the benchmarks need to know of this machine."""
 
+import contextlib
 import os
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,3 +36,13 @@ def need_slurm() -> None:
         sys.exit(f"this benchmark needs the Slurm test cluster: run `{SLURM_CLUSTER} up` as root")
     export = subprocess.run([SLURM_CLUSTER, "env"], capture_output=True, text=True, check=True, timeout=60).stdout
     os.environ["SLURM_CONF"] = export.strip().partition("=")[2]
+
+
+@contextlib.contextmanager
+def slow_links(rate: str) -> Iterator[None]:
+    """Holds each link of the test cluster to a rate such as `100mbit`."""
+    subprocess.run([SLURM_CLUSTER, "shape", rate], check=True, timeout=60)
+    try:
+        yield
+    finally:
+        subprocess.run([SLURM_CLUSTER, "shape", "off"], check=True, timeout=60)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.machine import SLURM_CLUSTER, need_slurm
+from benchmarks.machine import SLURM_CLUSTER, need_slurm, slow_links
 from benchmarks.results import report
 from benchmarks.strategies.common import MODELS, synthetic
 
@@ -109,12 +109,9 @@ def main():
     x = np.random.default_rng(0).normal(size=(round(STEPS * 8 / 0.98), 8)).astype("float32")
     with tempfile.TemporaryDirectory() as temporary:
         data = synthetic(Path(temporary, "data"), x=x, y=x[:, :1])
-        cluster("shape", options.rate)
-        try:
+        with slow_links(options.rate):
             for name in options.only:
                 run_case(Path(temporary, name), data, *CASES[name])
-        finally:
-            cluster("shape", "off")
 
 
 if __name__ == "__main__":

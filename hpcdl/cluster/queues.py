@@ -39,6 +39,12 @@ def fit_job(site: Site, nodes: int, walltime: float | None, queue: str | None) -
     return Fit(chosen.name, walltime, chosen.chain and chosen.jobs != 1, chosen.jobs)
 
 
+def longest_walltime(site: Site, nodes: int) -> float | None:
+    """The seconds that a job of this size can get: infinite without a limit, and None if no queue takes it."""
+    queues = [queue for queue in site.queues if site.queue in (None, queue.name) and queue.takes(nodes)]
+    return max((queue.walltime or math.inf for queue in queues), default=None if site.queues else math.inf)
+
+
 def _rounded(site: Site, seconds: float) -> float:
     if site.is_local:
         return seconds

@@ -12,7 +12,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.ensemble import problems_of_members
 from hpcdl.spec.foreach import RangeOrGlob
 from hpcdl.spec.references import BadReference, descend, split_reference
-from hpcdl.spec.steps import EnsembleStep, ItemStep, Step
+from hpcdl.spec.steps import EnsembleStep, ItemStep, ScaleStep, Step
 from hpcdl.spec.validation import Mistakes
 from hpcdl.steps.kind import Kind
 from hpcdl.steps.table import kind_for
@@ -77,6 +77,8 @@ def resolve_own_keys(run: Run, name: str, step: Step, values: Mapping[str, Any])
     axes = step.foreach if isinstance(step, ItemStep) and isinstance(step.foreach, dict) else {}
     if isinstance(step, ItemStep) and step.foreach is not None:
         spec["foreach"] = []
+    if isinstance(step, ScaleStep):
+        values = {**values, "the site": run.site.name}  # so that one site's timings are never taken for another's
     return Resolved(
         name=name,
         kind=run.workflow.steps[name].kind,

@@ -21,6 +21,7 @@ _SHOWN = {
     "script": _TRAINING_KEYS,
     "ensemble": _TRAINING_KEYS,
     "predict": r"errors\..*",
+    "scale": r"recommended\..*",
     "search": r"best\.value",
     "command search": r"best\.value",
 }

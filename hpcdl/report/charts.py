@@ -23,7 +23,8 @@ class ChartSeries:
     name: str
     points: Sequence[tuple[Any, Any]]
     """Pairs of x and y. Those that are not two finite numbers are left out."""
-    mark: Literal["line", "dots", "guide"] = "line"
+    mark: Literal["line", "dots", "guide", "dashes", "area"] = "line"
+    """A `guide` is a grey dashed line, and `dashes` a coloured one. An `area` is shaded within its points."""
     colour: int | None = None
     """The number of a colour. By default it is the series' index."""
 
@@ -79,6 +80,8 @@ class _Frame:
         dots = "".join(f"M{place}h0" for place in dict.fromkeys(places))
         if mark == "dots":
             return tag(f"path.dots.{style}" + ".crowd" * (len(points) > 200), d=dots)
+        if mark in ("dashes", "area"):
+            return tag(f"path.{mark}.{style}", d="M" + "L".join(places))
         line = tag("path.guide" if mark == "guide" else f"path.line.{style}", d="M" + "L".join(places))
         is_short = mark == "line" and len(points) <= _MARKED_POINTS
         return tag("g", line, tag(f"path.dots.{style}", d=dots) if is_short else None)

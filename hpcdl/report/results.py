@@ -13,6 +13,7 @@ from hpcdl.report.markup import facts, note, tag
 from hpcdl.report.outputs import StepOutputs
 from hpcdl.report.placement import groups_on_switches, pipeline_stages
 from hpcdl.report.predictions import lead_figures, prediction_facts, prediction_figures
+from hpcdl.report.scale import scale_section
 from hpcdl.report.search import SearchView
 from hpcdl.report.training import training_facts, training_figures
 from hpcdl.report.wording import is_number
@@ -69,6 +70,11 @@ def _search(outputs: StepOutputs) -> Iterator[Element]:
     yield tag("div.figures", search.figures())
 
 
+def _scale(outputs: StepOutputs) -> Iterator[Element]:
+    if results := outputs.record("results.json"):
+        yield from scale_section(results)
+
+
 def _prediction(outputs: StepOutputs) -> Iterator[Element]:
     if results := outputs.record("results.json"):
         yield from prediction_facts(results)
@@ -96,4 +102,5 @@ RENDERERS: dict[str, Callable[[StepOutputs], Iterator[Element]]] = {
     "search": _search,
     "command search": _search,
     "predict": _prediction,
+    "scale": _scale,
 }

@@ -24,6 +24,7 @@ from hpcdl.spec.steps import (
     ItemStep,
     PredictStep,
     RunStep,
+    ScaleStep,
     ScriptStep,
     SearchStep,
     Step,
@@ -112,6 +113,8 @@ def _check_step(workflow: Workflow, source: StepSource, checked: Checked) -> Ite
         yield from _under("predict", trainings.prediction(step.predict))
     elif isinstance(step, SearchStep):
         yield from _under("search", trainings.search(step.search))
+    elif isinstance(step, ScaleStep):
+        yield from _under("scale", _under("train", trainings.one_of_many(step.scale.train)))
     elif isinstance(step, CommandSearchStep):
         yield from _check_command_search(source, step, checked)
     elif isinstance(step, ConvertStep) and source.round:

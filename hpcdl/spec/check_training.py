@@ -20,6 +20,7 @@ from hpcdl.spec.steps import (
     ConvertStep,
     EnsembleStep,
     PredictStep,
+    ScaleStep,
     ScriptStep,
     SearchStep,
     Step,
@@ -27,7 +28,7 @@ from hpcdl.spec.steps import (
 )
 from hpcdl.spec.train import TrainSpec, field_names
 
-_MAKE_NO_DATASET = TrainStep | EnsembleStep | PredictStep | SearchStep
+_MAKE_NO_DATASET = TrainStep | EnsembleStep | PredictStep | ScaleStep | SearchStep
 
 
 def step_that_makes(path: str) -> str | None:
@@ -55,7 +56,7 @@ class TrainingChecks:
         yield from (((key,), text) for key, text in self._framework_and_data(train))
 
     def one_of_many(self, train: TrainSpec) -> Iterator[Problem]:
-        """Checks a trial or a member, with the names in its `args`."""
+        """Checks a trial, a member or the training of a scale step, with the names in its `args`."""
         yield from (((key,), text) for key, text in self._framework_and_data(train))
         known = None if is_deferred(train.model) or is_installed(train.model) else self._parameters(train.model)
         for name in train.args:
@@ -74,7 +75,7 @@ class TrainingChecks:
         maker = self.maker(predict.model)
         if isinstance(maker, ScriptStep):
             yield ("model",), "a script does not say which fields its model takes; predict in a run step instead"
-        if isinstance(maker, ConvertStep | PredictStep | SearchStep | CommandSearchStep):
+        if isinstance(maker, ConvertStep | PredictStep | ScaleStep | SearchStep | CommandSearchStep):
             hint = f"; a search's best model is {predict.model}/best" if isinstance(maker, SearchStep) else ""
             yield ("model",), f"this is not the output of a train step{hint}"
         if isinstance(self.maker(predict.data), _MAKE_NO_DATASET):

@@ -15,6 +15,7 @@ from hpcdl.spec.document import Place
 from hpcdl.spec.ensemble import Template
 from hpcdl.spec.foreach import Foreach, Item, expand
 from hpcdl.spec.predict import PredictSpec
+from hpcdl.spec.scale import DEFAULT_NODES, ScaleSpec
 from hpcdl.spec.script import ScriptSpec
 from hpcdl.spec.search import CommandSearchSpec, SearchSpec
 from hpcdl.spec.site import Size
@@ -268,6 +269,31 @@ class PredictStep(Step):
     """[Runs a trained model](forecasts.md) over a dataset, and scores its predictions."""
 
 
+class ScaleStep(Step):
+    scale: ScaleSpec = Field(description="Predicts a training's time and cost on many nodes from short runs on a few.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ask_for_the_most_nodes(cls, data: Any) -> Any:
+        if not (isinstance(data, dict) and isinstance(data.get("scale"), dict)):
+            return data
+        counts, resources = data["scale"].get("nodes", DEFAULT_NODES), data.get("resources", {})
+        try:
+            return data | {"resources": {"nodes": max(1, *map(int, counts)), **resources}}
+        except (TypeError, ValueError, OverflowError):  # the keys' own checks name the mistake
+            return data
+
+    @model_validator(mode="after")
+    def _check(self) -> "ScaleStep":
+        if self.resources.nodes != (most := self.scale.nodes[-1]):
+            raise refusal(
+                {("resources", "nodes"): f"the job needs the largest of scale.nodes ({most}); leave this out"}
+            )
+        if self.resources.min_nodes:
+            raise refusal({("resources", "min_nodes"): "a timing needs all its nodes; use spare_nodes"})
+        return self
+
+
 class SearchStep(Step):
     search: SearchSpec
     """[Searches](search.md) for the best settings of a training."""
@@ -315,6 +341,7 @@ STEP_MODELS: dict[str, type[Step]] = {
     "train": TrainStep,
     "predict": PredictStep,
     "search": SearchStep,
+    "scale": ScaleStep,
 }
 """The model of each kind of step, by the key that names the kind."""
 KIND_MODELS: dict[str, type[Step]] = {

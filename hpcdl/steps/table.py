@@ -15,6 +15,7 @@ _KINDS = {
     "ensemble": "ensemble:EnsembleKind",
     "script": "script:ScriptKind",
     "predict": "train:PredictKind",
+    "scale": "scale.step:ScaleKind",
     "search": "search.step:SearchKind",
     "command search": "search.command_step:CommandSearchKind",
 }

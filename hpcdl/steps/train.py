@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from typing import Any, Literal
 from hpcdl.data.manifest import MANIFEST
 from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec.steps import PredictStep, TrainStep
+from hpcdl.spec.train import TrainSpec
 from hpcdl.steps import groups
 from hpcdl.steps.commands import Command, Exit, Shape
 from hpcdl.steps.job import Job
@@ -43,6 +44,34 @@ class OnRanks(Kind[S]):
         """Whether every node must have the whole dataset."""
         return False
 
+    def training_inputs(self, train: TrainSpec, key: str) -> Iterator[str]:
+        """The files of a training that stands under `key`."""
+        yield from self.dataset_files(train.data, f"{key}.data")
+        if train.init:
+            yield from self.one_model(train.init, f"{key}.init")
+
+    def with_absolute_paths(self, keys: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
+        return keys | {key: str(self.path(keys[key])) for key in paths if keys.get(key)}
+
+    def rank_command(
+        self, job: Job, task: Task, number: int, cluster: ClusterSpec | None, wanted: Mapping[str, str]
+    ) -> tuple[Command, Path]:
+        """The command of the job's launch with this number, and its task's file. The ranks `wanted` some variables."""
+        attempt = job.folders.attempt
+        task = replace(task, stop=job.control / "stop", cluster=cluster.folder if cluster else None, can_relaunch=True)
+        task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
+        task.write(file := attempt.scratch / f"task-{number}.json")
+        command = Command(
+            [sys.executable, "-P", "-m", "hpcdl.train", str(file)],
+            str(attempt.output),
+            {**self.environment(self.lookup(task.out)), **wanted},
+            rank_environment(*job.machine_load()),
+            stop_code=EXIT_STOPPED,
+            alone_without_mpi=True,
+            takes_standby=True,
+        )
+        return command, file
+
     def launch(
         self,
         job: Job,
@@ -51,8 +80,7 @@ class OnRanks(Kind[S]):
         arrange: Callable[[Path], ClusterSpec | None],
     ) -> tuple[Path, str]:
         """`arrange` places the ranks, anew for each launch."""
-        paths = ("data", "init") if kind == "train" else ("data", "model")
-        spec |= {key: str(self.path(spec[key])) for key in paths if spec.get(key)}
+        spec = self.with_absolute_paths(spec, ("data", "init") if kind == "train" else ("data", "model"))
         folders = job.folders
         out = folders.new_out()
         folders.version.work.mkdir(exist_ok=True)
@@ -67,19 +95,8 @@ class OnRanks(Kind[S]):
                 folders.attempt.set_aside(out, number - 1)
             cluster = arrange(out)
             progress = job.control / "progress" / number
-            task_file = folders.attempt.scratch / f"task-{number}.json"
-            task = Task(kind, spec, out, folders.version.work, earlier, progress, job.control / "stop")
-            task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
-            replace(task, cluster=cluster.folder if cluster else None, can_relaunch=True).write(task_file)
-            command = Command(
-                [sys.executable, "-P", "-m", "hpcdl.train", str(task_file)],
-                str(folders.attempt.output),
-                {**self.environment(self.lookup(out)), **wanted},
-                rank_environment(*job.machine_load()),
-                stop_code=EXIT_STOPPED,
-                alone_without_mpi=True,
-                takes_standby=True,
-            )
+            task = Task(kind, spec, out, folders.version.work, earlier, progress)
+            command, task_file = self.rank_command(job, task, number, cluster, wanted)
             watch = ProgressWatch(job, progress)
             try:
                 if cluster:
@@ -115,9 +132,7 @@ class TrainKind(OnRanks[TrainStep]):
         return ranks - ranks % self.step.train.stages
 
     def inputs(self) -> Iterable[str]:
-        yield from self.dataset_files(self.step.train.data, "train.data")
-        if init := self.step.train.init:
-            yield from self.one_model(init, "train.init")
+        return self.training_inputs(self.step.train, "train")
 
     def data(self) -> Path:
         return self.path(self.step.train.data)

@@ -44,6 +44,10 @@ def perform(task: Task, stop: StopRequest) -> int:
     try:
         if not spec:
             Prediction(framework, task, group, stop).run()
+        elif task.measure:
+            from hpcdl.train.sizing.measure import measure
+
+            measure(framework, Setup(spec, task, group, cluster.groups if cluster else 1), stop, cluster, number)
         elif cluster:
             from hpcdl.train.param_server.member import take_part
 

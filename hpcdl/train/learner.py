@@ -164,7 +164,8 @@ class FlatWeights(ABC):
     def gradients(self) -> tuple[list[np.ndarray], list[str]]:
         """On the leader, in place of `step`: the gradients without loss scale, and the weights that were unused.
 
-        A weight that the forward pass writes has its value there.
+        A weight that the forward pass writes has its value there. Under `sync` all ranks call it, and each rank of a
+        sharded model gets its own rows.
         """
 
 

@@ -77,7 +77,7 @@ class Training:
         own_loss = self.strategy.step(batch)
         context.position = Position(epoch, step + 1)
         loss, *wishes = self._group.sum([own_loss, *self._wishes(self._met_at)])
-        if trouble := _divergence(loss, self._learner.loss_scale):
+        if trouble := divergence(loss, self._learner.loss_scale):
             raise NotFinite(
                 f"{trouble} in step {step + 1} of epoch {epoch + 1}. No checkpoint was overwritten. "
                 "Look for NaN or unnormalized values in the data, or lower the learning rate"
@@ -265,7 +265,7 @@ def _without_val(logs: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("val_"): value for name, value in logs.items()}
 
 
-def _divergence(loss: float, scale: float | None) -> str | None:
+def divergence(loss: float, scale: float | None) -> str | None:
     """What is wrong after a step, if anything. Overflows halve the loss scale, which tells rare ones from the rest."""
     if not math.isfinite(loss) and (scale is None or scale < 1):
         return f"the loss is {loss}"

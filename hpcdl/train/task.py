@@ -49,6 +49,8 @@ class Task:
     """Whoever starts the ranks does so again after EXIT_RELAUNCH."""
     kept_at: Path | None = None
     """Where the files of `out` end up, if that is not a folder beside it. Relative paths in them start there."""
+    measure: dict[str, Any] | None = None
+    """For a `scale` step: the dump of a `MeasurementRequest`. The ranks then time a few steps, and make no model."""
 
     def ask_for_environment(self, environment: dict[str, str]) -> None:
         write_record(self.out / _WANTED, {"environment": environment}, durable=False)

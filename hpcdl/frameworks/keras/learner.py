@@ -91,7 +91,11 @@ class KerasLearner(Learner):
             self.replica.apply(self.take_gradients())
 
     def take_gradients(self) -> Gradients:
-        return self._summed.pop()[0]
+        """The whole batch's, in place of `step`."""
+        gradients, buffers = self._summed.pop()
+        for place in self._sharded.places if self._sharded else ():  # `backward` has left these to the update
+            self._group.sum_by_node(buffers[place])
+        return gradients
 
     def flat_weights(self, buffers: Sequence[Sequence[Weight]]) -> FlatWeights:
         return CompiledFlatWeights(self, buffers)

@@ -256,7 +256,8 @@ class TorchLearner(Learner):
 
     def _gradients(self) -> Arrays:
         parameters = self._optimization.parameters.items()
-        return {f"{WEIGHTS}{name}": backend.as_array(p.grad) for name, p in parameters if p.grad is not None}
+        used = ((name, shards.local(p.grad)) for name, p in parameters if p.grad is not None)
+        return {f"{WEIGHTS}{name}": backend.as_array(gradient) for name, gradient in used}
 
     def _trial_piece(self, samples: Share) -> Microbatch:
         batch = self.load(deepcopy(samples))

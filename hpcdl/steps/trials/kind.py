@@ -57,7 +57,7 @@ class OnSlots(OnRanks[S]):
 
     def ready_to_run(self, keys: dict[str, Any], job: Job) -> TrainSpec:
         """A training with absolute paths and frozen code. Raises HpcdlError if it cannot start."""
-        keys = keys | {key: str(self.path(keys[key])) for key in ("data", "init") if keys.get(key)}
+        keys = self.with_absolute_paths(keys, ("data", "init"))
         for place, problem in problems_with(TrainSpec, keys).items():
             raise HpcdlError(f"{'.'.join(map(str, ('train', *place)))}: {problem}")
         train = TrainSpec.model_validate(keys, context={"function": self.frozen})

@@ -1,0 +1,137 @@
+"""Predicts the walltime and node-hours of a whole training for each number of nodes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcdl.spec.scale import ScaleSpec
+from hpcdl.steps.scale.step_model import StepModel, Timings
+
+_DRAWS = 200
+_DEFAULT_GROUPS = 8
+_MOST_GROUPS = 32
+"""Up to here each group has a server of its own, as it had in the timing."""
+
+
+class Interval(NamedTuple):
+    """A predicted value, with the ends of its 90% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    share: int
+    """The samples that each rank has in a step."""
+    groups: int | None = None
+    """None under `sync`."""
+
+
+@dataclass(frozen=True)
+class PredictedJob:
+    layout: Layout
+    batch_size: int
+    """As `train` takes it: under `hybrid`, of one group."""
+    epochs: int
+    step_seconds: Interval
+    efficiency: Interval
+    """The samples that a node trains on in a second, over those of one node alone."""
+    walltime_seconds: Interval
+    node_hours: Interval
+    cost: Interval
+    """Its node-hours over those of one node alone."""
+
+
+class JobPredictor:
+    def __init__(self, spec: ScaleSpec, timings: Timings, ranks_per_node: int, staging_seconds: float) -> None:
+        self._spec, self._ranks_per_node, self._one = spec, ranks_per_node, timings.sync[1]
+        self._start = staging_seconds + max(one.start_seconds for one in timings.sync.values())
+        self.model, rng = StepModel(timings), np.random.default_rng(0)
+        self._models = [self.model, *(StepModel(timings, rng) for _ in range(_DRAWS))]
+        self._alone = Layout(1, self.model.full_share)
+        self._first_batch = self._batch(self._alone)
+        noise = self._one.noise
+        self.noise_scale = noise.estimate if noise else 0.0
+        """Without a measurement it is 0, which takes a larger batch to be of no use."""
+        self._noise_scales = np.full(_DRAWS + 1, self.noise_scale)
+        if noise:
+            normal = rng.normal(size=_DRAWS) / 1.645
+            self._noise_scales[1:] *= (
+                np.where(normal > 0, noise.high / noise.estimate, noise.estimate / noise.low) ** normal
+            )
+
+    @property
+    def largest_useful_batch(self) -> int:
+        return int(max(self._first_batch, min(self.noise_scale, self._largest_batch)))
+
+    @property
+    def node_counts(self) -> list[int]:
+        """Those that were timed, the powers of two, and `up_to`; as far as each rank can have a sample."""
+        up_to = self._spec.up_to
+        counts = sorted({*self._spec.nodes, *(2**power for power in range(up_to.bit_length())), up_to})
+        return [nodes for nodes in counts if nodes * self._ranks_per_node <= self._largest_batch]
+
+    def jobs(self, *, hybrid: bool) -> Iterator[PredictedJob]:
+        most_groups = min(self._spec.train.groups or _DEFAULT_GROUPS, _MOST_GROUPS)
+        for nodes in self.node_counts:
+            groups = max(count for count in range(1, most_groups + 1) if nodes % count == 0)
+            if not hybrid or groups > 1:
+                yield self._predict(Layout(nodes, self._share(nodes), groups if hybrid else None))
+
+    def step_seconds(self, layout: Layout) -> Interval:
+        return _interval(self._steps(layout))
+
+    @property
+    def _largest_batch(self) -> int:
+        return max(
+            min(self._spec.max_batch_size or self._one.train_samples, self._one.train_samples), self._first_batch
+        )
+
+    def _share(self, nodes: int) -> int:
+        """The batch grows with the nodes until that stops paying. From there on the nodes share it."""
+        ranks = nodes * self._ranks_per_node
+        keeping_the_batch = min(math.ceil(self._first_batch / ranks), self._largest_batch // ranks)
+        return min(self.model.full_share, max(self.largest_useful_batch // ranks, keeping_the_batch))
+
+    def _batch(self, layout: Layout) -> int:
+        """Of all nodes together."""
+        return layout.nodes * self._ranks_per_node * layout.share
+
+    def _epochs(self, layout: Layout) -> np.ndarray:
+        """To reach the loss of the first batch size: the samples needed grow as noise scale + batch size."""
+        growth = (self._noise_scales + self._batch(layout)) / (self._noise_scales + self._first_batch)
+        return np.maximum(np.round(self._spec.train.epochs * growth), self._spec.train.epochs)
+
+    def _steps(self, layout: Layout) -> np.ndarray:
+        """This and the other arrays have the best fit's value, and then one for each random draw."""
+        return np.array([model.step(layout.nodes, layout.share, layout.groups) for model in self._models])
+
+    def _walltimes(self, layout: Layout) -> np.ndarray:
+        batch = self._batch(layout)
+        training = math.ceil(self._one.train_samples / batch) * self._steps(layout)
+        validation = math.ceil(self._one.validation_samples / batch) * self.model.validation(layout.share)
+        return self._start + self._epochs(layout) * (training + validation)
+
+    def _predict(self, layout: Layout) -> PredictedJob:
+        steps, walltimes = self._steps(layout), self._walltimes(layout)
+        return PredictedJob(
+            layout,
+            batch_size=self._batch(layout) // (layout.groups or 1),
+            epochs=int(self._epochs(layout)[0]),
+            step_seconds=_interval(steps),
+            efficiency=_interval(layout.share / steps / (self._alone.share / self._steps(self._alone))),
+            walltime_seconds=_interval(walltimes),
+            node_hours=_interval(layout.nodes * walltimes / 3600),
+            cost=_interval(layout.nodes * walltimes / self._walltimes(self._alone)),
+        )
+
+
+def _interval(values: np.ndarray) -> Interval:
+    best, (low, high) = float(values[0]), np.quantile(values[1:], [0.05, 0.95])
+    return Interval(best, min(float(low), best), max(float(high), best))

@@ -1,0 +1,62 @@
+"""What a `scale` step asks one launch to measure, and what the ranks answer. The supervisor imports this."""
+
+from pydantic import BaseModel
+
+MEASUREMENT_FILE = "measurement.json"
+
+
+class MeasurementRequest(BaseModel):
+    shares: list[int]
+    """The samples on each rank with which steps are timed, from the most to the fewest."""
+    steps: int
+    noise_after: int | None = None
+    """The steps to train before the gradient noise scale is measured. None if it is not."""
+    most_nodes: int = 1
+    """The first launch, on one node, makes sure that the data fills a batch on so many."""
+
+
+class Seconds(BaseModel):
+    """The time of something that was repeated."""
+
+    mean: float
+    deviation: float
+    """The standard deviation of one repetition."""
+    count: int
+
+
+class StepTiming(BaseModel):
+    """Training steps with one number of samples on each rank. Under `hybrid`, those of all groups."""
+
+    share: int
+    step: Seconds
+    busy: Seconds
+    """A step without its wait for data."""
+    loading: float
+    """Seconds to read and augment a rank's samples of one step, while nothing else runs."""
+    validation: float = 0.0
+    """Seconds of a validation step. Only measured on one node."""
+
+
+class NoiseScale(BaseModel):
+    """The batch size at which a batch's gradient has as much noise as signal, with a 90% interval."""
+
+    estimate: float
+    low: float
+    high: float
+    after_steps: int
+    batches: int
+    batch_size: int
+
+
+class Measurement(BaseModel):
+    timings: list[StepTiming]
+    latency: float
+    """Seconds to sum one number over the ranks."""
+    gradient_bytes: int
+    train_samples: int
+    validation_samples: int
+    device: str
+    warnings: list[str]
+    noise: NoiseScale | None = None
+    start_seconds: float = 0.0
+    """From the launch to the end of the first step. The supervisor fills it in."""
