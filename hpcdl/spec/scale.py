@@ -23,37 +23,23 @@ def _node_counts(counts: list[int]) -> list[int]:
 
 
 class ScaleSpec(Model):
-    train: TrainSpec = Field(
-        description="The training to size, with the keys of `train`. Its `batch_size` and `epochs` are those that you "
-        "would use on one node."
-    )
-    nodes: Annotated[list[Count], AfterValidator(_node_counts)] = Field(
-        default=DEFAULT_NODES,
-        description="The numbers of nodes to time the training on. They include 1, and the job asks for the largest.",
-    )
-    up_to: Annotated[Count, Field(le=_MOST_NODES)] = Field(
-        default=1024, description="The largest number of nodes to predict for."
-    )
-    max_cost: float = Field(
-        default=1.5,
-        ge=1,
-        allow_inf_nan=False,
-        description="The recommended job may use at most this many times the node-hours of a job on one node.",
-    )
-    max_batch_size: Count | None = Field(
-        default=None, description="The largest batch to consider, counted over all nodes. Default: no limit of yours."
-    )
-    steps: Annotated[Count, Field(ge=3)] = Field(
-        default=20, description="The training steps to time in each measurement. Quick ones are timed for a second."
-    )
-    noise_after: Natural = Field(
-        default=100,
-        description="The training steps before the gradient noise scale is measured. At most a tenth of the "
-        "training's steps are taken.",
-    )
-    hybrid: bool = Field(
-        default=True, description="Also time the exchange with parameter servers, to predict `hybrid`."
-    )
+    train: TrainSpec
+    """The training to size, with the keys of [`train`](training.md). Its `batch_size` and `epochs` are those that you
+    would use on one node."""
+    nodes: Annotated[list[Count], AfterValidator(_node_counts)] = DEFAULT_NODES
+    """The numbers of nodes to time the training on. They include 1, and the job asks for the largest."""
+    up_to: Annotated[Count, Field(le=_MOST_NODES)] = 1024
+    """The largest number of nodes to predict for."""
+    max_cost: float = Field(default=1.5, ge=1, allow_inf_nan=False)
+    """The recommended job may use at most this many times the node-hours of a job on one node."""
+    max_batch_size: Count | None = None
+    """The largest batch to consider, counted over all nodes. Default: the size of the train split."""
+    steps: Annotated[Count, Field(ge=3)] = 20
+    """The training steps to time in each measurement. Quick steps are timed for a second, or 200 times."""
+    noise_after: Natural = 100
+    """The training steps before the gradient noise scale is measured. At most a tenth of the training's are taken."""
+    hybrid: bool = True
+    """Also times the exchange with parameter servers, so that `hybrid` is predicted beside `sync`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -270,7 +270,8 @@ class PredictStep(Step):
 
 
 class ScaleStep(Step):
-    scale: ScaleSpec = Field(description="Predicts a training's time and cost on many nodes from short runs on a few.")
+    scale: ScaleSpec
+    """Predicts a training's time and cost on many nodes from short runs on a few. See [Sizing](sizing.md)."""
 
     @model_validator(mode="before")
     @classmethod

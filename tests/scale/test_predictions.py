@@ -39,7 +39,9 @@ def timings(counts, all_reduce=ring, *, hidden=0.0, loading=0.0, noise=1e4, scat
         own = []
         for share in shares:
             busy = (true_step(nodes, share, all_reduce, hidden) + more) * (rng.lognormal(0, 0.03) if rng else 1)
-            step, busy = (Seconds(mean=mean, deviation=scatter, count=20) for mean in (max(busy, loading * share), busy))
+            step, busy = (
+                Seconds(mean=mean, deviation=scatter, count=20) for mean in (max(busy, loading * share), busy)
+            )
             own.append(StepTiming(share=share, step=step, busy=busy, loading=loading * share))
         ends = {"low": noise / 1.1, "high": noise * 1.1} if noise else {}
         return Measurement(

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import hpcdl
+from hpcdl.train.sizing.records import MeasurementRequest
+from tests.train.launches import Launch
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +62,14 @@ def test_a_later_step_trains_as_recommended_and_a_wider_prediction_measures_noth
     assert (trained["batch_size"], trained["epoch"]) == (recommended["batch_size"], recommended["epochs"])
 
     timed = [(row["strategy"], row["nodes"], row["batch_size"]) for row in found["measured"]]
-    assert timed == [("sync", 1, 16), ("sync", 1, 4), ("sync", 1, 1), ("sync", 2, 32), ("sync", 2, 2), ("hybrid", 2, 16)]
+    assert timed == [
+        ("sync", 1, 16),
+        ("sync", 1, 4),
+        ("sync", 1, 1),
+        ("sync", 2, 32),
+        ("sync", 2, 2),
+        ("hybrid", 2, 16),
+    ]
     assert found["fit"]["gradient_bytes"] == 4 * 21 * 20
     assert [(row["nodes"], row["extrapolated"]) for row in found["predictions"]["sync"]] == [
         (2**power, power > 1) for power in range(7)
@@ -131,11 +140,17 @@ def test_what_cannot_be_timed_is_named(project, numpy_learner, train, message):
     ids=["torch", "keras"],
 )
 def test_the_noise_scale_is_right_when_no_rank_has_the_whole_gradient(project, train):
-    """The weight is so large that Keras's ranks each sum and update a slice of it."""
-    keys = {"step": {"resources": {"ranks_per_node": 2}}, "hybrid": False, "noise_after": 2}
-    write(project, width=512, noise=0.0, train=train | {"batch_size": 32}, **keys)
-    project.run()
-    assert results(project)["noise_scale"]["estimate"] == pytest.approx(exact_noise_scale(project), rel=0.2)
+    """The weight is so large that Keras's ranks each sum and update a slice of it. Only the first launch is made."""
+    write(project, width=512, noise=0.0)
+    project.run("dataset")
+    spec = TRAIN | train | {"data": str(project.out("dataset")), "model": str(project.folder / train["model"])}
+    request = MeasurementRequest(shares=[16, 1], steps=3, noise_after=2)
+    launch = Launch.of(project.folder / "launch", spec, measure=request.model_dump())
+    done = launch.run(2)
+    assert done.returncode == 0, done.stdout
+    measured = launch.record("out/measurement.json")
+    assert measured["noise"]["estimate"] == pytest.approx(exact_noise_scale(project), rel=0.2)
+    assert [timing["validation"] > 0 for timing in measured["timings"]] == [True, True]
 
 
 def test_one_job_on_slurm_times_every_count(project, numpy_learner, slurm):

@@ -49,10 +49,10 @@ class Launch:
     folder: Path
 
     @classmethod
-    def of(cls, folder, spec, kind="train", work=None, earlier=()):
+    def of(cls, folder, spec, kind="train", work=None, earlier=(), **keys):
         (folder / "out").mkdir(parents=True)
-        files = {name: supervisor() / folder / name for name in ("progress", "stop")}
-        Task(kind, spec, folder / "out", work or folder / "work", tuple(earlier), **files).write(folder / "task.json")
+        keys |= {name: supervisor() / folder / name for name in ("progress", "stop")}
+        Task(kind, spec, folder / "out", work or folder / "work", tuple(earlier), **keys).write(folder / "task.json")
         return cls(folder)
 
     @property

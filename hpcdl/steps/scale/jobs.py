@@ -25,7 +25,7 @@ class Interval(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class JobLayout:
     nodes: int
     share: int
     """The samples that each rank has in a step."""
@@ -35,7 +35,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class PredictedJob:
-    layout: Layout
+    layout: JobLayout
     batch_size: int
     """As `train` takes it: under `hybrid`, of one group."""
     epochs: int
@@ -54,7 +54,7 @@ class JobPredictor:
         self._start = staging_seconds + max(one.start_seconds for one in timings.sync.values())
         self.model, rng = StepModel(timings), np.random.default_rng(0)
         self._models = [self.model, *(StepModel(timings, rng) for _ in range(_DRAWS))]
-        self._alone = Layout(1, self.model.full_share)
+        self._alone = JobLayout(1, self.model.full_share)
         self._first_batch = self._batch(self._alone)
         noise = self._one.noise
         self.noise_scale = noise.estimate if noise else 0.0
@@ -82,9 +82,9 @@ class JobPredictor:
         for nodes in self.node_counts:
             groups = max(count for count in range(1, most_groups + 1) if nodes % count == 0)
             if not hybrid or groups > 1:
-                yield self._predict(Layout(nodes, self._share(nodes), groups if hybrid else None))
+                yield self._predict(JobLayout(nodes, self._share(nodes), groups if hybrid else None))
 
-    def step_seconds(self, layout: Layout) -> Interval:
+    def step_seconds(self, layout: JobLayout) -> Interval:
         return _interval(self._steps(layout))
 
     @property
@@ -99,26 +99,26 @@ class JobPredictor:
         keeping_the_batch = min(math.ceil(self._first_batch / ranks), self._largest_batch // ranks)
         return min(self.model.full_share, max(self.largest_useful_batch // ranks, keeping_the_batch))
 
-    def _batch(self, layout: Layout) -> int:
+    def _batch(self, layout: JobLayout) -> int:
         """Of all nodes together."""
         return layout.nodes * self._ranks_per_node * layout.share
 
-    def _epochs(self, layout: Layout) -> np.ndarray:
+    def _epochs(self, layout: JobLayout) -> np.ndarray:
         """To reach the loss of the first batch size: the samples needed grow as noise scale + batch size."""
         growth = (self._noise_scales + self._batch(layout)) / (self._noise_scales + self._first_batch)
         return np.maximum(np.round(self._spec.train.epochs * growth), self._spec.train.epochs)
 
-    def _steps(self, layout: Layout) -> np.ndarray:
+    def _steps(self, layout: JobLayout) -> np.ndarray:
         """This and the other arrays have the best fit's value, and then one for each random draw."""
         return np.array([model.step(layout.nodes, layout.share, layout.groups) for model in self._models])
 
-    def _walltimes(self, layout: Layout) -> np.ndarray:
+    def _walltimes(self, layout: JobLayout) -> np.ndarray:
         batch = self._batch(layout)
         training = math.ceil(self._one.train_samples / batch) * self._steps(layout)
         validation = math.ceil(self._one.validation_samples / batch) * self.model.validation(layout.share)
         return self._start + self._epochs(layout) * (training + validation)
 
-    def _predict(self, layout: Layout) -> PredictedJob:
+    def _predict(self, layout: JobLayout) -> PredictedJob:
         steps, walltimes = self._steps(layout), self._walltimes(layout)
         return PredictedJob(
             layout,

@@ -8,7 +8,7 @@ from hpcdl.cluster.sizing import longest_walltime
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.scale import ScaleSpec
 from hpcdl.spec.site import Site
-from hpcdl.steps.scale.jobs import Interval, JobPredictor, Layout, PredictedJob
+from hpcdl.steps.scale.jobs import Interval, JobLayout, JobPredictor, PredictedJob
 from hpcdl.steps.scale.step_model import StepModel, Timings
 from hpcdl.train.sizing.records import Seconds
 
@@ -43,7 +43,7 @@ def scale_results(
     if not (offered := [job for job in candidates if _is_offered(site, job.layout.nodes, timings)]):
         warnings.append(f"no queue of {site.name} takes any of the predicted numbers of nodes")
     chosen = _quickest(offered or candidates, spec.max_cost)
-    full_shares = [Layout(nodes, model.full_share) for nodes in sorted({*predictor.node_counts, *spec.nodes})]
+    full_shares = [JobLayout(nodes, model.full_share) for nodes in sorted({*predictor.node_counts, *spec.nodes})]
     return {
         "recommended": _recommendation(chosen, site, timings),
         "predictions": {name: [_row(job, timings) for job in own] for name, own in jobs.items()},
