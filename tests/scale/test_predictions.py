@@ -39,10 +39,9 @@ def timings(counts, all_reduce=ring, *, hidden=0.0, loading=0.0, noise=1e4, scat
         own = []
         for share in shares:
             busy = (true_step(nodes, share, all_reduce, hidden) + more) * (rng.lognormal(0, 0.03) if rng else 1)
-            step, busy = (
-                Seconds(mean=mean, deviation=scatter, count=20) for mean in (max(busy, loading * share), busy)
-            )
-            own.append(StepTiming(share=share, step=step, busy=busy, loading=loading * share))
+            means = {"step": max(busy, loading * share), "busy": busy, "loading": loading * share}
+            seconds = {name: Seconds(mean=mean, deviation=scatter, count=20) for name, mean in means.items()}
+            own.append(StepTiming(share=share, **seconds))
         ends = {"low": noise / 1.1, "high": noise * 1.1} if noise else {}
         return Measurement(
             **{"timings": own, "latency": 0, "gradient_bytes": 1, "device": "cpu", "warnings": [], "start_seconds": 30},
@@ -115,9 +114,9 @@ def test_the_batch_grows_up_to_the_noise_scale_and_needs_more_epochs():
     rows = by_nodes(results["predictions"]["sync"])
     assert results["largest_useful_batch"] == 1024
     assert [rows[nodes]["batch_size"] for nodes in (1, 4, 32, 128, 1024, 4096)] == [32, 128, 1024, 1024, 1024, 4096]
-    assert [rows[nodes]["epochs"] for nodes in (1, 4, 32, 4096)] == [10, 11, 19, 48]
+    assert [rows[nodes]["epochs"] for nodes in (1, 4, 32, 4096)] == [10, 11, 20, 49]
     step, row = true_step(128, 8, ring), rows[128]
-    walltime = 30 + 19 * SAMPLES / 1024 * step
+    walltime = 30 + 20 * SAMPLES / 1024 * step
     assert (row["step_seconds"], row["walltime_seconds"]) == pytest.approx((step, walltime), rel=1e-3)
     assert (row["node_hours"], row["efficiency"]) == pytest.approx((walltime * 128 / 3600, 0.17 / step / 4), rel=1e-3)
 
@@ -133,7 +132,7 @@ def test_the_quickest_job_within_the_cost_is_recommended():
     timed = timings([1, 2, 4], lambda nodes: ring(nodes) / 100, noise=8192)
     results = predicted(timed)
     chosen, rows = results["recommended"], by_nodes(results["predictions"]["sync"])
-    assert (chosen["nodes"], chosen["batch_size"], chosen["epochs"], chosen["extrapolated"]) == (64, 2048, 12, True)
+    assert (chosen["nodes"], chosen["batch_size"], chosen["epochs"], chosen["extrapolated"]) == (64, 2048, 13, True)
     assert rows[64]["cost_high"] < 1.5 < rows[128]["cost_high"]
     assert 1.25 < parse_duration(chosen["walltime"]) / rows[64]["walltime_seconds"] < 1.6
     assert predicted(timed, max_cost=1)["recommended"]["nodes"] == 1

@@ -11,6 +11,8 @@ from hpcdl.spec.scale import ScaleSpec
 from hpcdl.steps.scale.step_model import StepModel, Timings
 
 _DRAWS = 200
+_SPARED_EPOCH = 0.1
+"""Less than this part of an epoch is not worth a whole one more."""
 _DEFAULT_GROUPS = 8
 _MOST_GROUPS = 32
 """Up to here each group has a server of its own, as it had in the timing."""
@@ -96,8 +98,8 @@ class JobPredictor:
     def _share(self, nodes: int) -> int:
         """The batch grows with the nodes until that stops paying. From there on the nodes share it."""
         ranks = nodes * self._ranks_per_node
-        keeping_the_batch = min(math.ceil(self._first_batch / ranks), self._largest_batch // ranks)
-        return min(self.model.full_share, max(self.largest_useful_batch // ranks, keeping_the_batch))
+        wanted = max(round(self.largest_useful_batch / ranks), math.ceil(self._first_batch / ranks))
+        return min(wanted, self.model.full_share, self._largest_batch // ranks)
 
     def _batch(self, layout: JobLayout) -> int:
         """Of all nodes together."""
@@ -106,7 +108,7 @@ class JobPredictor:
     def _epochs(self, layout: JobLayout) -> np.ndarray:
         """To reach the loss of the first batch size: the samples needed grow as noise scale + batch size."""
         growth = (self._noise_scales + self._batch(layout)) / (self._noise_scales + self._first_batch)
-        return np.maximum(np.round(self._spec.train.epochs * growth), self._spec.train.epochs)
+        return np.maximum(np.ceil(self._spec.train.epochs * growth - _SPARED_EPOCH), self._spec.train.epochs)
 
     def _steps(self, layout: JobLayout) -> np.ndarray:
         """This and the other arrays have the best fit's value, and then one for each random draw."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from hpcdl.cluster.sizing import longest_walltime
+from hpcdl.cluster.queues import longest_walltime
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.scale import ScaleSpec
 from hpcdl.spec.site import Site
@@ -111,7 +111,7 @@ def _measured(timings: Timings, ranks_per_node: int) -> Iterator[dict[str, Any]]
                 "steps": timing.step.count,
                 "step_seconds": timing.step.mean,
                 "step_seconds_error": _standard_error(timing.step),
-                "loading_seconds": timing.loading,
+                "loading_seconds": timing.loading.mean,
                 "start_seconds": measurement.start_seconds,
             }
             yield _rounded(row)
@@ -122,7 +122,7 @@ def _fit(model: StepModel, gradient_bytes: int) -> dict[str, Any]:
     fit = {
         "samples_per_rank": share,
         "compute_seconds": model.compute(share),
-        "loading_seconds": model.loading(share),
+        "loading_seconds": model.loading(1, share),
         "gradient_bytes": gradient_bytes,
         "transfer_seconds": model.all_reduce.transfer,
         "seconds_per_doubling": model.all_reduce.per_doubling,
@@ -140,9 +140,9 @@ def _doubts(timings: Timings, model: StepModel, site: Site) -> Iterator[str]:
         yield "the gradient noise scale needs at least four batches with finite gradients, so the batch is not grown"
     full = {nodes: measurement.timings[0] for nodes, measurement in sorted(timings.sync.items())}
     if misfits := [n for n, t in full.items() if abs(model.step(n, t.share) / t.step.mean - 1) > _LARGEST_MISFIT]:
-        yield f"the fit is more than {_LARGEST_MISFIT:.0%} off the timing on {misfits[-1]} nodes; time more counts"
+        yield f"the fit is more than {_LARGEST_MISFIT:.0%} off the timing with nodes: {misfits[-1]}; time more counts"
     if unsteady := [n for n, t in full.items() if _standard_error(t.step) > _LARGEST_ERROR * t.step.mean]:
-        yield f"the steps on {unsteady[-1]} node{'s' * (unsteady[-1] > 1)} varied widely; raise scale.steps"
+        yield f"the steps with nodes: {unsteady[-1]} varied widely; raise scale.steps"
 
 
 def _standard_error(seconds: Seconds) -> float:

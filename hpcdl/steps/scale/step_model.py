@@ -73,7 +73,7 @@ class StepModel:
         """With `rng`, the model is one random draw of those that fit the timings within their errors."""
 
         def read(seconds: Seconds) -> float:
-            error = math.hypot(seconds.deviation / math.sqrt(seconds.count) / seconds.mean, _RUN_TO_RUN)
+            error = math.hypot(seconds.deviation / math.sqrt(seconds.count) / (seconds.mean or 1), _RUN_TO_RUN)
             return seconds.mean * (math.exp(rng.normal(0, error)) if rng else 1)
 
         one, self._timings = timings.sync[1].timings, timings
@@ -81,12 +81,12 @@ class StepModel:
         self.compute = _by_share({timing.share: read(timing.busy) for timing in one})
         self.validation = _by_share({timing.share: timing.validation for timing in one})
         self._deviation = _by_share({timing.share: timing.busy.deviation for timing in one})
-        # Reading may be slower when many nodes do it, and a loader that holds the steps up shows in their time.
-        widest = timings.sync[timings.most_nodes].timings
-        self.loading = _by_share({timing.share: timing.loading for timing in widest})
-        self._fetching = _by_share(
-            {t.share: max(t.step.mean - max(t.busy.mean, self.loading(t.share)), 0) for t in one}
-        )
+        self._loading = {
+            nodes: _by_share({timing.share: read(timing.loading) for timing in measurement.timings})
+            for nodes, measurement in timings.sync.items()
+        }
+        # What is left of a step: taking a batch from the loader, and the time that the two take from each other.
+        self._fetching = _by_share({t.share: max(t.step.mean - max(t.busy.mean, t.loading.mean), 0) for t in one})
 
         def beyond_computing(nodes: int, place: int) -> float:
             timing = timings.sync[nodes].timings[place]
@@ -103,6 +103,11 @@ class StepModel:
         self.exchange = max(read(hybrid.timings[0].busy) - self.compute(self.full_share), 0) if hybrid else None
         """Seconds that the exchange with the parameter servers added to a step."""
 
+    def loading(self, nodes: int, share: int) -> float:
+        """As it was timed on at least so many nodes, or else on the most: many readers may slow each other."""
+        timed = min((count for count in self._loading if count >= nodes), default=self._timings.most_nodes)
+        return self._loading[timed](share)
+
     def waiting(self, nodes: int, share: int) -> float:
         """For the slowest node: the expected maximum of so many normal variables, by Blom's formula."""
         return self._deviation(share) * NormalDist().inv_cdf((nodes - 0.375) / (nodes + 0.25))
@@ -118,7 +123,7 @@ class StepModel:
         busy = self.compute(share) + self.waiting(size, share) + self.communication(size, share)
         if groups:
             busy += self._exchange(groups, size) + self.all_reduce(size)  # the leader's broadcast moves as much
-        return max(busy, self.loading(share)) + self._fetching(share)
+        return max(busy, self.loading(nodes, share)) + self._fetching(share)
 
     def _exchange(self, groups: int, size: int) -> float:
         """A group of one node has one of the servers on that node. A larger group's is on another than the leader's."""

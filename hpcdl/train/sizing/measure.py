@@ -36,7 +36,7 @@ from hpcdl.train.strategies.downpour import Downpour
 _UNTIMED_STEPS = 3
 """They compile, and use up what was read ahead."""
 _SHORTEST_TIMING, _MOST_TIMED_STEPS = 1.0, 200
-_BRIEF_TIMING_STEPS = 5
+_VALIDATION_STEPS = 5
 _NOISE_BATCHES = (32, 64, 128, 256)
 """After so many, the noise scale is estimated, and kept if its interval is no wider than `_PRECISE_ENOUGH`."""
 _PRECISE_ENOUGH = 1.5
@@ -93,7 +93,7 @@ class _Steps:
         size = share * self._group.size
         read = self._reader(self._feed, size)
         numbers = itertools.count()
-        loading = statistics.fmean(_durations(lambda: read(next(numbers)), _BRIEF_TIMING_STEPS + 1)[1:])
+        loading = _summary(_durations(lambda: read(next(numbers)), steps + 1)[1:])
         batches = self._batches(self._feed, size)
         for _ in range(_UNTIMED_STEPS):
             self._train(next(batches), "warming up")
@@ -128,7 +128,7 @@ class _Steps:
 
         self._context.progress.expect("compiling")
         self._learner.begin(Position(), training=False)
-        return statistics.fmean(_durations(evaluate, _UNTIMED_STEPS + _BRIEF_TIMING_STEPS)[_UNTIMED_STEPS:])
+        return statistics.fmean(_durations(evaluate, _UNTIMED_STEPS + _VALIDATION_STEPS)[_UNTIMED_STEPS:])
 
     def measure_noise(self, share: int, after: int) -> NoiseScale | None:
         """None if the train split is too small for it."""

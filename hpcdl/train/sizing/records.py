@@ -31,8 +31,8 @@ class StepTiming(BaseModel):
     step: Seconds
     busy: Seconds
     """A step without its wait for data."""
-    loading: float
-    """Seconds to read and augment a rank's samples of one step, while nothing else runs."""
+    loading: Seconds
+    """Reading and augmenting a rank's samples of one step, while nothing else runs."""
     validation: float = 0.0
     """Seconds of a validation step. Only measured on one node."""
 
