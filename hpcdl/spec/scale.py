@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from hpcdl.spec.base import Count, Model, Natural
 from hpcdl.spec.document import Place
 from hpcdl.spec.train import TrainSpec
-from hpcdl.spec.validation import refusal
+from hpcdl.spec.validation import error_at_places
 
 DEFAULT_NODES = [1, 2, 4]
 _MOST_NODES = 1_000_000
@@ -45,13 +45,13 @@ class ScaleSpec(Model):
     @classmethod
     def _has_a_model(cls, data: Any) -> Any:
         if isinstance(data, dict) and isinstance(data.get("train"), dict) and "script" in data["train"]:
-            raise refusal({("train", "script"): "scale needs a model; it cannot time the steps of a script"})
+            raise error_at_places({("train", "script"): "scale needs a model; it cannot time the steps of a script"})
         return data
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if problems := dict(self._problems()):
-            raise refusal(problems)
+            raise error_at_places(problems)
         return self
 
     def _problems(self) -> Iterator[tuple[Place, str]]:

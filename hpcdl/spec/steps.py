@@ -287,11 +287,11 @@ class ScaleStep(Step):
     @model_validator(mode="after")
     def _check(self) -> "ScaleStep":
         if self.resources.nodes != (most := self.scale.nodes[-1]):
-            raise refusal(
+            raise error_at_places(
                 {("resources", "nodes"): f"the job needs the largest of scale.nodes ({most}); leave this out"}
             )
         if self.resources.min_nodes:
-            raise refusal({("resources", "min_nodes"): "a timing needs all its nodes; use spare_nodes"})
+            raise error_at_places({("resources", "min_nodes"): "a timing needs all its nodes; use spare_nodes"})
         return self
 
 
