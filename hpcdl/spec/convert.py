@@ -60,7 +60,8 @@ class Table(Model):
     """The texts that mean a missing value. `-999` also matches `-999.00`. Default: the usual ones, such as `NA`, `NaN`,
     `null` and an empty cell."""
     text: Texts = Field(default=[])
-    """Columns that hold class names, although they look like numbers."""
+    """Columns that hold class names, although they look like numbers. In Parquet, also columns of raw bytes that hold
+    text."""
 
 
 class ConvertSpec(Model):

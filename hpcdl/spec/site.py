@@ -188,7 +188,8 @@ class Tier(Model):
     path: str | None = None
     """The folder to copy data into. The job expands `$NAME` in it. Required, except for DataWarp and on `local`."""
     capacity: Size | None = None
-    """How much the storage holds, such as `1.4TB` or `800GiB`."""
+    """The most that hpcdl may put into the storage, such as `1.4TB` or `800GiB`. With `scope: node`, it is for each
+    node."""
     directives: Directives = Field(default_factory=list)
     """Scheduler options for the jobs that use this storage, such as `-alloc_flags NVME`."""
     kind: Literal["folder", "datawarp"] = "folder"

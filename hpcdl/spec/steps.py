@@ -65,14 +65,15 @@ class Resources(Model):
     nodes: Count = 1
     """The number of nodes that the step works on."""
     gpus: Natural | None = None
-    """The GPUs on each node. A training gets one rank for each. Asking for `gpus` or `cores` lets other jobs share the
-    node. Default: the whole node's, or the share that goes with `cores`."""
+    """The GPUs on each node. A training gets one rank for each. Asking for one or more, or for `cores`, lets other jobs
+    [share the node](resources.md#part-of-a-node-or-whole-nodes). Default: all of a whole node; none if only `cores` is
+    given."""
     cores: Count | None = None
-    """The cores on each node, which are divided among the step's processes there. Default: the whole node's, or the
+    """The cores on each node, which are divided among the step's processes there. Default: all of a whole node, or the
     share that goes with `gpus`."""
     memory: Size | None = None
-    """The memory on each node, such as `32GB` or `30GiB`. Default: the whole node's, or the share that goes with `gpus`
-    or `cores`."""
+    """The memory on each node, such as `32GB` or `30GiB`. Default: all of a whole node, or the share that goes with
+    `gpus` or `cores`."""
     ranks_per_node: Count | None = None
     """The number of ranks (parallel processes) on each node. Default: one for each of the step's GPUs on a node, or
     else 1."""
@@ -85,11 +86,11 @@ class Resources(Model):
     pool: str | None = None
     """The kind of node, by its name in the site's [`pools`](sites.md#kinds-of-node). `local` ignores it."""
     spare_nodes: Natural = 0
-    """Extra nodes in the job, each of which replaces a node that fails. They are idle until then, except that items and
-    conversions use them from the start."""
+    """Extra nodes in the job, each of which replaces a node that fails. They are idle until then, except that steps
+    with `foreach`, searches and conversions use them from the start."""
     min_nodes: Count | None = None
-    """The fewest nodes with which the job continues after nodes have failed. Default: `nodes`; 1 for items and
-    conversions."""
+    """The fewest nodes with which the job continues after nodes have failed. Default: `nodes`; 1 for steps with
+    `foreach`, searches and conversions."""
 
     @model_validator(mode="after")
     def _check(self) -> "Resources":
@@ -186,8 +187,8 @@ class RunStep(CommandStep, ItemStep):
     """The command: a bash script, or a list of arguments. A script runs with `-e -o pipefail`, so it stops at its first
     error."""
     ranks: Count | Literal["all"] | None = None
-    """Starts the command as an MPI program with this many ranks, or with `all` the ranks of the job. Default: one plain
-    process."""
+    """Starts the command as an MPI program with this many ranks. `all` is `nodes` times `ranks_per_node` of the step's
+    `resources`, so by default one for each GPU or node, and not one for each core. Default: one plain process."""
     resumable: bool = False
     """`true` keeps what is in `$(self.out)` when the command is started again, so that it can continue from its own
     checkpoints. Otherwise it starts again in an empty folder."""

@@ -166,7 +166,8 @@ class TrainSpec(Model):
     """The steps of each rollout in validation. They are the same in every epoch, so that `val_loss` can be compared.
     Default: the most steps in `rollout`."""
     lr_scaling: RateScaling | None = None
-    """[Scales the learning rate](large-batches.md#scaling-the-learning-rate) with the batch size, after a warm-up."""
+    """[Scales the learning rate](large-batches.md#scaling-the-learning-rate) with the batch size, optionally with a
+    warm-up."""
     lr_decay: Literal["cosine", "linear"] | None = None
     """[Lowers the learning rate](training.md#lowering-the-learning-rate) with each epoch, towards 0 at the end:
     `cosine` or `linear`. Raising `epochs` then trains from the start."""
