@@ -15,7 +15,7 @@ _idle: deque[np.ndarray] = deque(maxlen=4)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """It starts on a cache line, so TensorFlow takes it without a copy."""
+    """An uninitialized array that starts on a cache line, so that TensorFlow takes it without a copy."""
     size = math.prod(shape) * dtype.itemsize
     if _SMALLEST <= size <= _LARGEST:
         block = _idle_or_new(size + _ALIGNMENT)

@@ -23,7 +23,7 @@ def clock_values(cycles: Sequence[str], times: np.ndarray, time: StoredTime) -> 
 
 
 def _share_of_year(days: np.ndarray, calendar: str) -> np.ndarray:
-    """`days` count from 1 January 1970 of the calendar."""
+    """How much of its year has passed at each time. `days` count from 1 January 1970 of the calendar."""
     if calendar in _YEAR_LENGTHS:
         return days / _YEAR_LENGTHS[calendar] % 1
     if calendar == "julian":
@@ -38,7 +38,7 @@ def _share_of_year(days: np.ndarray, calendar: str) -> np.ndarray:
 
 
 def times_after(times: np.ndarray, rows: np.ndarray, time: StoredTime) -> np.ndarray:
-    """The times so many rows later, by the usual step. NaN if there is none."""
+    """The times so many `rows` later, by the usual step. They are NaN if there is no such step."""
     step = time.get("step", np.nan)
     later = times + np.where(rows == 0, 0, rows * step)
     if "seconds" not in time or time["calendar"] == "360_day" or np.isnan(step):
@@ -52,7 +52,7 @@ def times_after(times: np.ndarray, rows: np.ndarray, time: StoredTime) -> np.nda
 
 
 def _months_after(value: float, months: int, time: StoredTime) -> float:
-    """The same day of that month. A date in the middle of its month, or on its last day, stays so."""
+    """A time so many months later, on the same day. A date in the middle of its month, or on its last day, stays so."""
     import cftime
 
     date = cftime.num2date(value, time["units"], time["calendar"])

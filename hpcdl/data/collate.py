@@ -12,7 +12,10 @@ _SHORTEST_ROUNDED = 8
 
 
 def collate(arrays: Mapping[str, Any], how: Collate, few_lengths: bool = False) -> dict[str, np.ndarray]:
-    """With `few_lengths`, padding goes up to 8, 12, 16, 24, 32, … rows, for frameworks that compile each shape."""
+    """Pads or concatenates the ragged fields of a batch, and adds FIELD_mask or FIELD_batch for each.
+
+    With `few_lengths`, padding goes up to 8, 12, 16, 24, 32, … rows, for frameworks that compile each shape.
+    """
     if how not in SUFFIXES:
         raise ValueError(f"collate is 'pad' or 'concat', not {how!r}")
     batch = {}
@@ -36,7 +39,7 @@ def collate(arrays: Mapping[str, Any], how: Collate, few_lengths: bool = False) 
 
 
 def uncollate(output: np.ndarray, counts: np.ndarray, how: Collate) -> Ragged:
-    """An output that is laid out like a collated field with these counts. Raises ValueError if it is not."""
+    """Takes the samples out of an output that is laid out like a collated field. Raises ValueError if it is not."""
     check_layout(output.shape, counts, how)
     return Ragged(output if how == "concat" else output[np.arange(output.shape[1]) < counts[:, np.newaxis]], counts)
 
@@ -62,7 +65,7 @@ def _is_mask(name: str, fields: Mapping[str, Any]) -> bool:
 
 
 def _renumbered(indexes: Ragged, indexed: Ragged) -> np.ndarray:
-    """As numbers of rows in the whole batch, with the rows on the last axis."""
+    """Turns row numbers within samples into those within the whole batch, with the rows on the last axis."""
     shifts = np.repeat(indexed.offsets[:-1], indexes.counts)
     return np.add(indexes.values.T, shifts, dtype=np.int64, order="C", casting="unsafe")
 

@@ -26,7 +26,7 @@ def read_arrays(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
 def sample_coordinates(
     field: StoredField, arrays: dict[str, np.ndarray], file: int, index: int
 ) -> dict[str, np.ndarray]:
-    """Of the sample with this origin. A tile gets its part of them."""
+    """A field's coordinates in the sample with this file and index. A tile gets its part of them."""
     counts = field.get("tiles", [])
     tile = np.unravel_index(index % math.prod(counts), counts) if counts else ()
     found = {}
@@ -42,7 +42,7 @@ def sample_coordinates(
 
 
 def sample_times(arrays: dict[str, np.ndarray], files: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """NaN for a file that has none."""
+    """The times of these rows of these files, with NaN for a file that has none."""
     places, times = arrays["time_starts"][files] + rows, np.full(len(files), np.nan)
     known = places < arrays["time_starts"][files + 1]
     times[known] = arrays["time"][places[known]]

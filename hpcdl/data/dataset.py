@@ -36,7 +36,7 @@ def _mask_of(field: StoredField) -> StoredField:
 def open_dataset(
     path: str | os.PathLike[str], split: str = "train", raw: bool = False, forecasts: bool = False
 ) -> "Dataset":
-    """With `raw`, samples come as they are stored, without normalization.
+    """Opens one split of a dataset. With `raw`, samples come as they are stored, without normalization.
 
     `forecasts` adds, after the `complete` samples, those whose later fields lie past the end of a series.
     """
@@ -123,6 +123,7 @@ class Dataset:
         return [sample_of(batch, row) for row in range(len(indices))]
 
     def take(self, indices: Sequence[int] | np.ndarray, fields: Sequence[str] | None = None) -> Batch:
+        """Reads the samples with these indices, of some fields or of all."""
         positions = self._checked(indices)
         groups = list(self._by_shard(positions))
         names = [self._known(name) for name in (self._fields if fields is None else fields)]
@@ -159,7 +160,7 @@ class Dataset:
         return list(dict.fromkeys([*fields, *filter(None, map(self.ragged.get, fields))]))
 
     def sample_bytes(self, field: str) -> int:
-        """As it is loaded. For a ragged field, the mean."""
+        """The bytes of one sample of a field as it is loaded. For a ragged field, their mean."""
         size = math.prod(filter(None, self.shapes[field])) * self.dtypes[field].itemsize
         if field not in self.ragged:
             return int(size)
@@ -172,7 +173,7 @@ class Dataset:
         return self._rows_left(self._checked(indices)) >= max(needed, default=0)
 
     def _rows_left(self, positions: np.ndarray) -> np.ndarray:
-        """After each sample's own row. A complete sample has as many as any field needs."""
+        """How many rows of its series follow each sample's own. A complete sample has as many as any field needs."""
         left = np.full(len(positions), np.iinfo(np.int64).max)
         for number, rows, slots in self._by_shard(positions):
             if self._starts[number] >= self.complete:
@@ -180,7 +181,10 @@ class Dataset:
         return left
 
     def _missing(self, name: str, stored: np.ndarray | Ragged, positions: np.ndarray) -> np.ndarray:
-        """Where a field's samples have no value. In floats, it puts NaN past the end of a series."""
+        """A mask of a field's missing values.
+
+        It also overwrites what lies past the end of a series, with NaN in floats.
+        """
         field, array = self._fields[name], values_of(stored)
         missing = np.isnan(array) if field.get("masked") else np.zeros(array.shape, bool)
         if "last_rows" in field and array.size and (positions >= self.complete).any():
@@ -191,14 +195,14 @@ class Dataset:
         return missing
 
     def _opened(self, positions: np.ndarray, groups: Iterable[tuple[int, np.ndarray, np.ndarray]]) -> Iterator[Wanted]:
-        """One by one, since a batch may come from more shards than can be open at once."""
+        """Opens the shards one by one, since a batch may come from more of them than can be open at once."""
         for number, rows, slots in groups:
             if self._part and number < len(self._holders) and self._holders[number] != self._part["node"]:
                 raise HpcdlError(f"{self.path} holds only a part of the dataset, without sample {positions[slots[0]]}")
             yield self._open(number), rows, slots
 
     def denormalize(self, field: str, array: Any) -> Any:
-        """Normalized values in the source's units: float64 if the field is stored in more than float32 holds."""
+        """Turns normalized values into the source's units. They are float64 if float32 cannot hold the stored type."""
         if isinstance(array, Ragged):
             return array.with_values(self.denormalize(field, array.values))
         if self._known(field) not in self._normalizers:
@@ -238,7 +242,7 @@ class Dataset:
         return self._row_times.at(files, rows, shift) if shift else sample_times(self._arrays, files, rows)
 
     def clock(self, field: str, times: np.ndarray) -> np.ndarray:
-        """What a `clock` field holds for single rows at these times, on a new last axis."""
+        """The values of a `clock` field for single rows at these times, on a new last axis."""
         if self._known(field) not in self.clocks:
             raise HpcdlError(f"{self.path}: field '{field}' is no clock")
         return clock_values(self._fields[field]["clock"], times, self._manifest["time"]).astype(self.dtypes[field])
@@ -253,7 +257,10 @@ class Dataset:
         augment: Augment | None = None,
         collate: Collate = "pad",
     ) -> Iterator[Batch]:
-        """One epoch from batch number `start`, read ahead in the background. A seed shuffles it across all shards."""
+        """The batches of one epoch from number `start` on, read ahead in the background.
+
+        A seed shuffles all samples.
+        """
         feed = Feed(self, list(self._fields), 0, [0], augment)
         shares = feed.epoch(batch_size, seed=seed or 0, epoch=epoch, shuffle=seed is not None, start=start)
         return (collated(share.arrays, collate) for share in shares)
@@ -265,7 +272,7 @@ class Dataset:
         return as_tf_dataset(self, batch_size, seed, epoch, augment)
 
     def _holdings(self) -> tuple[int, list[np.ndarray]] | None:
-        """If staging shared the shards out: this node's number, and each node's samples as rows of (first, count)."""
+        """If the shards are shared out: this node's number, and each node's samples as rows of (first, count)."""
         if not self._part:
             return None
         runs = np.stack([self._starts[:-1], np.diff(self._starts)], axis=1)
@@ -307,7 +314,7 @@ class Dataset:
         return positions % len(self) if low < 0 else positions
 
     def _by_shard(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """A shard's number, the ascending rows wanted from it, and their places in `positions`."""
+        """Yields each shard's number, the ascending rows that are wanted from it, and their places in `positions`."""
         slots = np.argsort(positions)
         ascending = positions[slots]
         cuts = np.searchsorted(ascending, self._starts)

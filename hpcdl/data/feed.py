@@ -21,7 +21,7 @@ Augment = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 Value = TypeVar("Value")
 
 _LATER = "+"
-"""It is in no field's name."""
+"""Parts a field's name from the number of a rollout's later step. It is in no field's name."""
 
 # Small batches are read many at a time, which spreads the cost per shard and leaves the interpreter to the model.
 _BYTES_PER_READ = 4 << 20
@@ -32,8 +32,9 @@ _SAMPLES_COMPARED = 64
 
 @dataclass(frozen=True)
 class Share:
+    """One rank's part of a global batch."""
     arrays: dict[str, Any]
-    """This rank's part of the global batch, which may have no samples. A ragged field is a `Ragged`."""
+    """The samples by field, of which there may be none. A ragged field is a `Ragged`."""
     indices: np.ndarray
     total: int
     """The samples in the global batch, over all ranks."""
@@ -41,14 +42,14 @@ class Share:
 
 @dataclass(frozen=True)
 class Chains:
-    """Rollouts, which a feed gives in place of single samples."""
+    """The rollouts that a feed gives in place of single samples: where they start, and how they go on."""
 
     starts: np.ndarray
     steps: int
     following: Callable[[np.ndarray], np.ndarray]
-    """For samples, those a step later."""
+    """Gives the samples that come one step after some others."""
     fields: Sequence[str]
-    """Of the steps after the first. A share has them under the names that `by_step` takes apart."""
+    """The fields of the steps after the first. A share has them under the names that `by_step` takes apart."""
 
 
 def sample_of(arrays: Mapping[str, Any], number: int) -> dict[str, np.ndarray]:
@@ -65,7 +66,7 @@ def by_step(arrays: Mapping[str, Value]) -> list[dict[str, Value]]:
 
 
 def in_one(steps: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
-    """The reverse of `by_step`."""
+    """Joins the fields of a rollout's steps in one dict, which is the reverse of `by_step`."""
     return {
         f"{name}{_LATER}{step}" if step else name: array
         for step, arrays in enumerate(steps)
@@ -74,7 +75,10 @@ def in_one(steps: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
 
 
 class Feed:
-    """`augment` is a function or names one as `file.py:function`. It sees all fields of a sample."""
+    """The shares of one rank.
+
+    `augment` is a function, or names one as `file.py:function`. It sees all fields of a sample.
+    """
 
     def __init__(
         self,
@@ -89,7 +93,7 @@ class Feed:
         self.ragged = [name for name in self._fields if name in ds.ragged]
         self._augment = load_function(augment) if isinstance(augment, str) else augment
         self._chains, self.samples = chains, len(chains.starts if chains else ds)
-        """Of an epoch."""
+        """The number of samples in an epoch, on all ranks."""
         if holdings := ds._holdings():
             if chains:
                 raise HpcdlError(f"rollout: {ds.path} holds only a part of the dataset, and each node needs all of it")
@@ -116,7 +120,7 @@ class Feed:
     def epoch(
         self, batch_size: int, *, seed: int = 0, epoch: int = 0, shuffle: bool = True, start: int = 0
     ) -> Iterator[Share]:
-        """The shares from step number `start` on."""
+        """Yields this rank's shares of one epoch, from step number `start` on."""
         if start < 0:
             raise ValueError(f"an epoch has no step {start}")
         steps, ds = range(start, self.steps(batch_size)), self._ds
@@ -130,12 +134,12 @@ class Feed:
         return read_ahead(lambda first: read(steps[first : first + together]), range(0, len(steps), together))
 
     def reader(self, batch_size: int, *, seed: int = 0, epoch: int = 0, shuffle: bool = True) -> Callable[[int], Share]:
-        """Gives the same shares as `epoch`, by their steps and in any order."""
+        """A function that reads the share of any step, for the same shares as `epoch` in any order."""
         read = self._reader(batch_size, seed, epoch, shuffle)
         return lambda step: read([step])[0]
 
     def unlike_samples(self) -> Share | None:
-        """A short, a middling and a long sample of this node, as a batch. None unless a field is ragged."""
+        """A batch of a short, a medium and a long sample of this node. None unless a field is ragged."""
         held = self._held[self._node]
         if not (held and self.ragged):
             return None
@@ -213,7 +217,10 @@ class Feed:
     def _take(
         self, indices: np.ndarray, fields: Sequence[str], seed: tuple[int, int], starts: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """All steps of a rollout draw the numbers of its start, so that they are flipped or cropped alike."""
+        """Reads and augments samples.
+
+        All steps of a rollout are seeded by its start, so they are flipped or cropped alike.
+        """
         if not self._augment or not len(indices):
             return self._ds.take(indices, fields)
         batch, samples = self._ds.take(indices), []
@@ -236,7 +243,10 @@ class Feed:
 
 
 def _left_behind(zeros: np.ndarray, mask: np.ndarray, new_zeros: np.ndarray, new_mask: np.ndarray) -> bool:
-    """Missing values are zeros. If as many are elsewhere under the same mask, they were moved without it."""
+    """Whether `augment` has moved a field's values but not its mask.
+
+    Missing values are zeros, so it has if equally many zeros now lie elsewhere under the same mask.
+    """
     if new_zeros.shape != new_mask.shape:
         return True
     is_same = np.array_equal(mask, new_mask) and zeros.sum() == new_zeros.sum()
@@ -244,7 +254,7 @@ def _left_behind(zeros: np.ndarray, mask: np.ndarray, new_zeros: np.ndarray, new
 
 
 def _stack(name: str, samples: list[Mapping[str, Any]], given: np.ndarray | Ragged) -> Any:
-    """`given` is the field before augmenting. A ragged one may change the lengths of its samples."""
+    """Joins the augmented samples of one field. `given` is the field before; a ragged one may change its lengths."""
     parts, dtype = [np.asarray(sample[name]) for sample in samples], values_of(given).dtype
     free = isinstance(given, Ragged)
     if free and not all(part.ndim for part in parts):
@@ -259,7 +269,7 @@ def _stack(name: str, samples: list[Mapping[str, Any]], given: np.ndarray | Ragg
 
 
 def read_ahead(read: Callable[[int], list[Value]], reads: range) -> Iterator[Value]:
-    """All that `read` gives for these numbers, which a thread works out a few calls in advance."""
+    """Yields all that `read` gives for these numbers, which a thread works out a few calls in advance."""
     pool = ThreadPoolExecutor(1, "hpcdl-feed")
     try:
         ahead = deque(pool.submit(read, first) for first in reads[:_READS_AHEAD])

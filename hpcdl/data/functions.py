@@ -1,4 +1,4 @@
-"""The user's functions: what identifies them, and how their failures are told."""
+"""Identifies and calls the user's functions of a conversion, and reports their failures with the line."""
 
 import functools
 import traceback

@@ -18,7 +18,10 @@ Wanted = tuple[OpenShard, np.ndarray, np.ndarray]
 def gather(
     name: str, field: StoredField, wanted: Iterable[Wanted], count: int, *, with_padding: bool
 ) -> tuple[np.ndarray | Ragged, np.ndarray | None]:
-    """The `count` samples and, if that is asked for and the field has any, where their padding is."""
+    """Reads `count` samples of a field.
+
+    Also returns the mask of their padding, if that is asked for and there is any.
+    """
     dtype = np.dtype(field["dtype"]).newbyteorder("<")
     if field.get("ragged"):
         return _gather_ragged(name, field, dtype, wanted, count), None

@@ -12,10 +12,10 @@ def is_shared_out(ds: Dataset) -> bool:
 
 
 class GroupFeed(Feed):
-    """A group's batch is what its ranks would hold of a batch of the whole job, so all groups have equally many.
+    """A feed whose batch is what the group's ranks would hold of a batch of the whole job.
 
-    A `batch_size` is that of the whole job, and a share's `total` that of the group. Ranks are numbered across the job,
-    and fill the nodes evenly, in the order in which those were staged.
+    So all groups have equally many batches. A `batch_size` is that of the whole job, and a share's `total` that of the
+    group. Ranks are numbered across the job, and fill the nodes evenly, in the order in which those were staged.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class GroupFeed(Feed):
         return not any(self._held[self._group[0] // self._peers : self._group[-1] // self._peers + 1])
 
     def total(self, step: int, batch_size: int) -> int:
-        """The group's samples in this step, which is 0 beyond the last."""
+        """How many samples the group has in this step. Beyond the last step it has none."""
         begin, end = min(step * batch_size, self.samples), min((step + 1) * batch_size, self.samples)
 
         def before(rank: int) -> int:

@@ -9,10 +9,11 @@ from hpcdl.store.hashes import checksum
 
 MANIFEST = "manifest.json"
 STAGED = ".hpcdl-staged.json"
-"""Beside the files of a staged copy: what was copied, and which node holds which shard."""
+"""The record beside the files of a staged copy, which says what was copied, and which node holds which shard."""
 
 
 class StoredFile(TypedDict):
+    """A file of the dataset, with its size and checksum."""
     path: str
     bytes: int
     xxh3: str
@@ -27,13 +28,15 @@ class ManifestTable(TypedDict):
 
 
 class IndexFile(StoredFile):
+    """The file beside a shard that holds its tables."""
     tables: dict[str, ManifestTable]
 
 
 class Placement(TypedDict, total=False):
-    """Sample i lies at `offset + i * stride` or, if compressed, in chunk `i // chunk`, unless it is a view.
+    """Where a field lies in a shard.
 
-    In a ragged field, that is the place of row i, and a sample has the rows between two entries of its row offsets.
+    Sample i lies at `offset + i * stride` or, if compressed, in chunk `i // chunk`, unless the field is a view. In a
+    ragged field, that is the place of row i, and a sample has the rows between two entries of its row offsets.
     """
 
     offset: int
@@ -41,9 +44,9 @@ class Placement(TypedDict, total=False):
     chunk: int
     view: "View"
     rows: int
-    """Of all samples of a ragged field."""
+    """The rows of all samples of a ragged field."""
     row_offsets: int
-    """Where in the shard its int64 lie that give each sample's first row, and then `rows`."""
+    """The byte at which a ragged field's int64 offsets lie: each sample's first row, and then `rows`."""
 
 
 class View(TypedDict):
@@ -54,17 +57,18 @@ class View(TypedDict):
 
     array: str
     stored: Placement
-    """Of the entries."""
+    """Where the entries lie."""
     entries: int
     first: int
     step: int
-    """Between the entries of a window."""
+    """The distance between the entries of a window."""
     window: int
     period: int
-    """After so many samples of a run, its entries start again. 0 for never."""
+    """The number of samples after which the entries of a run start again, or 0 for never."""
 
 
 class Shard(StoredFile):
+    """One file of samples."""
     samples: int
     origins: list[list[int]]
     """Runs of samples: [number of the file, index of the first in that file, count]."""
@@ -73,28 +77,31 @@ class Shard(StoredFile):
 
 
 class Split(TypedDict):
+    """The shards of one split."""
     samples: int
     shards: list[Shard]
     forecast: NotRequired[list[Shard]]
-    """With the samples whose later fields lie past the end of a series. `samples` does not count them."""
+    """The shards of the samples whose later fields lie past the end of a series. `samples` does not count those."""
 
 
 class StoredCoordinate(TypedDict):
+    """One coordinate of a field."""
     axes: list[int]
-    """Of a sample."""
+    """The axes of a sample along which it runs."""
     units: str
     array: str
     """Its name in the dataset's file of coordinates."""
 
 
 class StoredTime(TypedDict):
+    """How to read the times of the dataset's rows."""
     name: str
     units: str
     calendar: str
     tiles: int
     """The samples that one row of a file gives."""
     step: NotRequired[float]
-    """The usual one between rows, if there is one."""
+    """The usual time between rows, if there is one."""
     uneven: NotRequired[bool]
     """Set if the usual step is not exact, as with calendar months."""
     seconds: NotRequired[list[float]]
@@ -102,16 +109,18 @@ class StoredTime(TypedDict):
 
 
 class StoredSeries(TypedDict):
+    """Which rows of which files follow each other."""
     tiles: int
     times: str
-    """The step's key of that name."""
+    """The value of the step's key `times`."""
     runs: list[list[list[int]]]
     """Each unbroken run of rows, as its parts: [number of the file, first row, count]."""
 
 
 class StoredField(TypedDict):
+    """One field's shape, type, encoding and coordinates."""
     shape: list[int]
-    """It starts with -1 if the field is ragged."""
+    """The shape of a sample. It starts with -1 if the field is ragged."""
     dtype: str
     encoding: dict[str, Any] | None
     ragged: NotRequired[bool]
@@ -121,21 +130,22 @@ class StoredField(TypedDict):
     """Set for `missing: mask`. The shards hold NaN, and the loader makes the mask."""
     clock: NotRequired[list[str]]
     static: NotRequired[bool]
-    """Set if it does not change with time."""
+    """Set if the field does not change with time."""
     last_rows: NotRequired[list[int]]
-    """Set if it can be absent from a forecast: the rows after a sample's own that each index of its window needs."""
+    """For each index of the field's window, the rows that must follow a sample's own. Set if a forecast can lack it."""
     dims: NotRequired[list[str]]
     units: NotRequired[str | list[str]]
-    """A list has those of each index of the last axis."""
+    """The units of all values, or a list with those of each index of the last axis."""
     coordinates: NotRequired[dict[str, StoredCoordinate]]
-    """Before the field is cut into tiles."""
+    """The coordinates by name, before the field is cut into tiles."""
     own_coordinates: NotRequired[dict[str, dict[str, StoredCoordinate]]]
-    """By the number of a file whose points are not those of the first."""
+    """The coordinates of each file whose points are not those of the first, by the file's number."""
     tiles: NotRequired[list[int]]
-    """How many there are along each leading axis."""
+    """The number of tiles along each leading axis."""
 
 
 class Manifest(TypedDict):
+    """The content of manifest.json."""
     kind: str
     container: str
     compression: str
@@ -150,7 +160,7 @@ class Manifest(TypedDict):
 
 
 def find_manifest(folder: Path) -> Manifest | None:
-    """None for any other folder, even one with some other program's manifest.json."""
+    """A dataset's manifest, or None for any other folder, even one with some other program's manifest.json."""
     try:
         record = read_record(folder / MANIFEST)
     except HpcdlError:
@@ -184,7 +194,7 @@ def describe_file(path: Path, name: str) -> StoredFile:
 
 
 def find_damage(folder: Path, file: StoredFile, *, thorough: bool) -> str | None:
-    """What is wrong with the file. Only a thorough look reads it."""
+    """Says what is wrong with a file of the dataset, if anything. Only a `thorough` check reads it."""
     path = folder / file["path"]
     try:
         size = path.stat().st_size

@@ -11,6 +11,7 @@ _CACHED_VALUES = 1 << 16
 
 
 class Normalizer:
+    """The normalization of one field, whose samples have this `shape`."""
     def __init__(self, encoding: Mapping[str, Any], shape: tuple[int, ...]) -> None:
         steps, statistics = encoding["normalize"], encoding["statistics"]
         self._log = "log1p" in steps
@@ -30,7 +31,7 @@ class Normalizer:
         self._needs_double |= self._scaled and not 1e-30 < self._scale.min() <= self._scale.max() < 1e30
 
     def apply(self, samples: np.ndarray) -> np.ndarray:
-        """As float32."""
+        """Normalizes samples, and returns float32."""
         precision = np.float64 if self._needs_double else np.result_type(samples.dtype, np.float32)
         offset, scale = self._offset.astype(precision), self._scale.astype(precision)
         result = buffers.empty(samples.shape, np.dtype(np.float32))
@@ -49,7 +50,7 @@ class Normalizer:
         return result
 
     def undo(self, values: np.ndarray) -> np.ndarray:
-        """As float64."""
+        """Turns normalized values back into the source's units, and returns float64."""
         result = values.astype(np.float64)
         if self._scaled:
             result = result * self._scale + self._offset
@@ -57,6 +58,6 @@ class Normalizer:
 
 
 def is_padding(lengths: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray:
-    """A mask of this shape. `lengths` is as long as 1 on the padded axis, and broadcasts on the others."""
+    """A mask of the padding in an array of this shape. `lengths` has the length 1 on the padded axis."""
     positions = np.arange(shape[axis]).reshape((-1,) + (1,) * (len(shape) - 1 - axis))
     return np.broadcast_to(positions >= lengths, shape)

@@ -30,7 +30,7 @@ class Permutation:
         return values.astype(np.int64)
 
     def _scramble(self, values: np.ndarray) -> np.ndarray:
-        """A Feistel network."""
+        """Permutes the integers below the next power of two, with a Feistel network."""
         bits = (self._size - 1).bit_length()
         low_bits, high_bits = bits // 2, bits - bits // 2
         high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)

@@ -27,13 +27,14 @@ _HIDDEN = re.compile(r"_NCProperties|_Netcdf4.*|_nc3_strict|CLASS|VERSION|TITLE|
 
 @dataclass(frozen=True)
 class Listed:
+    """One variable's line in the overview of a file."""
     name: str
     shape: tuple[int, ...] = ()
     dims: tuple[str, ...] = ()
     type: str = "?"
     units: str = ""
     longest: int | None = None
-    """Of the jagged rows that were looked at."""
+    """For a jagged variable, the length of the longest row that was looked at."""
     has_missing: bool = False
     problem: str = ""
 
@@ -50,6 +51,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class Overview:
+    """A source file's format, variables, coordinates and attributes, and the `fields` block that is proposed for it."""
     kind: str
     variables: list[Listed]
     coordinates: list[tuple[str, str, str]]
@@ -102,7 +104,7 @@ def _listed(name: str, variable: Variable) -> Listed:
 
 
 def _glance(variable: Variable) -> tuple[int | None, bool]:
-    """The longest row and whether a value is missing, near the start of the variable."""
+    """Reads the start of a variable. Returns its longest row if it is jagged, and whether a value is missing."""
     if not math.prod(variable.shape):
         return None, False
     region, room = list[slice](), _VALUES_LOOKED_AT
@@ -116,7 +118,7 @@ def _glance(variable: Variable) -> tuple[int | None, bool]:
 
 
 def describe_points(values: np.ndarray, units: str, calendar: str = "") -> str:
-    """The first and the last of a coordinate's values, or the extremes of one on several axes."""
+    """A coordinate in a few words: its first and last value, or its extremes if it lies on several axes."""
     if values.dtype.kind == "U":
         return ", ".join(values.ravel()[:_MOST_NAMES].tolist()) + ", …" * (values.size > _MOST_NAMES)
     if not (known := values[np.isfinite(values)]).size:
@@ -129,7 +131,7 @@ def describe_points(values: np.ndarray, units: str, calendar: str = "") -> str:
 
 
 def check_dataset(folder: Path, manifest: Manifest, *, thorough: bool) -> tuple[int, list[str]]:
-    """How many files there should be, and what is wrong with them. A staged part answers for its own shards."""
+    """Checks a dataset's files. Returns their number and the problems. A staged part checks only its own shards."""
     staged = read_record(folder / STAGED)
     files = [file for file in stored_files(manifest) if not staged or file["path"] in staged["files"]]
     with ThreadPoolExecutor(4) as threads:

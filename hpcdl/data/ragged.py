@@ -16,7 +16,7 @@ class Ragged:
     values: np.ndarray
     counts: np.ndarray
     indexes: str | None = None
-    """The field whose rows the values are numbers of, counted within each sample."""
+    """The field whose row numbers the values are, counted within each sample."""
 
     @classmethod
     def of(cls, samples: Sequence[np.ndarray]) -> "Ragged":
@@ -56,7 +56,10 @@ class Ragged:
         return int(np.searchsorted(self.offsets, row, side="right")) - 1
 
     def first_outside(self, indexed: "Ragged") -> tuple[int, str] | None:
-        """The first sample with a value that is no row number of that sample of `indexed`, and what is wrong."""
+        """Finds the first sample with a value that is no row number of `indexed`.
+
+        Returns its number and the problem.
+        """
         limits = np.repeat(indexed.counts, self.counts).reshape(-1, *[1] * (self.values.ndim - 1))
         outside = np.argwhere((self.values < 0) | (self.values >= limits))
         if not len(outside):

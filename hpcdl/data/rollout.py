@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from hpcdl.data.dataset import Dataset
 
 Array = Any
-"""Of NumPy, PyTorch or Keras, with the samples on the first axis."""
+"""An array of NumPy, PyTorch or Keras, with the samples on the first axis."""
 
 _ABOVE_MINUS_ONE = -1 + 1e-6
 
 
 @dataclass(frozen=True)
 class Backend:
+    """The few operations that a rollout needs of an array library."""
     ops: Any
     """A module with NumPy's `concatenate`, `where`, `clip`, `log1p` and `expm1`."""
     like: Callable[[Any, Array], Array]
@@ -44,16 +45,19 @@ class Rollout:
         self._recipe, self._masks = self._manifest["recipe"]["fields"], dataset.masks
         self._feedback = feedback = Feedback(self._recipe, inputs, targets)
         self.rows, self.warnings = feedback.rows, feedback.warnings
-        """`rows` are those of one step."""
+        """How many rows of the series one step moves on."""
         self._moves = self._plan(feedback.origins)
         self.fed = list(self._moves)
         """The inputs that `advance` gives."""
         self.masks = {name: self._masks[name] for name in (*self.fed, *targets) if name in self._masks}
-        """Of those inputs and of the targets, as far as they have one."""
+        """The names of the masks of those inputs and of the targets, as far as they have one."""
         partly = [name for name in self.fed if not self._cells(name).keys() <= feedback.origins.keys()]
         moved = {*self.fed, *(self.masks.get(name) for name in self.fed)} - set(partly)
         self.from_data = [name for name in inputs if name not in moved]
-        """What later steps need from the data. A stacked input is also in `fed` if some channels are predicted."""
+        """The inputs that later steps read from the data.
+
+        A stacked one is also in `fed` if some channels are predicted.
+        """
         self.from_data += [self.masks[n] for n in partly if n in self.masks and self.masks[n] not in self.from_data]
         self._targets = list(targets)
         for cell, origin in feedback.origins.items():
@@ -83,7 +87,10 @@ class Rollout:
         return starts
 
     def check_output(self, target: str, shape: Sequence[int] | None, wanted: Sequence[int]) -> None:
-        """`shape` is that of the model's output, if it is one array, and `wanted` that of the target."""
+        """Raises unless an output can take its target's place.
+
+        `shape` is that of the model's output, or None if that is not one array, and `wanted` that of the target.
+        """
         if shape is None or [n for n in shape[1:] if n != 1] != [n for n in wanted[1:] if n != 1]:
             given = "is not one tensor" if shape is None else f"has the shape {tuple(shape[1:])}"
             raise HpcdlError(
@@ -226,18 +233,21 @@ class _Part:
     channels: slice | None
 
     def of(self, array: Array) -> Array:
-        """It always has an axis for the row, after that of the samples, and a last one for the channels."""
+        """This part of a batch. It always has the axes (samples, row, …, channels)."""
         return array[:, self.row][..., self.channels]
 
     def of_constant(self, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Of what broadcasts against a sample of this shape. It keeps no axis along which it does not vary."""
+        """This part of values that broadcast against a sample of this shape.
+
+        Axes along which they are equal shrink to 1.
+        """
         part = self.of(np.broadcast_to(values, (1, *shape)))
         return part[tuple(slice(None) if stride else slice(1) for stride in part.strides)]
 
 
 @dataclass(frozen=True)
 class _Scale:
-    """A normalization: log1p if `log`, then less `offset`, over `scale`."""
+    """A normalization: log1p if `log`, then minus `offset`, divided by `scale`."""
 
     log: bool
     offset: np.ndarray
@@ -247,7 +257,7 @@ class _Scale:
         return ((np.log1p(value) if self.log else value) - self.offset) / self.scale
 
     def into(self, other: "_Scale") -> Callable[[Array, Backend], Array]:
-        """From values normalized by this to the same values normalized by the other."""
+        """A function from values that are normalized by this to the same values normalized by `other`."""
         if self.log == other.log:
             # In one step, since float32 would round away a small spread around a large offset.
             return _linear(self.scale / other.scale, (self.offset - other.offset) / other.scale)
@@ -264,9 +274,10 @@ class _Scale:
 
 @dataclass(frozen=True)
 class _Move:
+    """Where some channels of the next step's input come from, and how they are changed on the way."""
     source: _Part
     from_data: bool
-    """The part is of the same field, in the data of the next step."""
+    """Whether they come from the same field in the next step's data, and not from this step."""
     change: Callable[[Array, Backend], Array] = lambda values, _: values
     fill: np.ndarray | None = None
     """What a masked value becomes, if not 0."""
@@ -281,7 +292,7 @@ def _linear(factor: np.ndarray, term: np.ndarray) -> Callable[[Array, Backend], 
 
 
 def _runs(cells: list[Cell], origins: Mapping[Cell, Cell]) -> Iterator[list[Cell]]:
-    """The cells of a row, in runs whose origins are neighbours too, or that have none."""
+    """Groups the cells of a row into runs whose origins are neighbours too, or that have no origin."""
 
     def key(cell: Cell) -> object:
         origin = origins.get(cell)

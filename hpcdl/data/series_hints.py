@@ -19,20 +19,20 @@ def describe(column: Column) -> Description:
 
 
 def dates_of(columns: list[Column]) -> Times | None:
-    """As a conversion of these would find them."""
+    """The dates that a conversion of these columns would find for their rows, if any."""
     times = time_of_rows(map(describe, columns), columns[0].rows or 1)
     return times if times and "seconds" in times.stored() and np.isfinite(times.values).all() else None
 
 
 def clock_cycles(times: Times) -> list[str]:
-    """Those that the rows are close enough to follow. A single row is taken for one of many."""
+    """The cycles of a `clock` that the rows are close enough to resolve. A single row gets them all."""
     steps = np.diff(np.unique(times.values)) * times.stored()["seconds"][0]
     step = steps.min() if len(steps) else 0
     return ["hour_of_day"] * bool(step < 0.99 * _DAY) + ["day_of_year"] * bool(step < 350 * _DAY)
 
 
 def split_by_date(times: Times) -> str:
-    """The last fifth of the years, or else of the months or days, is for validation. Empty if there are too few."""
+    """A `split` that keeps the last fifth of the years, months or days for validation. Empty if there are too few."""
     ordered = np.unique(times.values)
     some = ordered[:: -(-len(ordered) // _DATES_LOOKED_AT)].tolist()
     dates = [date_parts(times.format(value).partition(" ")[0]) for value in some]

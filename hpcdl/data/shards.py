@@ -28,6 +28,7 @@ def first_entries(runs: np.ndarray, samples: np.ndarray, period: int) -> np.ndar
 
 
 class OpenShard:
+    """One shard, whose files are opened and mapped when they are first needed."""
     def __init__(self, folder: Path, shard: Shard, compression: str, staged_at: int | None = None) -> None:
         """`staged_at` is when a staged copy was last verified. Its files must not have been written to since."""
         self._staged_at = staged_at
@@ -62,7 +63,7 @@ class OpenShard:
             self._check_unchanged(self._path, os.fstat(self._opened()))
 
     def row_offsets(self, field: str) -> np.ndarray:
-        """Of a ragged field: the first row of each sample, and then the number of rows."""
+        """The first row of each sample of a ragged field, and then the number of rows."""
         return np.ndarray(self._shard["samples"] + 1, "<i8", self._map, self._shard["fields"][field]["row_offsets"])
 
     def read_ragged(self, field: str, samples: np.ndarray, row_bytes: int, width: int) -> list[bytes | memoryview]:
@@ -110,7 +111,10 @@ class OpenShard:
                 target[slots[start:stop]] = chunk[rows[start:stop] % per_chunk]
 
     def _unpack(self, packed: np.ndarray, skipped_filters: int, out: np.ndarray, width: int) -> None:
-        """HDF5 skips a filter for a chunk that it would not shrink."""
+        """Decompresses a chunk into `out`.
+
+        `skipped_filters` marks those that HDF5 left out as they would not shrink it.
+        """
         try:
             if self._compression == "gzip":
                 shuffled = packed if skipped_filters & 2 else np.frombuffer(zlib.decompress(packed.data), np.uint8)

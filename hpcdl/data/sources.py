@@ -23,7 +23,7 @@ def like_folder(like: str, base: Path) -> Path:
 
 
 def source_files(spec: ConvertSpec, base: Path) -> list[str]:
-    """Every input once, companions and the manifest of `like` included. A Zarr store is a folder."""
+    """Lists every input once, companions and the manifest of `like` included. A Zarr store is a folder."""
     patterns = [entry.glob for entry in spec.files] + [field.files for field in spec.fields.values() if field.files]
     names = [name for pattern in dict.fromkeys(patterns) for name in matches(pattern, base)]
     if spec.like:

@@ -19,7 +19,7 @@ _SHORTEST_CALENDAR_STEP, _CALENDAR_DAYS = 9, 3.01
 
 
 def successors(dataset: "Dataset", manifest: Manifest, rows: int) -> np.ndarray:
-    """For each sample of the split, the index of that with the same tile `rows` later, or -1."""
+    """For each sample of the split, the index of the sample that has the same tile `rows` rows later, or -1."""
     files, places = dataset.origins(np.arange(len(dataset)))
     series: Any = manifest.get("series") or _file_by_file(dataset, manifest, files, places)
     tiles = series["tiles"]
@@ -39,7 +39,7 @@ def successors(dataset: "Dataset", manifest: Manifest, rows: int) -> np.ndarray:
 
 
 def _file_by_file(dataset: "Dataset", manifest: Manifest, files: np.ndarray, places: np.ndarray) -> dict[str, Any]:
-    """The `series` of a manifest from before they were kept, which does not say whether its files were joined."""
+    """Makes up the `series` of an older manifest that lacks it. Each file is taken for a series of its own."""
     if "time" not in manifest and any("tile" in field for field in manifest["recipe"]["fields"].values()):
         raise HpcdlError(
             f"rollout: {dataset.path} does not say how many tiles a row has; convert it again with --force"
@@ -61,7 +61,7 @@ def _positions(runs: list[list[list[int]]], files: np.ndarray, rows: np.ndarray,
 
 
 def _check_regular(dataset: "Dataset", name: str, following: np.ndarray, files: np.ndarray) -> None:
-    """Times that stay the same or start again say nothing, as in a conversion."""
+    """Raises if the steps differ in length. Times that stay the same or start again are ignored, as in a conversion."""
     earlier = np.flatnonzero(following >= 0)
     times = dataset.times(earlier)
     steps = dataset.times(following[earlier]) - times

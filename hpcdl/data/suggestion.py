@@ -40,7 +40,7 @@ class _Content:
 
 
 def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
-    """The largest variables that agree on what a sample is."""
+    """The `fields` block for the file's largest variables that agree on what a sample is."""
     columns = {
         name: Column(each, _sample_axis(reader, name, each))
         for name, each in variables.items()
@@ -108,7 +108,7 @@ def _group_column(reader: Reader, columns: Mapping[str, Column]) -> str:
 
 
 def _is_constant(column: Column, group: Column) -> bool:
-    """Whether each group has one value. Of a column that is too long to look at, that is not known."""
+    """Whether a column has one value in each group. A column that is too long to read counts as varying."""
     if column is group or column.shape or (column.rows or 0) > _VALUES_PER_READ:
         return column is group
     keys, values = (each.variable.read((slice(0, column.rows),)) for each in (group, column))
@@ -117,7 +117,7 @@ def _is_constant(column: Column, group: Column) -> bool:
 
 
 def _proposals(reader: Reader, offered: list[Column], others: Mapping[str, Variable], taken: set[str]) -> list[str]:
-    """What may help a model of a series. They are comments, and the block also converts without their '# '."""
+    """Further fields and a split that may help a model of a series, as comments that convert once uncommented."""
     first, times = offered[0], series_hints.dates_of(offered)
     if not times:
         is_map = first.axis is None and not reader.parts_expected
@@ -156,7 +156,7 @@ def _time_axis(variable: Variable) -> int | None:
 
 
 def _sample_axis(reader: Reader, name: str, variable: Variable) -> int | None:
-    """None for a map without a time axis: that is one sample, and not one for each latitude."""
+    """The likely axis of a variable's samples. None for a map without time, which is one sample as a whole."""
     if variable.jagged is not None or not variable.shape:
         return 0
     if variable.dims and variable.dims[0] in reader.ragged_dims:
@@ -187,7 +187,7 @@ def _axis_keys(column: Column) -> list[str]:
 
 
 def _look(column: Column) -> _Content:
-    """Reads the whole variable, unless it is very large."""
+    """Looks for missing values in a column. Of a very large one it reads only the start."""
     rows, size = column.rows or 1, math.prod(16 if each < 0 else each for each in column.shape)
     if size > _VALUES_CHECKED:
         corner = column.read(range(1), tuple(slice(0, 1) for _ in column.shape[:-1]))
@@ -205,7 +205,10 @@ def _incomplete(block: np.ndarray | Ragged, dtype: np.dtype) -> np.ndarray:
 
 
 def _missing_keys(column: Column, content: _Content, dropped: np.ndarray, *, may_drop: bool = True) -> list[str]:
-    """Samples are dropped for a missing single value, as long as half of them stay. `dropped` is kept up to date."""
+    """The key `missing` for a column, if it needs one.
+
+    Samples are dropped for a missing single value, as long as half of them stay. `dropped` is kept up to date.
+    """
     dtype, seen = column.variable.dtype, len(content.incomplete)
     if not content.incomplete.any() and content.is_whole:
         return []

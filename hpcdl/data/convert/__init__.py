@@ -1,9 +1,13 @@
 """Converts any simulation's files to a sharded dataset.
 
-`driver` leads. It has workers `survey` the inputs, which finds the `alignment` of each with the first, and puts them on
-a `timeline`. It then works out the `layout` of the fields, makes a `plan` of pieces, has workers write each `shard`,
-and `publish`es the manifest. Where samples overlap, `sharing` and `placement` store their rows once.
-A worker computes `samples` from a `series` of inputs.
+`driver` leads a conversion through these stages, and workers do all the reading and writing.
+
+1. `survey` reads each input's headers, and `alignment` finds what makes it match the first input.
+2. `timeline` puts the inputs in time order, and `layout` works out each field's shape and type.
+3. `plan` cuts the samples of each split into pieces, and `shard_packing` gathers the pieces into shards.
+4. `shard` writes one shard, from the `samples` that a `series` of inputs gives. Where samples have rows in common,
+   `sharing` and `placement` store those once.
+5. `publish` links the shards into the dataset and writes its manifest.
 """
 
 import errno
@@ -21,12 +25,13 @@ _EARLY_WORKERS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
+    """Where a conversion reads and writes, and the workers and hooks that its caller provides."""
     base: Path
-    """Where relative paths start."""
+    """The folder in which relative paths start."""
     out: Path
-    """An empty folder. The manifest is written last."""
+    """An empty folder for the dataset. The manifest is written last."""
     work: Path
-    """Keeps finished shards when the conversion is killed."""
+    """The folder that keeps finished shards when the conversion is killed."""
     earlier: Sequence[Path] = ()
     """Work folders of other conversions. What they have finished is linked, not done again."""
     executor: Executor
@@ -43,11 +48,11 @@ class Conversion:
     splits_in: Path | None = None
     """Where to record the split of every sample."""
     splits_before: Path | None = None
-    """That record of the round before. A warning says if samples have changed their split since."""
+    """The `splits_in` of the round before. A warning says if samples have changed their split since."""
 
 
 def convert(spec: ConvertSpec, job: Conversion) -> dict[str, Any]:
-    """Returns the step's results. A full disk is an HpcdlError whose cause is the OSError."""
+    """Runs a conversion, and returns the step's results. A full disk is an HpcdlError whose cause is the OSError."""
     try:
         for _ in range(min(job.workers, _EARLY_WORKERS)):
             job.executor.submit(_load_modules)
@@ -63,6 +68,6 @@ def convert(spec: ConvertSpec, job: Conversion) -> dict[str, Any]:
 
 
 def _load_modules() -> None:
-    """The first workers start up while the coordinator does, not after it."""
+    """Imports what a worker needs, so that the first workers start up while the driver does."""
     import hpcdl.data.convert.shard
     import hpcdl.data.readers.hdf5  # noqa: F401

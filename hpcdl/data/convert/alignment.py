@@ -1,4 +1,7 @@
-"""Holds an input's sources against the reference, and works out the adjustments that make them match it."""
+"""Compares an input's sources with the reference, and works out the adjustments that make them match it.
+
+The reference is the first file that has a source, or the dataset of `like`.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +24,7 @@ _FIRST_PART = "its first part"
 
 FindingKind = Literal["reordered", "converted", "warnings"]
 Finding = tuple[str, FindingKind, str]
-"""A field, the key of results.json that tells of it, and what was found. The text names no file."""
+"""A field's name, the key of results.json that reports the finding, and its text, which names no file."""
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,21 @@ class Subject:
 
 @dataclass
 class Aligner:
-    """Serves one input. Its own sources must be aligned before those of its companions."""
+    """Collects the adjustments and the findings of one input.
+
+    Its own sources must be aligned before those of its companions.
+    """
 
     reference: Mapping[str, Description]
     adjustments: dict[str, Adjustment] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     described: dict[str, tuple[Subject, Description]] = field(default_factory=dict)
-    """Each source as it is after its adjustment."""
+    """Each source with its description after the adjustment, by its key."""
     elsewhere: set[str] = field(default_factory=set)
-    """The sources whose points are not those of the reference."""
+    """The keys of the sources whose points are not those of the reference."""
 
     def find_time_axis(self, subject: Subject, variable: Variable) -> None:
-        """Notes if the field or the reference has an axis of time, and this file only a single time without one."""
+        """Adds an axis of time to a file of a single time, if the field or the reference has such an axis."""
         reference, axis = self.reference.get(subject.key), subject.spec.axis
         times = [each for each in variable.coordinates if each.role == "time"]
         if not times or any(each.axes for each in times) or "time" in map(role_of, variable.dims):
@@ -98,7 +104,10 @@ class Aligner:
         self._convert(subject, key, part, index, other.units, other)
 
     def align(self, subject: Subject, variable: Variable, axis: int | None) -> None:
-        """`axis` counts the samples, before slicing."""
+        """Makes a whole source match the reference in its points and units.
+
+        `axis` is the one that counts the samples, before slicing.
+        """
         given, reference = full_index(subject.source.index, variable), self.reference.get(subject.key)
         own = Description.of(variable, given, axis)
         if subject.spec.grid or (subject.spec.takes_any_length and not subject.spec.map):
@@ -127,7 +136,7 @@ class Aligner:
         self.described[subject.key] = subject, replace(own, units=target)
 
     def _beside(self, subject: Subject) -> list[Description]:
-        """What a companion is held against: the sources in the file that it accompanies."""
+        """The sources that a companion is compared with: those of the file that it accompanies."""
         own = [each for other, each in self.described.values() if not other.spec.files and each.whole]
         return [replace(each, file="the file that it accompanies") for each in own] if subject.spec.files else []
 
@@ -140,7 +149,7 @@ class Aligner:
     def _transpose(
         self, subject: Subject, key: str, own: Description, other: Description, order: list[int], *, must: bool
     ) -> None:
-        """Names alone, such as dim0 and dim1, are too little to go by."""
+        """Records a new order of the axes, if coordinates confirm it. Names such as dim0 and dim1 are not enough."""
         known = {axis for each in own.whole for axis in each.axes}
         if all(axis in known or own.roles[axis] == "time" for at, axis in enumerate(order) if at != axis):
             self._adjust(key)["transpose"] = order
@@ -151,7 +160,10 @@ class Aligner:
     def _reorder(
         self, subject: Subject, key: str, own: Description, given: Sequence[int | slice], others: list[Description]
     ) -> tuple[Description, list[int | slice | np.ndarray]]:
-        """The description, and the index, that choose the points of the first of `others` that has these."""
+        """Reorders a source's points to those of the first of `others` that has the same ones.
+
+        Returns the new description, and the index that reads the points in that order.
+        """
         index: list[int | slice | np.ndarray] = list(given)
         settled: set[int] = set()
         for other in others:
@@ -167,7 +179,10 @@ class Aligner:
         return own.choosing(index), index
 
     def _compare(self, subject: Subject, own: Description, other: Description, is_companion: bool = False) -> bool:
-        """Warns if the points differ. A companion may well have a finer or a coarser grid, or another slice."""
+        """Warns if two sources have different points, and returns whether they do.
+
+        A companion may have a finer or a coarser grid, or another slice.
+        """
         axes = own.pair_axes(other, by_position=not is_companion)
         differing = []
         for mine, theirs in pair_coordinates(own.chosen, other.chosen, axes):
@@ -286,7 +301,10 @@ def _matches(
 
 
 def _find(chosen: list[Pair], whole: list[Pair], plain: np.ndarray, same_slice: bool) -> np.ndarray | None:
-    """`plain` is what the slice would choose. Other points are only taken if the axis as a whole is the same."""
+    """The indices that read the reference's points along one axis, or None if the file lacks some.
+
+    `plain` is what the slice would choose. Points outside it are only taken if the axis as a whole is the same.
+    """
     if len(plain) != len(chosen[0][1].values) or not len(plain):
         return None
     if (places := find_points(chosen)) is not None:
@@ -301,7 +319,10 @@ def _find(chosen: list[Pair], whole: list[Pair], plain: np.ndarray, same_slice: 
 def _flips(
     pairs: list[tuple[Pair, Pair]], found: set[int], given: Sequence[int | slice]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """A curvilinear grid has coordinates on several axes at once. Those are only tried in both directions."""
+    """The axes of a curvilinear grid that must be reversed, each with its indices.
+
+    Such a grid has coordinates on several axes at once, so no other change of order is tried.
+    """
     grids = [(one, two) for one, two in pairs if len(one[0].axes) > 1]
     if all(are_same(*one) for one, _ in grids):
         return

@@ -11,23 +11,27 @@ from hpcdl.data.ragged import Ragged
 from hpcdl.spec.field import FieldSpec
 
 Flag = tuple[Literal["missing", "overflow", "cut"], str]
+"""What has happened to a sample, and the name of the field in which it did."""
 Box = tuple[range, ...]
-"""Tiles, by their range on each axis of the mesh."""
+"""A block of tiles, given by their range on each axis of the mesh of tiles."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """Every array starts with the axes (rows, tiles). A field that is not tiled has one tile."""
+    """Samples of one field. Every array starts with the axes (rows, tiles); a field that is not tiled has one tile."""
 
     data: np.ndarray
-    """Rows of different lengths are objects."""
+    """The samples' values. Samples of different lengths are held as objects."""
     flags: dict[Flag, np.ndarray] = field(default_factory=dict)
-    """What befell which field: 0, or one more than the row where it happened. Only a kept sample makes it an error."""
+    """For each flag and sample: 0, or one more than the row where it arose. Only a kept sample makes it an error."""
     lengths: np.ndarray | None = None
-    """Before padding. It has the axes of `data`, with length 1 on the padded one and wherever it does not vary."""
+    """The samples' lengths before padding.
+
+    It has the axes of `data`, with length 1 on the padded one and wherever it does not vary.
+    """
 
     def flagged(self, flag: Flag, mask: np.ndarray | None, rows: range) -> "Block":
-        """`mask` marks single values or whole samples."""
+        """This block with a flag set wherever `mask` marks a value or a whole sample."""
         if mask is None or not mask.any():
             return self
         samples = mask.reshape(*mask.shape[:2], -1).any(axis=2)
@@ -35,7 +39,7 @@ class Block:
         return replace(self, flags=merge_flags([self.flags, {flag: places}]))
 
     def spoilt(self) -> np.ndarray:
-        """The samples that will be dropped or refused."""
+        """A mask of the samples that will be dropped or refused."""
         result = np.zeros(self.data.shape[:2], bool)
         for (kind, _), places in self.flags.items():
             if kind != "cut":
@@ -83,12 +87,15 @@ def stack(blocks: Sequence[Block]) -> Block:
 
 
 def stand_in(spec: FieldSpec) -> float:
-    """What is stored for a missing value."""
+    """The number that is stored for a missing value."""
     return math.nan if isinstance(spec.missing, str) else spec.missing
 
 
 def settle(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
-    """Fills in missing values if the field says with what. Otherwise it also returns where they are."""
+    """Casts an array, and fills in its missing values if the field says with what.
+
+    Returns the array, and the mask of the missing values if they are to be dropped or refused.
+    """
     mask = np.ma.getmaskarray(array) if type(array) is not np.ndarray else None
     data = np.asarray(array)
     if data.dtype.kind == "U":
@@ -105,7 +112,7 @@ def settle(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndar
 
 
 def rows_with(mask: np.ndarray | None, counts: np.ndarray) -> np.ndarray | None:
-    """From a mask over the values of ragged rows to one over the rows."""
+    """Turns a mask over the values of ragged samples into one over the samples."""
     if mask is None:
         return None
     before = np.concatenate([[0], np.cumsum(mask.any(axis=tuple(range(1, mask.ndim))))])
@@ -127,7 +134,7 @@ def as_objects(ragged: Ragged, tiles: int = 1) -> np.ndarray:
 def by_value(
     data: np.ndarray, change: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Applies a function that gives new values and a mask. For rows of different lengths, that marks samples."""
+    """Applies a function that gives new values and a mask. For ragged data, the resulting mask marks whole samples."""
     if data.dtype != object:
         return change(data)
     ragged = as_ragged(data)
@@ -137,7 +144,7 @@ def by_value(
 
 
 def pad(ragged: Ragged, length: int, tiles: int = 1) -> tuple[Block, np.ndarray]:
-    """Also gives the samples that were cut."""
+    """Pads or truncates samples to one length. Returns their block, and a mask of those that were truncated."""
     counts, item = ragged.counts, ragged.values.shape[1:]
     data = np.zeros((len(counts), length, *item), ragged.values.dtype)
     samples, places = np.nonzero(np.arange(length) < counts[:, np.newaxis])
@@ -147,7 +154,7 @@ def pad(ragged: Ragged, length: int, tiles: int = 1) -> tuple[Block, np.ndarray]
 
 
 def cut(array: np.ndarray, tile: Sequence[int]) -> np.ndarray:
-    """From (rows, *sample) to (rows, tiles, *tile), with the tiles in C order."""
+    """Reshapes (rows, *sample) to (rows, tiles, *tile), with the tiles in C order."""
     if not tile:
         return array[:, np.newaxis]
     rest, axes = array.shape[1 + len(tile) :], range(1, 1 + 2 * len(tile))
@@ -166,7 +173,7 @@ def window(block: Block, size: int) -> Block:
 
 
 def cast(data: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
-    """Also gives the values that the type cannot hold. A float type may round; no other may."""
+    """Casts an array, and returns a mask of the values that the type cannot hold. Only a float type may round."""
     with np.errstate(all="ignore"):
         result = data.astype(dtype, copy=False)
     if np.can_cast(data.dtype, dtype):
@@ -175,7 +182,10 @@ def cast(data: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | No
 
 
 def boxes(samples: range, mesh: tuple[int, ...], most: int) -> Iterator[tuple[range, Box]]:
-    """Covers samples, numbered by row and then by tile, with boxes of at most `most`: as rows and their tiles."""
+    """Covers a range of samples with boxes of at most `most` samples, each given as its rows and its tiles.
+
+    Samples are numbered by row and then by tile.
+    """
     strides = [math.prod(mesh[axis:]) for axis in range(len(mesh) + 1)]
     start = samples.start
     while start < samples.stop:

@@ -32,7 +32,7 @@ def collate(
     like: Mapping[str, Description],
     survey: SurveySome,
 ) -> Collation:
-    """`inputs` come with their identities."""
+    """Surveys the inputs and puts them in order. Each of `inputs` comes with its identity."""
     order, given = list(range(len(inputs))), [each for each, _ in inputs]
     reference, surveys = _survey_all(order, given, like, survey)
     files, timeline = _arranged(spec, recipe, inputs, surveys)

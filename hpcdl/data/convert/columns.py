@@ -26,7 +26,7 @@ from hpcdl.spec.field import FieldSpec
 from hpcdl.spec.source import Source, parse_source
 
 _latest_groups: dict[str, RowGroups] = {}
-"""By the input's identity, so that a worker goes through a long table's keys once, not once for each shard."""
+"""The `group_by` groups of the latest input, by its identity, so that a long table's keys are read only once."""
 
 
 class Lacking(HpcdlError):
@@ -35,9 +35,10 @@ class Lacking(HpcdlError):
 
 @dataclass(frozen=True)
 class Column:
+    """One source of a field, with the axis that counts its samples."""
     variable: Variable
     axis: int | None
-    """None if the whole variable is one sample."""
+    """The axis of the samples, or None if the whole variable is one sample."""
 
     @property
     def rows(self) -> int | None:
@@ -45,13 +46,13 @@ class Column:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one sample. It starts with -1 if samples differ in length."""
+        """The shape of one sample. It starts with -1 if samples differ in length."""
         if self.variable.jagged is not None:
             return (-1, *self.variable.jagged)
         return tuple(size for axis, size in enumerate(self.variable.shape) if axis != self.axis)
 
     def read(self, rows: range, within: Region = ()) -> np.ndarray | Ragged:
-        """`within` narrows the leading axes of each sample."""
+        """Reads some samples. `within` narrows the leading axes of each."""
         region = [*within, *(slice(0, size) for size in self.shape[len(within) :])]
         if self.variable.jagged is not None:
             return self.variable.read((slice(rows.start, rows.stop),))
@@ -69,7 +70,7 @@ class Constant:
 
     values: np.ndarray
     shape: tuple[int, ...]
-    """The values are repeated along the axes where they have a length of 1."""
+    """The shape of a sample. The values are repeated along the axes where they have a length of 1."""
 
     @cached_property
     def identity(self) -> list[str]:
@@ -95,7 +96,7 @@ class OpenInput(ExitStack):
         stand_ins: Mapping[str, Rechunked | Constant] | None = None,
         identity: str = "",
     ) -> None:
-        """`stand_ins` are read in place of the sources with their keys. `identity` is that of a surveyed input."""
+        """The sources with a key in `stand_ins` are read from there. `identity` is that of a surveyed input."""
         super().__init__()
         self._stand_ins, self._identity = stand_ins or {}, identity
         self._aligner = alignment if isinstance(alignment, Aligner) else None
@@ -107,7 +108,7 @@ class OpenInput(ExitStack):
         self._columns: dict[str, list[Column] | None] = {}
 
     def columns(self, name: str) -> list[Column] | None:
-        """None for a file without a companion or value, where `missing` says what to do about that."""
+        """A field's sources. None if the input lacks its companion or value, and `missing` allows that."""
         if name not in self._columns:
             spec = self._recipe.fields[name]
             absent = [
@@ -210,7 +211,7 @@ class OpenInput(ExitStack):
             return in_memory(values[key]), False
 
     def _in_parts(self, readers: list[Reader], source: Source) -> list[tuple[Variable, bool]]:
-        """Either one part holds a variable, or every part holds a piece of it."""
+        """Finds a source in the parts of a snapshot. Either one part holds it, or every part holds a piece of it."""
         found = [(reader, _look_up(reader, source, bool(self._aligner))) for reader in readers]
         holders = [(reader, each) for reader, each in found if each]
         if not holders and not source.attribute and all(each.has_none_of(source.path.strip("/")) for each in readers):
@@ -232,7 +233,10 @@ class OpenInput(ExitStack):
 
 
 def _look_up(reader: Reader, source: Source, described: bool) -> tuple[Variable, bool] | None:
-    """The variable, and whether the whole text was its name, as for a column called 'x[0]' or 'T@2m'."""
+    """Finds a source in one file.
+
+    Returns the variable, and whether the whole text was its name, as for a column called 'x[0]' or 'T@2m'.
+    """
     place = f"{reader.path}: '{source.text}'"
     path = source.path.strip("/")
     with blame(place):
@@ -272,7 +276,7 @@ def _describe_lack(readers: list[Reader], source: Source) -> str:
 
 
 def _sample_axis(spec: FieldSpec, source: Source, variable: Variable, kept: list[int]) -> int | None:
-    """Among the axes that the slice keeps."""
+    """The axis that counts samples, numbered among those that the slice keeps. None for a single sample."""
     if spec.per or spec.grid or (spec.axis is None and (source.attribute or not kept)):
         if variable.jagged is not None:
             raise HpcdlError("its rows differ in length, so it cannot be one sample")

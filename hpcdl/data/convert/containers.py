@@ -1,4 +1,4 @@
-"""Writes arrays into a shard, and says where each field lies in it."""
+"""Writes a shard as HDF5 or as TFRecords, and says where each field lies in it."""
 
 import gzip
 import itertools
@@ -27,21 +27,25 @@ _LARGEST_MESSAGE = (2 << 30) - (1 << 20)
 
 Arrays = Iterable[Mapping[str, Any]]
 Written = tuple[dict[str, Placement], dict[str, np.ndarray]]
-"""The fields' places, and tables for the index."""
+"""Where each field lies in a shard, and the tables for the shard's index file."""
 
 
 @dataclass(frozen=True)
 class Content:
+    """What one shard will hold."""
     forms: dict[str, Form]
     samples: int
     compression: str
     shared: Sequence[PlacedArray] = ()
-    """Only for HDF5."""
+    """The arrays whose entries several samples share. Only HDF5 has them."""
     lengths: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Of the samples of each ragged field. Only for HDF5."""
+    """For each ragged field, the rows of each sample. Only HDF5 has them."""
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Of a field's array. That of a ragged one has the rows of all samples on its first axis."""
+        """The shape of a field's array in the shard.
+
+        That of a ragged one has the rows of all samples on its first axis.
+        """
         shape = self.forms[name][0]
         return (int(self.lengths[name].sum()), *shape[1:]) if name in self.lengths else (self.samples, *shape)
 
@@ -93,7 +97,10 @@ def write_hdf5(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
 
 
 def _write_offsets(shard: Any, name: str, lengths: np.ndarray) -> int:
-    """Returns their place in the file. They are never compressed, so the loader can map them."""
+    """Writes a ragged field's row offsets, and returns their place in the file.
+
+    They are never compressed, so the loader can map them.
+    """
     offsets = np.append(0, np.cumsum(lengths)).astype("<i8")
     return int(shard.create_dataset(f"@offsets/{name}", data=offsets).id.get_offset())
 
@@ -113,7 +120,7 @@ def _writes(content: Content, blocks: Arrays) -> Iterator[Write]:
 
 
 def _create_view(shard: Any, name: str, parts: list[ViewRun]) -> None:
-    """A virtual dataset, so that any HDF5 library reads the field as if each sample were stored."""
+    """Adds a virtual dataset, so that any HDF5 library reads a shared field as if each sample were stored."""
     from h5py import h5d, h5p, h5s
 
     sources = {source: shard[source] for source in dict.fromkeys(part.source for part in parts)}
@@ -133,7 +140,7 @@ def _create_view(shard: Any, name: str, parts: list[ViewRun]) -> None:
 
 
 def _stretches(array: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
-    """The array's bytes in C order. A tile is a strided view, and gathering it within the cache saves a pass."""
+    """The array's bytes in C order, in pieces that fit the cache. That saves a pass when a strided tile is gathered."""
     step = _STRETCH_BYTES * len(array) // array.nbytes
     for start in range(0, len(array), step or 1):
         if step:
@@ -183,7 +190,10 @@ def _chunk_table(dataset: Any) -> np.ndarray:
 
 
 def write_tfrecord(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
-    """Each field is one bytes feature of a `tf.train.Example`, so all records have one size and one frame."""
+    """Writes a shard of TFRecords.
+
+    Each field is one bytes feature of a `tf.train.Example`, so all records have one size and the same framing bytes.
+    """
     frame, offsets = _frame(content)
     size = sum(map(len, frame)) + sum(map(content.size, offsets)) + 4
     zipped = content.compression == "gzip"
@@ -248,7 +258,7 @@ def _prefixed(number: int, start: bytes, rest: int) -> bytes:
 
 
 def _masked(values: list[int]) -> np.ndarray:
-    """Four bytes for each CRC, as TFRecords store them."""
+    """Masks CRCs as TFRecords store them, and gives the four bytes of each."""
     crcs = np.array(values, np.uint32)
     masked = (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)
     return masked.astype("<u4").view(np.uint8).reshape(-1, 4)

@@ -15,7 +15,7 @@ from hpcdl.data.readers.base import Coordinate, Variable
 from hpcdl.data.readers.coordinates import role_of
 
 LIKE = "the dataset of 'like'"
-"""The `file` of the descriptions that an earlier dataset keeps."""
+"""What messages call the `file` of a description that comes from an earlier dataset."""
 
 
 def encode(array: np.ndarray) -> str:
@@ -53,6 +53,7 @@ def load_coordinate(record: Mapping[str, Any], arrays: Mapping[str, np.ndarray])
 
 @dataclass(frozen=True)
 class Description:
+    """The axes, coordinates and units of one source in one file."""
     dims: list[str]
     roles: list[str]
     """For each axis, a word that is the same however a file names the dimension."""
@@ -64,6 +65,7 @@ class Description:
     """One for all values, or one for each chosen column."""
     calendar: str
     whole: list[Coordinate]
+    """The coordinates before slicing."""
     chosen: list[Coordinate]
     """The coordinates after slicing. An axis that an index removes keeps a length of 1."""
     file: str = ""
@@ -85,7 +87,7 @@ class Description:
         return described.choosing(index)
 
     def choosing(self, index: Sequence[int | slice | np.ndarray]) -> "Description":
-        """With `chosen` as this index of the whole variable gives it."""
+        """This description with the `chosen` coordinates that an index of the whole variable gives."""
 
         def part(coordinate: Coordinate) -> Coordinate:
             values = coordinate.values
@@ -105,7 +107,7 @@ class Description:
 
     @property
     def time(self) -> Coordinate | None:
-        """Along the samples if there is one, and dates before plain numbers."""
+        """The source's coordinate of time. One along the samples is preferred, and dates to plain numbers."""
         times = [each for each in self.chosen if each.role == "time" and len(each.axes) < 2 and each.values.size]
 
         def rank(each: Coordinate) -> tuple[bool, ...]:
@@ -119,7 +121,7 @@ class Description:
         return max(times, key=rank, default=None)
 
     def coordinate(self, path: str) -> Coordinate | None:
-        """The variable at this path, if it says where the points within a sample are."""
+        """The coordinate that is stored at this path, if it says where the points within a sample are."""
         named = (each for each in self.chosen if each.path and each.path == path.strip("/"))
         return next((each for each in named if each.axes and self.is_fixed(each)), None)
 
@@ -138,7 +140,7 @@ class Description:
         return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
 
     def pair_axes(self, other: "Description", *, by_position: bool) -> dict[int, int]:
-        """The axis of `other` for each of these: by name, else by role, and else perhaps in order."""
+        """Maps each of these axes to one of `other`: by name, else by role, and with `by_position` else in order."""
         pairs: dict[int, int] = {}
         for own, theirs in ((self.dims, other.dims), (self.roles, other.roles)):
             for axis, word in enumerate(own):
@@ -165,7 +167,10 @@ class Description:
 def pair_coordinates(
     own: Sequence[Coordinate], others: Sequence[Coordinate], axes: Mapping[int, int]
 ) -> Iterator[Pair]:
-    """Those that describe the same thing on the same axes. The second of a pair gets the axis order of the first."""
+    """Pairs the coordinates that describe the same thing on the same axes.
+
+    The second of a pair gets the axis order of the first.
+    """
     for each in own:
         mapped = [axes.get(axis, -1) for axis in each.axes]
         beside = [other for other in others if sorted(other.axes) == sorted(mapped)]

@@ -1,4 +1,4 @@
-"""Leads a conversion. It opens no source file itself, and what it holds grows with the shards and the times."""
+"""Leads a conversion through its stages. It opens no source file, and its memory grows only with shards and times."""
 
 import itertools
 import shutil
@@ -41,6 +41,7 @@ _SURVEY_VERSION = 5
 
 
 class ConversionDriver:
+    """One conversion, from the globs to the manifest."""
     def __init__(self, spec: ConvertSpec, job: Conversion) -> None:
         self._spec, self._job, self._base = spec, job, job.base.absolute()
         self._work = Work(job.work, job.earlier)
@@ -113,13 +114,17 @@ class ConversionDriver:
         return collate(self._spec, recipe, list(zip(inputs, identities, strict=True)), like, survey_some)
 
     def _content(self, each: Input, recipe: Recipe) -> str:
-        """Empty unless all of the input's files have a known hash. A user's reader may also look at their paths."""
+        """A key for an input that depends only on its files' content, or "" unless all their hashes are known.
+
+        There is none with a user's reader, which may also look at the paths.
+        """
         roles = {"": each.parts, **each.companions}
         hashes = {role: list(map(self._job.content, paths)) for role, paths in roles.items()}
         is_known = not recipe.reader and all(map(all, hashes.values()))
         return digest(recipe.identity, hashes, repr(each.values)) if is_known else ""
 
     def _probe(self, recipe: Recipe, known: Layout, name: str, inputs: list[Surveyed], surveys: list[Survey]) -> Form:
+        """The shape and type that a field's `map` gives, which a worker finds by calling it on one sample."""
         spec, (low, high), empty = recipe.fields[name], known.reach, None
         for at in range(len(inputs)):
             if spec.source and name not in surveys[inputs[at].number]["forms"]:
@@ -140,6 +145,7 @@ class ConversionDriver:
         raise HpcdlError(f"field '{name}': there is no sample without missing values to call 'map' on")
 
     def _census(self, recipe: Recipe, layout: Layout, pieces: dict[str, list[Piece]]) -> list[tuple[str, Piece, Any]]:
+        """For each piece, with its split: the texts that its fields of classes hold."""
         if not any(layout.fields[name].dtype == TEXT for name in recipe.stored):
             return []
         every = [(split, piece) for split, some in pieces.items() for piece in some]
@@ -157,7 +163,7 @@ class ConversionDriver:
         return digest(key, self._spec.shard_size, *map(repr, design.shared))
 
     def _has_shards(self, design: Design, pieces: dict[str, list[Piece]]) -> bool:
-        """Work that stored each sample whole is carried on in that way, so that its shards stay of use."""
+        """Whether shards of this design are finished. A conversion that began without shared arrays goes on without."""
         finished = self._work.finished_runs(self._key(design))
         return any(piece.key in finished for some in pieces.values() for piece in some)
 
@@ -187,7 +193,7 @@ class ConversionDriver:
     def _write_missing(
         self, design: Design, shards: dict[Path, list[Piece]], found: Collation
     ) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """In rounds, so that the scratch copies of rechunked sources take a bounded space."""
+        """Has workers write these shards, in batches whose scratch copies of rechunked sources take a bounded space."""
         if not shards:
             return
         stems, pieces = sorted(shards, key=lambda stem: shards[stem][0].file), [*itertools.chain(*shards.values())]
@@ -215,6 +221,7 @@ class ConversionDriver:
     def _cached(
         self, kind: str, keys: list[str], find: Callable[[list[Any]], list[Any]], items: list[Any]
     ) -> list[Any]:
+        """The result for each key, from the work folder or else by calling `find` on the items that lack one."""
         known = self._work.findings(kind)
         todo = {key: item for key, item in zip(keys, items, strict=True) if key not in known}
         known |= zip(todo, find(list(todo.values())) if todo else [], strict=True)
@@ -224,7 +231,7 @@ class ConversionDriver:
         return [known[key] for key in keys]
 
     def _for_each(self, what: str, function: Callable[..., list[Any]], items: list[Any], *shared: Any) -> list[Any]:
-        """`function` takes a list of items, then what they share."""
+        """Has workers call `function` on lists of the items, followed by `shared`. Returns the results in order."""
         size = max(1, min(_ITEMS_PER_TASK, len(items) // (4 * self._job.workers)))
         calls = [(items[start : start + size], *shared) for start in range(0, len(items), size)]
         results: dict[int, list[Any]] = {}
@@ -235,7 +242,10 @@ class ConversionDriver:
         return [item for number in sorted(results) for item in results[number]]
 
     def _each_done(self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
-        """Few tasks wait at a time, so that an error stops the rest. The job's time limit is the deadline."""
+        """Runs calls on the workers, and yields each one's number and result as it ends.
+
+        Only a few are queued at a time, so that an error stops the rest. The job's time limit is the deadline.
+        """
         waiting = iter(enumerate(calls))
         running: dict[Future[Any], int] = {}
         try:

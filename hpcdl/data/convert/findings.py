@@ -1,4 +1,4 @@
-"""Tells what a conversion reordered, converted, left out or doubts, for results.json and the step's message."""
+"""Reports what a conversion reordered, converted, left out or warns of, in results.json and the step's message."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ _MOST_KEPT, _MOST_SAID = 100, 3
 def gather_findings(
     inputs: Sequence["Input"], surveys: Sequence["Survey"], timeline: "Timeline", at_gaps: int
 ) -> dict[str, Any]:
-    """The keys of results.json that have something to say. What many files share is said once."""
+    """The entries of results.json for all findings. A finding that many files share is listed once."""
     files: dict[tuple[str, str], dict[str, None]] = {}
     kind: str
     for given, survey in zip(inputs, surveys, strict=True):

@@ -1,4 +1,4 @@
-"""A file that starts for the disk while it is still being written, so that its fsync has little left to wait for."""
+"""A file whose data is sent to the disk while it is still being written, so that its fsync is short."""
 
 import ctypes
 import io
@@ -11,6 +11,7 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # only o
 
 
 class FlowingFile(io.BufferedRandom):
+    """A new file that asks Linux to start the writeback after every few megabytes."""
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w+"))
         self._waiting = 0

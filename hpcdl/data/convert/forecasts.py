@@ -7,12 +7,12 @@ from hpcdl.data.convert.recipe import Recipe
 from hpcdl.data.manifest import StoredTime
 
 FORECAST = "@forecast"
-"""Follows the name of a split for the folder of these samples."""
+"""The suffix after a split's name for the folder of these samples."""
 
 
 @dataclass(frozen=True)
 class SeriesEnd:
-    """How a series goes on: its last row stands in for the later ones, and clocks move on by the usual step."""
+    """How a series is continued past its end: its last row is repeated, and clocks move on by the usual step."""
 
     last_rows: dict[str, int]
     """For each stored field that can be absent, the last row that sample i reads, less i."""

@@ -76,7 +76,7 @@ class Particles:
         return mesh.reshape(self.shape[:axes])
 
     def _deposit(self, mesh: np.ndarray, cells: np.ndarray, weights: np.ndarray) -> None:
-        """`cells` holds positions in cell widths, one row per axis."""
+        """Adds particles to the flat mesh. `cells` holds their positions in cell widths, one row per axis."""
         choices = []
         for axis, place in enumerate(cells):
             bins, stride = int(self._bins[axis]), math.prod(self.shape[axis + 1 : len(cells)])

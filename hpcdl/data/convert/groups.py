@@ -73,7 +73,7 @@ class RowGroups:
         return Variable((count, *column.shape), dtype, common)
 
     def _read(self, column: "Column", groups: slice) -> Ragged:
-        """Goes through the table by the block, and only through blocks that have rows of these groups."""
+        """The rows of some groups. It reads the table in blocks, and only the blocks that have such rows."""
         runs = self.runs[groups]
         wanted = row_numbers(*runs.values.T)
         order = np.argsort(wanted, kind="stable")

@@ -15,12 +15,13 @@ from hpcdl.spec.field import FieldSpec
 
 @dataclass(frozen=True)
 class Input:
+    """One logical file: its parts, its companions, and the values that the workflow gives it."""
     name: str
     parts: list[Path]
     values: dict[str, Any]
     split: str | None
     companions: dict[str, list[Path]] = field(default_factory=dict)
-    """By field. The list is empty for an unlabelled file."""
+    """The companion files of each field. The list is empty for an unlabelled input."""
     shared: set[str] = field(default_factory=set)
     """The fields whose companion serves all inputs."""
 
@@ -29,12 +30,12 @@ class Input:
         return list(dict.fromkeys([*self.parts, *(path for paths in self.companions.values() for path in paths)]))
 
     def file_of(self, field: str) -> str:
-        """For a message: the file that holds the field's source."""
+        """The name of the file that holds a field's source, for a message."""
         return self.companions[field][0].name if self.companions.get(field) else self.name
 
 
 def lasting_name(path: Path | str, aliases: Mapping[str, str]) -> str:
-    """The path, with its folder's alias if it has one."""
+    """A name for the path that is the same in each conversion: its folder is replaced by any alias."""
     text = str(path)
     folder = next((folder for folder in aliases if text.startswith(f"{folder}/")), None)
     return aliases[folder] + text.removeprefix(folder) if folder else text
@@ -72,6 +73,7 @@ def _key(pattern: str | None, name: str) -> object:
 
 
 def _pair(inputs: dict[object, Input], name: str, spec: FieldSpec, key: str | None, base: Path) -> None:
+    """Gives each input its companion files for one field."""
     files = matches(spec.files or "", base)
     is_paired = key and re.search(key, files[0]) and _key(key, files[0]) in inputs
     # A glob that matches only one file more likely lacks the others.

@@ -19,18 +19,19 @@ _LENGTHS_DIFFER = "its rows differ in length; bring them to one with 'pad', or k
 
 @dataclass(frozen=True)
 class FieldLayout:
+    """The shape and type of one field's samples, and the rows and tiles that they come from."""
     given_dtype: np.dtype
-    """Of a sample as its source gives it, or its stacked fields; the type has room for `missing`."""
+    """The type of a sample before any `map` or cast, widened so that it can hold the value of `missing`."""
     shape: tuple[int, ...] = ()
     dtype: np.dtype = TEXT
     counts: tuple[int, ...] = ()
-    """Along each axis that its own `tile` cuts."""
+    """The number of tiles along each axis that the field's own `tile` cuts."""
     tiled: bool = False
     reach: tuple[int, int] = (0, 0)
-    """The first and last row that sample i reads, less i."""
+    """The first and the last row that a sample reads, relative to its own."""
     pad_axis: int | None = None
     channel_axis: int | None = None
-    """Counted from the end."""
+    """The axis of the channels, counted from the end."""
 
     @property
     def bytes(self) -> int:
@@ -39,9 +40,10 @@ class FieldLayout:
 
 @dataclass(frozen=True)
 class Layout:
+    """The layouts of all fields. Its repr is hashed into the keys of finished shards, so its names must stay."""
     fields: dict[str, FieldLayout] = field(default_factory=dict)
     mesh: tuple[int, ...] = ()
-    """The tiles of a row along each axis that has several."""
+    """The number of tiles of a row, along each axis that has several."""
     whole_rows: bool = False
     """Whether a row must be built whole before it is cut into tiles."""
     sample_bytes: int = 0
@@ -147,7 +149,7 @@ def _inherited_padding(parents: list[FieldLayout]) -> int | None:
 
 
 def _with_room(dtype: np.dtype, spec: FieldSpec) -> np.dtype:
-    """A type that also holds what stands in for missing values."""
+    """A type that holds both the values of `dtype` and the number that is stored for missing ones."""
     if dtype == TEXT or spec.missing in ("error", "drop"):
         return dtype
     if isinstance(spec.missing, str) or spec.missing != int(spec.missing) or dtype.kind == "f":

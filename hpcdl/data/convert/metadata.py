@@ -1,4 +1,4 @@
-"""Keeps dimensions, coordinates, units and times in a dataset, and reads the reference back for `like`."""
+"""Stores dimensions, coordinates, units and times in a dataset, and reads the reference back for `like`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from hpcdl.store.atomic import replacing
 
 
 def reference_of(folder: Path, manifest: Manifest) -> tuple[dict[str, Description], Companions]:
-    """With the shared companions. Empty for a dataset from before coordinates were kept."""
+    """A dataset's reference and shared companions. Both are empty if it is from before coordinates were kept."""
     arrays = read_arrays(folder, manifest)
     stored = manifest["recipe"].get("reference", {})
     loaded = {key: Description.load(each, arrays) for key, each in stored.items()}
@@ -33,9 +33,10 @@ def reference_of(folder: Path, manifest: Manifest) -> tuple[dict[str, Descriptio
 
 @dataclass(frozen=True)
 class Metadata:
+    """All that a manifest says about dimensions, coordinates, units and times."""
     reference: Mapping[str, Description]
     surveys: Sequence[Survey]
-    """In the order of the manifest's files."""
+    """The inputs' surveys, in the order of the manifest's files."""
     series: StoredSeries
     like: Manifest | None
     static: set[str]
@@ -80,7 +81,7 @@ class Metadata:
             manifest["coordinates"] = describe_file(out / COORDINATES, COORDINATES)
 
     def _axes(self, name: str, recipe: Recipe, layout: Layout) -> "_FieldAxes | None":
-        """None where a `map` or a grid has made something else of the source."""
+        """How a field's axes come from its source's. None where a `map` or a grid has made something else of it."""
         spec = recipe.fields[name]
         if spec.map or spec.grid or spec.clock:
             return None
@@ -143,7 +144,7 @@ class Metadata:
 
     @cached_property
     def _step_of_like(self) -> float | None:
-        """In the units of these files."""
+        """The time step of the dataset of `like`, in the units of these files."""
         first, earlier = self._times[0], self.like.get("time") if self.like else None
         if not (first and earlier and "step" in earlier):
             return None
@@ -157,7 +158,7 @@ class Metadata:
 
     @cached_property
     def _times(self) -> tuple[Times | None, list[np.ndarray]]:
-        """The first file's time, and in its units that of every row of every file."""
+        """The first file's times, and the times of every file's rows in the units of those."""
         times = [Times.load(each["times"]) if each["times"] else None for each in self.surveys]
         if not (first := next(filter(None, times), None)):
             return None, []
@@ -171,7 +172,7 @@ class Metadata:
 
 
 def _as_source(owner: Description, name: str, units: str | None) -> Description:
-    """A coordinate has the axes of the source that it describes, and units of its own."""
+    """Describes a coordinate that is used as a source. It has the axes of its `owner`, and units of its own."""
     coordinate = owner.coordinate(name)
     return replace(owner, units=[units if units and units != "ignore" else coordinate.units if coordinate else ""])
 
@@ -183,7 +184,7 @@ class _FieldAxes:
     key: str
     dims: list[str]
     places: dict[int, int]
-    """From an axis of the source to one of the sample."""
+    """Maps an axis of the source to one of the sample."""
     units: list[str]
     tiles: list[int]
 

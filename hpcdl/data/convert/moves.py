@@ -10,7 +10,7 @@ from hpcdl.data.convert.recipe import digest
 from hpcdl.store.atomic import read_record, write_record
 
 Span = list[Any]
-"""A split, the first sample of a file and the one after its last, and the random draw that picks from them, if any."""
+"""A split, the first of some samples of a file, the one after their last, and the key of any random draw from them."""
 
 
 def compare_splits(pieces: Mapping[str, Sequence[Piece]], files: Sequence[Input], job: Conversion) -> list[str]:

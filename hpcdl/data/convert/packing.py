@@ -17,9 +17,10 @@ _TIMES_REPEATED, _SMALLEST_SHARING, _LARGEST_SHARING = 24, 1 << 20, 8 << 30
 
 @dataclass(frozen=True)
 class ShardPacking:
+    """The size limit of a shard in bytes, and the way to measure pieces against it."""
     most: int
     size: Callable[[Piece, Piece | None], int]
-    """The bytes that a piece adds to a shard that ends with the other."""
+    """Gives the bytes that a piece adds to a shard, given the piece that comes before it there."""
 
     @classmethod
     def of(cls, design: Design, pieces: list[Piece], shard_size: int | None) -> "ShardPacking":
@@ -54,7 +55,10 @@ class ShardPacking:
         return cls(most, size)
 
     def gather(self, pieces: list[Piece], finished: dict[str, list[list[str]]]) -> Iterator[list[Piece]]:
-        """Runs of pieces that fit a shard. A run that is `finished`, by the key of its first piece, is kept."""
+        """Yields runs of pieces that each fit a shard.
+
+        A run that is already a shard is kept; `finished` has those by the key of their first piece.
+        """
         keys, at = [piece.key for piece in pieces], 0
 
         def reusable(at: int) -> int:

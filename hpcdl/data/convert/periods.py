@@ -17,15 +17,18 @@ from hpcdl.spec.periods import Period, date_parts
 
 @dataclass(frozen=True)
 class _Axis:
-    """The rows of the inputs that share a calendar, in the units of the first."""
+    """The times of the rows of all inputs that share a calendar, in the units of the first."""
 
     unit: Times
     values: dict[int, np.ndarray]
-    """By the place of the input."""
+    """The times of each input's rows, by the input's position."""
     slack: float
 
     def ends(self, bound: float | str) -> tuple[float, float]:
-        """Where a date begins and the next one does, or the number twice. Both allow for rounding."""
+        """The interval that a bound stands for: a whole year, month or day, or a single number.
+
+        It allows for rounding.
+        """
         name, units, calendar = self.unit.name, self.unit.units, self.unit.calendar
         if not is_date(units):
             if isinstance(bound, str):
@@ -43,7 +46,7 @@ class _Axis:
         return begin - self.slack, end - self.slack
 
     def has(self, bound: float | str) -> bool:
-        """Whether a row lies in it, or it is short enough to fall between two rows and is less than a step from one."""
+        """Whether the files cover a bound: a row lies in it, or it falls between two rows and is near one."""
         (begin, end), times = self.ends(bound), np.unique(np.concatenate(list(self.values.values())))
         if ((times >= begin) & (times < end)).any():
             return True
@@ -64,7 +67,7 @@ class _Axis:
 
 
 def rows_in_periods(periods: Mapping[str, Period], inputs: Sequence[Surveyed]) -> dict[int, np.ndarray]:
-    """By the place of each input that names no split of its own: the number of each row's period, or -1."""
+    """The number of each row's period, or -1, by the position of each input that names no split of its own."""
     axes = _axes(inputs)
     numbers = {at: np.full(len(values), -1) for axis in axes for at, values in axis.values.items()}
     for number, (name, period) in enumerate(periods.items()):

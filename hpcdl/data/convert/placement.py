@@ -21,18 +21,20 @@ Write = tuple[str, int, np.ndarray]
 
 @dataclass(frozen=True)
 class ViewRun:
-    """`count` samples of a virtual dataset from `at`, or one index of their windows, are entries from `first`."""
+    """One mapping of a virtual dataset: `count` samples from `at` on are the entries of `source` from `first` on."""
 
     source: str
     at: int
     first: int
     count: int
     slot: int | None = None
+    """For a field with a window, the index in the window that this run fills."""
 
 
 class PlacedArray:
+    """A shared array as one shard stores it."""
     def __init__(self, array: SharedArray, stretches: np.ndarray, windowed: Mapping[str, bool]) -> None:
-        """`stretches` has the shard's samples as rows of (number of the first, count, file)."""
+        """`stretches` lists the shard's runs of samples, each as (number of the first, count, file)."""
         self.array, self._windowed = array, windowed
         numbers, counts, files = stretches.T
         self._samples, skipped = int(counts.sum()), numbers[1:] - (numbers + counts)[:-1]
@@ -52,13 +54,13 @@ class PlacedArray:
 
     @property
     def saves_space(self) -> bool:
-        """It may not where most samples are left out, or a shard has fewer of them than a shift has rows."""
+        """Whether sharing makes the shard smaller. It may not if most samples are left out, or there are very few."""
         slots, size = sum(map(len, self.array.rows.values())), self.array.entry_bytes
         parts = slots * len(self.runs) * (2 * math.isqrt(self._samples // len(self.runs)) if self._period else 1)
         return self.entries * size + parts * _BYTES_PER_PART < slots * self._samples * size
 
     def writes(self, start: int, arrays: Mapping[str, np.ndarray]) -> Iterator[Write]:
-        """The entries that are new in a block of samples."""
+        """The writes of the entries that are new in a block, whose first sample has the number `start` in the shard."""
         count = len(arrays[min(self.array.rows)])
         firsts = first_entries(self.runs, np.arange(start, start + count), self._period)
         for name, rows in self.array.rows.items():
@@ -77,14 +79,14 @@ class PlacedArray:
                     yield self.array.name, int(entries[part.start]), chosen
 
     def fills(self) -> Iterator[Write]:
-        """Zeros for the entries that no sample has."""
+        """The writes of zeros for the entries that no sample has."""
         entries = np.flatnonzero(~self._written)
         for part in _consecutive(entries):
             shape = (part.stop - part.start, *self.array.shape)
             yield self.array.name, int(entries[part.start]), np.broadcast_to(self.array.dtype.type(0), shape)
 
     def placements(self, stored: Placement) -> dict[str, Placement]:
-        """`stored` is that of the entries."""
+        """The manifest's placement of each field, given that of the `stored` entries."""
         return {
             name: {
                 "view": {
@@ -116,7 +118,10 @@ class PlacedArray:
         }
 
     def _repeating(self, runs: list[list[int]]) -> dict[str, list[ViewRun]]:
-        """HDF5 needs a part for each repeat, so n repeats are made of √n parts that each hold √n."""
+        """The virtual datasets of a static field, whose entries repeat.
+
+        HDF5 needs a mapping for each repeat, so n repeats are made of √n mappings that each hold √n.
+        """
         views, parts, period = dict[str, list[ViewRun]](), list[ViewRun](), self._period
         for at, position, phase, count in runs:
             source, first, length, stop = self.array.name, position, period, at + count
@@ -139,6 +144,6 @@ def _consecutive(numbers: np.ndarray) -> Iterator[slice]:
 
 
 def stretches_of(numbers: np.ndarray, file: int) -> np.ndarray:
-    """Of a file's samples with these ascending numbers."""
+    """The runs among a file's samples with these ascending numbers, as `PlacedArray` takes them."""
     starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
     return np.stack([numbers[starts], np.diff(starts, append=len(numbers)), np.full(len(starts), file)], axis=1)

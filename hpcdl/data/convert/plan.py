@@ -30,20 +30,21 @@ BLOCK_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Piece:
+    """A run of samples from one file. It is the unit that workers convert and that shards are made of."""
     file: int
     samples: range
-    """Numbered within the rows of the file that are used, by row and then by tile."""
+    """The samples' numbers among the used rows of the file, by row and then by tile."""
     inputs: list[Surveyed]
     """The file, and the neighbours that windows and shifts reach into."""
     first_row: int
-    """Where the file begins among those."""
+    """The row at which the file begins, if the rows of `inputs` are laid end to end."""
     lottery: Lottery | None = None
     skipped: int = 0
-    """The file's samples before those that are used."""
+    """How many of the file's samples come before those that are used."""
     end: SeriesEnd | None = None
-    """Set if its samples reach past the end of the series."""
+    """How the series is continued, if these samples reach past its end."""
     number: int = 0
-    """That of its first sample, if the rows of all inputs were one series."""
+    """The number of its first sample, if the rows of all inputs were one series."""
 
     @property
     def name(self) -> str:
@@ -138,7 +139,7 @@ def _by_share(spec: ConvertSpec, cutter: "_Cutter") -> dict[str, list[Piece]]:
 
 
 def _series(spec: ConvertSpec, splits: Sequence[str | None]) -> Iterator[tuple[str | None, list[int]]]:
-    """The places of the inputs whose rows follow each other, with the split that they have as a whole, if any."""
+    """Yields the positions of the inputs that form each series, after the split that they all have, if any."""
     for (split, _), group in itertools.groupby(range(len(splits)), lambda at: (splits[at], spec.join or at)):
         yield split, list(group)
 
@@ -152,6 +153,7 @@ def _empty(spec: ConvertSpec, cutter: "_Cutter", name: str, reason: str) -> Hpcd
 
 @dataclass
 class _Cutter:
+    """Cuts ranges of a series into pieces, and counts the samples that gaps in time take away."""
     inputs: Sequence[Surveyed]
     layout: Layout
     shard_size: int | None

@@ -9,11 +9,14 @@ from hpcdl.data.convert.units import IncompatibleUnits, UnknownUnits, conversion
 from hpcdl.data.readers.base import Coordinate
 
 Pair = tuple[Coordinate, Coordinate]
-"""A file's coordinate, and the one that it is held against."""
+"""A file's coordinate, and the one that it is compared with."""
 
 
 def in_units_of(own: Coordinate, other: Coordinate) -> Coordinate | None:
-    """None if the two are different quantities. Where units are absent or unknown, the numbers are compared."""
+    """A coordinate in the units of another, or None if the two are different quantities.
+
+    Where units are absent or unknown, it is returned as it is.
+    """
     if (own.values.dtype.kind == "U") != (other.values.dtype.kind == "U"):
         return None
     try:
@@ -27,7 +30,7 @@ def in_units_of(own: Coordinate, other: Coordinate) -> Coordinate | None:
 
 
 def are_same(own: Coordinate, other: Coordinate) -> bool:
-    """Whether they are the same points in the same order."""
+    """Whether two coordinates have the same points in the same order."""
     if own.values.shape != other.values.shape or not (converted := in_units_of(own, other)):
         return False
     if np.array_equal(converted.values, other.values, equal_nan=other.values.dtype.kind != "U"):
@@ -66,7 +69,7 @@ def find_points(pairs: Sequence[Pair]) -> np.ndarray | None:
 
 
 def _codes(values: np.ndarray, other: Coordinate) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers for `values` and for those of `other`, equal where the points are."""
+    """Integer codes for `values` and for the values of `other`, which are equal where the points are."""
     both = np.concatenate([values, other.values])
     if both.dtype.kind == "U":
         codes = np.unique(both, return_inverse=True)[1]
@@ -83,7 +86,10 @@ def _is_longitude(coordinate: Coordinate) -> bool:
 
 
 def _tolerance(values: np.ndarray) -> float:
-    """Enough for single precision and for rounded decimals, and always well below the spacing of the points."""
+    """How far apart two points may be and count as one.
+
+    It covers single precision and rounded decimals, and always stays well below the spacing of the points.
+    """
     points = np.unique(values[np.isfinite(values)]).astype(np.float64)
     rounding = 4e-7 * float(np.abs(points).max(initial=0))
     if len(points) < 2 or values.ndim > 1:

@@ -1,4 +1,4 @@
-"""Settles classes and statistics from the training split, links the shards into place and writes the manifest."""
+"""Fixes classes and statistics from the training split, links the shards into place and writes the manifest."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -26,12 +26,14 @@ from hpcdl.store.atomic import link_or_copy, replacing, sync, write_record
 
 @dataclass(frozen=True)
 class Done:
+    """A finished shard in the work folder: its path without suffix, its pieces and its record."""
     stem: Path
     pieces: list[Piece]
     record: dict[str, Any]
 
 
 def check_like(like: Manifest | None, recipe: Recipe, layout: Layout) -> None:
+    """Raises unless the fields have the shapes and encodings that they have in the dataset of `like`."""
     for name, old in (like["fields"] if like else {}).items():
         if name not in recipe.stored:
             continue
@@ -50,6 +52,7 @@ def check_like(like: Manifest | None, recipe: Recipe, layout: Layout) -> None:
 def name_classes(
     recipe: Recipe, like: Manifest | None, census: list[tuple[str, Piece, dict[str, list[str]]]]
 ) -> dict[str, list[str]]:
+    """The classes of each field of text: those of `like`, or else those of the training split."""
     classes = {}
     for name in census[0][2] if census else ():
         if like and name in like["fields"]:
@@ -199,7 +202,7 @@ def _origins(done: Done) -> list[list[int]]:
 
 
 def _keep_recipe(out: Path, recipe: Recipe) -> tuple[dict[str, Any], list[StoredFile]]:
-    """With a copy of each `map`, so that `like` repeats it exactly, wherever and whenever it is used."""
+    """Copies each `map` into the dataset, so that `like` can repeat it anywhere. Returns the manifest's entries."""
     fields, code = {}, dict[str, bytes]()
     for name, spec in sorted(recipe.fields.items()):
         fields[name] = spec.dump()

@@ -45,7 +45,7 @@ class Rechunked:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def corners(self, region: Region = ()) -> Iterator[Corner]:
-        """Of the slabs that the region touches, or of all."""
+        """The first indices of the slabs that a region touches, or of all slabs."""
         region = region or tuple(slice(0, size) for size in self.shape)
         along = (
             range(part.start // size * size, part.stop, size) for part, size in zip(region, self.slab, strict=True)
@@ -57,7 +57,7 @@ class Rechunked:
         return tuple(map(slice, corner, ends))
 
     def write(self, corner: Corner, values: np.ndarray) -> None:
-        """Integers are followed by the mask of the missing ones."""
+        """Writes the slab at `corner`. Integers are followed by the mask of the missing ones."""
         planes = [np.ma.filled(values, np.nan)] if self.dtype.kind == "f" else [values, np.ma.getmaskarray(values)]
         with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(self._offset(corner))

@@ -24,8 +24,9 @@ def digest(*parts: Any) -> str:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The fields of a conversion, and the keys of the step that decide how they are read."""
     fields: dict[str, FieldSpec]
-    """Each after those that it is made from."""
+    """The fields, each after those that it is made from."""
     reader: str | None = None
     where: str | None = None
     table: Table | None = None
@@ -51,13 +52,16 @@ class Recipe:
 
     @cached_property
     def as_table(self) -> Table | None:
-        """Also where the sources are numbered columns, so that a trajectory in text is then read as a table."""
+        """How to read text as a table, if the step says so or its sources are numbered columns.
+
+        A trajectory in text is then read as a table too.
+        """
         names = {source.path for spec in self.fields.values() for source in spec.sources}
         return self.table or (Table() if any(name.isdecimal() or name == "columns" for name in names) else None)
 
     @cached_property
     def identity(self) -> str:
-        """By the content of the code, not its place."""
+        """A digest of the recipe, which covers the content of the user's code but not its path."""
         fields = {
             name: {**spec.dump(), "map": spec.map and functions.fingerprint(spec.map), "files": bool(spec.files)}
             for name, spec in self.fields.items()
@@ -67,7 +71,7 @@ class Recipe:
         return digest(_VERSION, fields, code, *reading)
 
     def without(self, lacking: set[str]) -> "Recipe":
-        """Also without what is made from the lacking fields."""
+        """This recipe without the `lacking` fields, and without those that are made from them."""
         kept: dict[str, FieldSpec] = {}
         for name, spec in self.fields.items():
             if name not in lacking and set(spec.from_) <= set(kept):

@@ -1,4 +1,4 @@
-"""The work folder: finished shards and small findings, each under a key of all that it depends on."""
+"""The work folder, which caches finished shards and small results, each under a key of all that it depends on."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,12 +11,14 @@ from hpcdl.store.atomic import link_or_copy, read_record, write_record
 
 
 class Work:
+    """A conversion's own work folder, and those of earlier conversions, which it only reads."""
     def __init__(self, folder: Path, earlier: Sequence[Path]) -> None:
         self._folder = folder.absolute()
         self._all = list(dict.fromkeys([self._folder, *(each.absolute() for each in earlier)]))
         self._shards: dict[str, tuple[Path, dict[str, Any]]] = {}
 
     def findings(self, kind: str) -> dict[str, Any]:
+        """All cached results of one kind, by their keys."""
         return {key: value for _, record in self._records(kind) for key, value in record.get("found", {}).items()}
 
     def remember(self, kind: str, found: dict[str, Any]) -> None:
@@ -69,7 +71,7 @@ class Work:
 
 
 def _untouched(folder: Path, record: dict[str, Any]) -> bool:
-    """The files are linked into a dataset, where someone may have written to them."""
+    """Whether a shard's files are as they were written. They are linked into a dataset, where they may be changed."""
     try:
         found = {name: os.stat(folder / name) for name in record["files"]}
     except OSError:

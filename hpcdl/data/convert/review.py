@@ -20,7 +20,7 @@ from hpcdl.spec.convert import ConvertSpec
 
 
 def differences(spec: ConvertSpec, base: Path, dataset: Path) -> list[str]:
-    """Empty if the same samples would come out."""
+    """Describes how converting the files now would differ from the dataset. Empty if it gives the same samples."""
     folder = like_folder(spec.like, base) if spec.like else None
     recipe = make_recipe(spec, base, (folder, read_manifest(folder)) if folder else None)
     # Values of foreach items have neither coordinates nor units, and only the run knows them.

@@ -1,4 +1,4 @@
-"""The samples of a piece that are kept, block by block."""
+"""Computes the samples of a piece block by block, and leaves out those that a split or a filter does not keep."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -27,19 +27,22 @@ _SAMPLES_PER_BLOCK = 1 << 16
 
 @dataclass(frozen=True)
 class Kept:
+    """The samples of one block that go into the dataset."""
     origins: np.ndarray
     """Each sample's index in its file."""
     arrays: dict[str, Any]
-    """Those of ragged fields are `Ragged`."""
+    """The samples by field. Those of a ragged field are a `Ragged`."""
     lengths: dict[str, np.ndarray]
+    """For each padded field, the samples' lengths before padding."""
     cut: dict[str, int]
+    """For each padded field, how many samples were truncated."""
     dropped: int
     reasons: dict[str, int]
     """How many were dropped for a missing value, by field."""
 
 
 class Sampler(AbstractContextManager["Sampler"]):
-    """Keeps the inputs of the last piece open, because the next is often from the same."""
+    """Computes the samples of pieces. It keeps the last piece's inputs open, since the next often has the same."""
 
     def __init__(self, recipe: Recipe, layout: Layout, copies: Copies | None = None) -> None:
         self._recipe, self._layout, self._copies = recipe, layout, copies or {}
@@ -60,7 +63,7 @@ class Sampler(AbstractContextManager["Sampler"]):
         return Series(self._recipe, self._layout, [(self._open[each.input.name], each) for each in inputs], end)
 
     def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[Kept]:
-        """Of the named fields. Others are computed only if they may decide which samples are kept."""
+        """Yields a piece's kept samples of the named fields. Other fields are computed only if a filter needs them."""
         layout, series = self._layout, self.series(piece.inputs, piece.end)
         most = min(_SAMPLES_PER_BLOCK, max(1, BLOCK_BYTES // (layout.sample_bytes + piece.ragged_bytes)))
         most = max(most, layout.tiles) if layout.whole_rows else most

@@ -16,11 +16,11 @@ from hpcdl.data.convert.survey import Survey, Surveyed
 _SMALLEST_BAND = 2 << 20
 
 Copies = dict[tuple[int, str], Rechunked]
-"""By the number of the input and the key of the source."""
+"""Scratch copies, by the number of the input and the key of the source."""
 
 
 def plan_copies(folder: Path, surveys: Sequence[Survey], layout: Layout, pieces: Sequence[Piece]) -> Copies:
-    """Of the sources where the chunks that a sample touches hold several times the rows that are read together."""
+    """The scratch copies to make: one for each source whose chunks span far more rows than are read together."""
     together: dict[int, int] = {}
     for piece in pieces:
         samples = min(len(piece.samples), max(1, BLOCK_BYTES // layout.sample_bytes))
@@ -36,7 +36,7 @@ def plan_copies(folder: Path, surveys: Sequence[Survey], layout: Layout, pieces:
 
 
 def copies_for(shards: Sequence[Sequence[Piece]], copies: Copies) -> list[Copies]:
-    """Those that each shard reads."""
+    """The copies that each of these shards reads."""
     by_input: dict[int, Copies] = {}
     for (number, key), copy in copies.items():
         by_input.setdefault(number, {})[number, key] = copy
@@ -45,7 +45,10 @@ def copies_for(shards: Sequence[Sequence[Piece]], copies: Copies) -> list[Copies
 
 
 def in_rounds(needs: Sequence[Copies], most_bytes: int) -> Iterator[list[int]]:
-    """Runs of shards, given the copies that each needs. A run's copies fit `most_bytes`, or are those of one shard."""
+    """Groups shards, given the copies that each needs, so that a group's copies fit `most_bytes`.
+
+    A shard whose own copies are larger makes a group by itself.
+    """
     run, sizes = list[int](), dict[Path, int]()
     for number, need in enumerate(needs):
         new = {each.path: each.bytes for each in need.values() if each.path not in sizes}

@@ -22,10 +22,11 @@ from hpcdl.errors import HpcdlError
 
 
 class Series:
+    """The rows of some open inputs, numbered as one sequence."""
     def __init__(
         self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, Surveyed]], end: SeriesEnd | None
     ) -> None:
-        """`end` is given if rows past the last may be asked for."""
+        """`end` says how to continue the series, if rows past its last may be asked for."""
         self._end = end
         self._recipe, self._layout = recipe, layout
         self._inputs = [opened for opened, _ in inputs]
@@ -36,13 +37,14 @@ class Series:
         self._per_file: dict[str, tuple[object, Block]] = {}
 
     def place(self, row: int, name: str) -> str:
-        """For a message."""
+        """Names the file, the field and the sample of a row, for a message."""
         number = bisect.bisect_right(self._starts, min(row, self._starts[-1] - 1)) - 1
         given, source = self._inputs[number].input, self._recipe.fields[name].source
         file = given.companions[name][0] if given.companions.get(name) else given.name
         return f"{file}: field '{name}'{f' ({source})' if source else ''}, sample {row + self._shifts[number]}"
 
     def field(self, name: str, rows: range, box: Box) -> Block:
+        """A field's samples for these rows and tiles, with its shift and window applied."""
         if name in self._recent and self._recent[name][0] == (rows, box):
             return self._recent[name][1]
         self._recent.pop(name, None)
@@ -65,7 +67,7 @@ class Series:
         return block
 
     def arguments(self, name: str, rows: range, box: Box) -> list[Block]:
-        """What the field's `map` is called on. For a field with a source, the rows must lie in one input."""
+        """The blocks that a field's `map` is called on. For a field with a source, the rows must lie in one input."""
         spec = self._recipe.fields[name]
         if spec.source:
             return [self._read(name, next(self._parts(rows))[0], rows, box)]
@@ -73,7 +75,7 @@ class Series:
         return [blocks.spread(parent, len(rows), max(each.data.shape[1] for each in parents)) for parent in parents]
 
     def call_map(self, name: str, arguments: list[Block], rows: range) -> Iterator[np.ndarray | None]:
-        """The result for each sample, or None for one that will not be kept."""
+        """Yields the result of a field's `map` for each sample, or None for one that will not be kept."""
         spec = self._recipe.fields[name]
         function = spec.map or ""
         spoilt = np.any([argument.spoilt() for argument in arguments], axis=0)
@@ -153,7 +155,7 @@ class Series:
         return self._cast(name, block, rows)
 
     def _read(self, name: str, number: int, rows: range, box: Box) -> Block:
-        """Padded and tiled, unless a `map` or the gridding comes first."""
+        """Reads a field's sources from one input. They are padded and tiled, unless a `map` or a grid comes first."""
         spec, opened = self._recipe.fields[name], self._inputs[number]
         if spec.grid:
             return Block(Particles(opened, name, spec, spec.grid).mesh()[np.newaxis, np.newaxis])

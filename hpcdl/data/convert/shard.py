@@ -55,7 +55,7 @@ class Design:
 
 
 def take_census(pieces: list[Piece], recipe: Recipe, layout: Layout) -> list[dict[str, list[str]]]:
-    """For each piece, the texts that its kept samples hold."""
+    """For each piece and each field of text, the texts that its kept samples hold."""
     names = [name for name in recipe.stored if layout.fields[name].dtype == TEXT]
     results = []
     with Sampler(recipe, layout) as sampler:
@@ -70,7 +70,7 @@ def take_census(pieces: list[Piece], recipe: Recipe, layout: Layout) -> list[dic
 
 @dataclass
 class _Tally:
-    """What a piece gave."""
+    """The statistics and the counts of one piece."""
 
     moments: dict[str, Moments]
     samples: int = 0
@@ -80,6 +80,7 @@ class _Tally:
 
 
 def write_shard(design: Design, pieces: list[Piece], stem: Path, copies: Copies) -> dict[str, Any]:
+    """Writes the shard of these pieces to `stem` with its suffix. Returns its record, which it writes last."""
     writer = _Writer(design, pieces)
     suffix, write = CONTAINERS[design.container]
     record: dict[str, Any] = {}
@@ -123,6 +124,7 @@ def _write_index(path: Path, tables: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 class _Writer:
+    """Yields the arrays of one shard, and gathers its tallies and index tables on the way."""
     def __init__(self, design: Design, pieces: list[Piece]) -> None:
         self._design, self._pieces = design, pieces
         self._normalized = {name: spec for name, spec in design.recipe.fields.items() if spec.normalize}
@@ -132,7 +134,7 @@ class _Writer:
         self._stretches: list[np.ndarray] = []
 
     def placed(self) -> list[PlacedArray]:
-        """The shared arrays that make this shard smaller. A sparse one must have been through its samples."""
+        """The shared arrays that make this shard smaller. If samples may be left out, `arrays` must have run first."""
         if not self._design.shared or self._pieces[0].end:
             return []
         whole = [np.array([[piece.number, len(piece.samples), piece.file] for piece in self._pieces])]
@@ -169,7 +171,7 @@ class _Writer:
         return Moments.empty(1 if layout.channel_axis is None else layout.shape[layout.channel_axis])
 
     def _keep_lengths(self, kept: Kept) -> None:
-        """Of the padded fields whose padding the loader must tell from data."""
+        """Adds to the index the lengths of the padded fields whose padding the loader must tell from data."""
         for name, spec in self._design.recipe.fields.items():
             layout = self._design.layout.fields[name]
             if layout.pad_axis is not None and spec.store and (spec.normalize or spec.missing == "mask"):
@@ -193,6 +195,7 @@ class _Writer:
         moments.add(array, layout.channel_axis, padding, log)
 
     def _numbered(self, name: str, array: Any) -> Any:
+        """Replaces the texts of a field of classes by their numbers."""
         if name not in self._design.classes:
             return array
         if isinstance(array, Ragged):

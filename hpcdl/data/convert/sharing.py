@@ -17,6 +17,7 @@ from hpcdl.data.convert.survey import Surveyed
 from hpcdl.data.readers.base import TEXT
 
 Form = tuple[tuple[int, ...], np.dtype]
+"""The shape and the type of a sample."""
 
 # The keys of a field that leave the values of its rows as they are.
 _VIEW_KEYS = {"shift", "window", "normalize", "channel_axis", "store"}
@@ -25,20 +26,20 @@ _SMALLEST_STATIC = 256
 
 @dataclass(frozen=True)
 class SharedArray:
-    """The entries of one or several fields."""
+    """The entries that one or several fields take their samples from. Its repr is hashed into the keys of shards."""
 
     rows: dict[str, range]
     """For each field, the rows that a sample takes, counted from the first that any of them takes."""
     shape: tuple[int, ...]
-    """Of an entry."""
+    """The shape of one entry."""
     dtype: np.dtype
     tiles: int
     static: Literal["", "file", "all"] = ""
-    """Set if all rows are the same: within each file, or in all files. `tiles` is then the field's own number."""
+    """Whether all rows are the same, within each "file" or in "all" files. `tiles` is then the field's own number."""
 
     @property
     def name(self) -> str:
-        """In a shard. No field can be called so."""
+        """The array's name in a shard, which no field can have."""
         return f"@rows/{min(self.rows)}"
 
     @property
@@ -54,7 +55,7 @@ class SharedArray:
 def find_shared(
     recipe: Recipe, layout: Layout, forms: Mapping[str, Form], static: Collection[str], files: Sequence[Surveyed]
 ) -> list[SharedArray]:
-    """`forms` has the stored fields."""
+    """The arrays that samples can share. `forms` has the shape and the type of each stored field."""
     origins, groups = _origins(recipe, layout, files), dict[str, dict[str, range]]()
     everywhere, shared = _same_in_all_files(recipe, files), list[SharedArray]()
     for name, (shape, dtype) in forms.items():
@@ -107,7 +108,7 @@ def _same_in_all_files(recipe: Recipe, files: Sequence[Surveyed]) -> set[str]:
 
 
 def _treatment(name: str, file: Surveyed) -> str:
-    """Tells apart fields, or files, that read one source in different orders or units."""
+    """A digest of how a file's source is reordered and converted for a field, or "" if it is not."""
     parts = [*file.adjustments.items(), *((key, each.identity) for key, each in file.constants.items())]
     own = {key.removeprefix(name): part for key, part in parts if key.startswith(f"{name}/")}
     return digest(own) if own else ""

@@ -1,4 +1,4 @@
-"""Which split a file or a sample goes to."""
+"""Decides which split a file or a sample goes to."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -15,22 +15,25 @@ _DRAW = 1 << 12
 
 
 def in_order(names: Mapping[str, T]) -> dict[str, T]:
-    """Training first and testing last, however the keys were written."""
+    """Sorts splits so that training comes first and testing last, however the keys were written."""
     rank = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 3}
     return dict(sorted(names.items(), key=lambda item: (rank.get(item[0], 2), item[0])))
 
 
 def bounds(shares: Mapping[str, float], count: int) -> dict[str, range]:
+    """Cuts range(count) into a consecutive part for each split, by their shares."""
     total = sum(shares.values())
     cuts = [0, *(int(count * share / total + 0.5 + 1e-9) for share in itertools.accumulate(shares.values()))]
     return {name: range(start, stop) for name, (start, stop) in zip(shares, itertools.pairwise(cuts), strict=True)}
 
 
 def deal(shares: Mapping[str, float]) -> Iterator[str]:
-    """The split of each file in turn. It never looks ahead, so files added at the end move none.
+    """Yields the split of each file in turn.
 
-    Every split gets one of the first files. Each later round starts at another place, lest a split always get the same
-    value of a parameter that the files cycle through.
+    It never looks ahead, so files that are added at the end move no others.
+
+    Every split gets one of the first files. Each later cycle starts at a random place, so that a split does not always
+    get the same value of a parameter that the files cycle through.
     """
     sizes = (size for size in range(1, 101) if all(abs(s * size - round(s * size)) < 1e-4 for s in shares.values()))
     period, counts = max(len(shares), next(sizes, 100)), dict.fromkeys(shares, 0)
@@ -47,23 +50,29 @@ def deal(shares: Mapping[str, float]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Lottery:
-    """A random split. Lots are drawn a few thousand at a time, so the shares are exact and the draw is local."""
+    """One split's part of a random split. Its repr is hashed into the keys of pieces, so its names must stay.
+
+    The units are shuffled a few thousand at a time, so the shares are exact and a piece needs only its own shuffles.
+    """
 
     shares: dict[str, float]
     split: str
     before: int
-    """The units in earlier files. A unit is a row with all its tiles, or a single tile."""
+    """How many units the earlier files have. A unit is a row with all its tiles, or a single tile."""
     total: int
     samples_per_unit: int
 
     def for_file(self, skipped: int, samples: int) -> "Lottery":
-        """The draw for the first samples of a later file. It forgets what follows them, so that they can be reused."""
+        """The same draw for the first `samples` of a later file.
+
+        It leaves out how many units follow, so that the file's shards stay valid when more files are added.
+        """
         before = self.before + skipped // self.samples_per_unit
         end = before + -(-samples // self.samples_per_unit)
         return replace(self, before=before, total=min(self.total, end + -end % _DRAW))
 
     def wins(self, samples: np.ndarray) -> np.ndarray:
-        """`samples` ascend."""
+        """A mask of those of the ascending `samples` that belong to this split."""
         draws, tickets = np.divmod(self.before + samples // self.samples_per_unit, _DRAW)
         numbers, starts = np.unique(draws, return_index=True)
         won = []

@@ -24,7 +24,10 @@ Companions = dict[str, np.ndarray]
 
 
 def static_fields(recipe: Recipe, found: Collation) -> set[str]:
-    """Those without an axis of samples. If none has one, the files are the rows, and only what they share counts."""
+    """The fields that do not change with time, which are those without an axis of samples.
+
+    If no field has such an axis, the files are the rows, and only what all files share is static.
+    """
     along_rows = {name for survey in found.surveys for name, form in survey["forms"].items() if not form["per_file"]}
     static = {*recipe.carried, *found.files[0].input.shared, *found.surveys[0]["coordinate_of"]}
     for name, spec in recipe.fields.items():
@@ -72,7 +75,10 @@ def _field(key: str) -> str:
 def _coordinates(
     survey: Survey, recipe: Recipe, reference: Mapping[str, Description], arrays: ArrayStore
 ) -> dict[str, Constant]:
-    """Each coordinate at every point of a sample of the source that it describes. `arrays` keeps equal ones once."""
+    """The values of the fields whose sources are coordinates, at every point of the sample that they describe.
+
+    `arrays` keeps equal values once.
+    """
     constants = {}
     for name, (key, shape) in survey["coordinate_of"].items():
         spec, owner = recipe.fields[name], reference[key]
@@ -108,7 +114,7 @@ def _counterpart(coordinate: Coordinate, own: Sequence[Coordinate]) -> Coordinat
 
 
 def read_companions(recipe: Recipe, file: Surveyed) -> Companions:
-    """As this input reads them: sliced, and in the order and units of the reference."""
+    """The values of the shared companions: sliced, and in the order and the units of the reference."""
     names = sorted((file.input.shared | recipe.carried) & recipe.fields.keys())
     with OpenInput(file.input, recipe, file.notes, file.adjustments, file.constants) as opened:
         return {

@@ -12,6 +12,7 @@ _WORTH_COUNTING = 1 << 18
 
 @dataclass
 class Moments:
+    """The running statistics of a field's channels."""
     rows: np.ndarray
     """Count, mean, summed squared deviations, minimum and maximum, with one column per channel."""
 
@@ -20,7 +21,7 @@ class Moments:
         return cls(np.tile([[0.0], [0.0], [0.0], [np.inf], [-np.inf]], channels))
 
     def add(self, samples: np.ndarray, axis: int | None, padding: np.ndarray | None, log: bool) -> None:
-        """NaN and padding do not count."""
+        """Adds samples whose channels are on `axis`. NaN and padding are left out, and `log` applies log1p first."""
         channels = self.rows.shape[1]
         is_narrow = samples.dtype.kind in "iu" and samples.dtype.itemsize <= 2
         if is_narrow and padding is None and samples.size >= channels * _WORTH_COUNTING:
@@ -73,7 +74,7 @@ def _from_histogram(values: np.ndarray, log: bool) -> list[float]:
 
 
 def _parts(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Views that fit in the cache."""
+    """Cuts an array into views that fit in the cache."""
     step = _CACHED_VALUES * len(array) // array.size
     for start in range(0, len(array), step or 1):
         yield from [array[start : start + step]] if step else _parts(array[start])

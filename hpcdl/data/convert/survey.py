@@ -39,8 +39,9 @@ _SAMPLES_MEASURED = 5
 
 
 class Form(TypedDict):
+    """The shape and the type of a field's samples in one input."""
     shape: list[int]
-    """Of one sample, with -1 for a length that varies."""
+    """The shape of one sample, with -1 for a length that varies."""
     dtype: str
     one_mesh: NotRequired[bool]
     """Set where a list of sources gives the coordinates of one mesh, and so adds no axis."""
@@ -57,15 +58,17 @@ class ChunkedSource(TypedDict):
     chunks: list[int]
     dtype: str
     content: str
-    """The same for the fields of an input that read the same values."""
+    """A key that is equal for the fields of an input that read the same values."""
 
 
 class Survey(TypedDict):
+    """What the headers of one input say. It is plain JSON, since the work folder caches it."""
     rows: int
     forms: dict[str, Form]
     lacking: dict[str, str]
     """Why an optional field is not among the forms."""
     notes: list[dict[str, Any]]
+    """What the reader of each of the input's files has learned by scanning it."""
     linked: dict[str, str]
     """The files that the input points to, with their fingerprints."""
     adjustments: dict[str, Adjustment]
@@ -75,10 +78,10 @@ class Survey(TypedDict):
     points: dict[str, list[dict[str, Any]]]
     """The coordinates of the sources whose points are not the reference's."""
     arrays: dict[str, str]
-    """What `reference` and `points` refer to."""
+    """The encoded arrays that `reference` and `points` refer to."""
     times: dict[str, Any] | None
     coordinate: dict[str, Any] | None
-    """What the splits go by, if they need it and there are no `times`."""
+    """The coordinate that a split by period goes by, if there are no `times`."""
     coordinate_of: dict[str, tuple[str, list[int]]]
     """For each field of coordinates: the key of the source that they describe, and the shape of its samples."""
     companions: dict[str, CompanionTime]
@@ -86,11 +89,12 @@ class Survey(TypedDict):
     absent: list[str]
     """The sources that the input leaves out because it has no rows of them."""
     ragged_bytes: NotRequired[int]
-    """What the sources of ragged fields take in one sample, roughly."""
+    """The bytes that the sources of ragged fields take in one sample, roughly."""
 
 
 @dataclass(frozen=True)
 class Surveyed:
+    """An input, or a run of its rows, with what workers need from its survey."""
     input: Input
     identity: str
     rows: int
@@ -103,14 +107,14 @@ class Surveyed:
     breaks: tuple[int, ...] = ()
     """The rows that follow a gap in time."""
     times: Times | None = None
-    """Of all rows of the file, if a clock or the splits need them."""
+    """The times of all rows of the file, if a clock or the splits need them."""
     constants: dict[str, Constant] = field(default_factory=dict)
-    """By the key of the source."""
+    """The sources that are not read from the input, by their keys."""
     ragged_bytes: int = 0
 
 
 def identify(inputs: list[Input], recipe: Recipe, recipe_identity: str, aliases: Mapping[str, str]) -> list[str]:
-    """Changes when an input's data may have, and stays when its files are renamed or linked elsewhere."""
+    """A key for each input. It changes when the data may have, and stays when files are renamed or linked elsewhere."""
     used = sorted({source.attribute or "" for spec in recipe.fields.values() for source in _values_of(spec)})
     identities = []
     for each in inputs:
@@ -166,7 +170,7 @@ def _coordinate_fields(recipe: Recipe, described: Mapping[str, Description]) -> 
 
 
 def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str]) -> Survey:
-    """`coordinates` are fields that take their values from the description of another."""
+    """Surveys one input. `coordinates` are the fields that take their values from the description of another."""
     forms: dict[str, Form] = {}
     lacking, rows, notes = dict[str, str](), dict[int, str](), [dict[str, Any]() for _ in given.paths]
     with OpenInput(given, recipe, notes, aligner) as opened:
@@ -241,7 +245,7 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str
 
 
 def _usual_bytes(column: Column) -> int:
-    """Of one sample. Where their lengths differ, a few that are spread over the file are read."""
+    """The bytes of a typical sample. Where lengths differ, a few samples from all over the file are read."""
     shape, itemsize = column.shape, column.variable.dtype.itemsize or 32
     if column.variable.jagged is None or not column.rows:
         return math.prod(shape) * itemsize if column.rows != 0 else 0

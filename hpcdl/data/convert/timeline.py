@@ -1,4 +1,4 @@
-"""Puts the rows of a series in time order, settles overlaps, and finds the gaps that no sample may span."""
+"""Puts the rows of a series in time order, resolves overlaps, and finds the gaps that no sample may span."""
 
 import itertools
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class _Run:
 
 @dataclass
 class Timeline:
-    """The inputs as they are converted. With `join`, a file may be cut short, or come in several stretches."""
+    """The inputs in the order of conversion. With `join`, a file may be cut short, or come in several runs of rows."""
 
     inputs: list[Surveyed] = field(default_factory=list)
     reordered: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Timeline:
 
 
 def arrange(spec: ConvertSpec, inputs: Sequence[Surveyed], times: Sequence[Times | None], reaches: bool) -> Timeline:
-    """`reaches` is whether a sample takes more than one row."""
+    """Puts the inputs on a timeline. `reaches` is whether a sample takes more than one row."""
     if spec.times == "ignore" or not (spec.join or reaches):
         return Timeline(list(inputs))
     timeline = Timeline()
@@ -76,7 +76,7 @@ def arrange(spec: ConvertSpec, inputs: Sequence[Surveyed], times: Sequence[Times
 def _in_common_units(
     spec: ConvertSpec, series: list[tuple[Surveyed, Times | None]], timeline: Timeline
 ) -> list[Times] | None:
-    """None if the times do not tell the order of the rows."""
+    """The times of a series' files in the first one's units, or None if they do not tell the rows' order."""
     timed = [(file, each) for file, each in series if each]
     if not timed:
         return None
@@ -100,6 +100,7 @@ def _in_common_units(
 
 
 def _says_nothing(spec: ConvertSpec, given: list[Times], common: list[Times]) -> str:
+    """Why these times cannot give an order, or "" if they can."""
     first = common[0]
     if any(len(each.values) > 1 and not np.ptp(each.values) for each in common) and not spec.overlap:
         return f"{first.name} stays the same from row to row"
@@ -140,7 +141,7 @@ def _in_order(spec: ConvertSpec, files: list[_Run], common: list[Times], timelin
 
 
 def _rows_in_order(spec: ConvertSpec, file: _Run, slack: float, unit: Times) -> np.ndarray:
-    """One for each time, where a restarted simulation has written some twice."""
+    """A file's rows in time order, with one for each time where a restarted simulation has written some twice."""
     order = np.argsort(file.times, kind="stable")
     is_new = np.diff(file.times[order], prepend=-np.inf) > slack
     if not is_new.all() and not spec.overlap:
@@ -150,7 +151,7 @@ def _rows_in_order(spec: ConvertSpec, file: _Run, slack: float, unit: Times) -> 
 
 
 def _covered(times: np.ndarray, others: np.ndarray, slack: float) -> np.ndarray:
-    """Which times are among the others, or between two of them that have no gap in between."""
+    """A mask of the times that are among `others`, or between two of them that have no gap in between."""
     after = np.searchsorted(others, times - slack)
     ends, steps = np.concatenate([[-np.inf], others, [np.inf]]), np.diff(others)
     longest = (1 + _UNEVENNESS) * (regular_step(steps) or steps.max()) if len(steps) else 0
@@ -188,7 +189,10 @@ def _breaks(runs: list[_Run], unit: Times, timeline: Timeline) -> np.ndarray:
 
 
 def regular_step(steps: np.ndarray) -> float | None:
-    """The shortest step that is common, if most steps are like it or all are multiples of it."""
+    """The usual step of a time axis, or None if it is irregular.
+
+    It is the shortest step that is common, provided that most steps are like it or all are multiples of it.
+    """
     forward = np.sort(steps[steps > 0])
     counts = np.searchsorted(forward, forward * (1 + _UNEVENNESS), "right") - np.arange(len(forward))
     for share in (0.25, 0.5):

@@ -18,12 +18,13 @@ from hpcdl.errors import HpcdlError
 
 @dataclass(frozen=True)
 class Times:
+    """The time of each row of one input."""
     name: str
     values: np.ndarray
     units: str
     calendar: str
     rounding: float
-    """How far the type that they were stored in may have moved them."""
+    """How far rounding to the file's type may have moved the values."""
 
     @classmethod
     def of(cls, coordinate: Coordinate) -> "Times":
@@ -34,7 +35,7 @@ class Times:
         return cls(coordinate.name, values.astype(np.float64), coordinate.units, calendar, rounding)
 
     def like(self, other: "Times") -> "Times":
-        """In the units of the other. Raises UnknownUnits or IncompatibleUnits."""
+        """These times in the units of `other`. Raises UnknownUnits or IncompatibleUnits."""
         change = conversion(self.units, other.units, self.calendar, other.calendar)
         values = change.apply(self.values)
         rounding = self.rounding * change.factor / change.divisor + 1e-14 * abs(change.offset / change.divisor)
@@ -44,7 +45,7 @@ class Times:
         return format_time(value, self.units, self.calendar)
 
     def stored(self) -> StoredTime:
-        """As the manifest describes it, apart from what depends on the other files and the fields."""
+        """The manifest's description of these times, without what depends on the other files and the fields."""
         time: StoredTime = {"name": self.name, "units": self.units, "calendar": self.calendar, "tiles": 1}
         if is_date(self.units):
             with suppress(HpcdlError):
@@ -65,9 +66,9 @@ class CompanionTime(TypedDict):
 
     name: str
     difference: str
-    """Empty if they agree."""
+    """The first difference in words, or "" if the times agree."""
     is_certain: bool
-    """False if the two cannot be compared."""
+    """Whether a difference is an error. It is not if the two cannot be compared."""
     starts: list[str]
     """For the file and the companion: its first time if that is 0, 1 or its only one, or else nothing."""
     zeros: list[int]
@@ -75,7 +76,7 @@ class CompanionTime(TypedDict):
 
 
 def time_tolerance(series: Sequence[Times]) -> float:
-    """Times closer than this are the same. All must be in the same units."""
+    """The distance below which two times are the same. All `series` must be in the same units."""
     steps = [steps[steps > 0] for each in series if (steps := np.abs(np.diff(each.values))).any()]
     step = min((float(each.min()) for each in steps if each.size), default=0.0)
     rounding = 2 * max(each.rounding for each in series)
@@ -83,7 +84,7 @@ def time_tolerance(series: Sequence[Times]) -> float:
 
 
 def time_of_rows(described: Iterable[Description], rows: int) -> Times | None:
-    """From the first source that has one, and from the input's own files before its companions."""
+    """The rows' times, from the first source that has any. An input's own files come before its companions."""
     timed = [(each.time, each.axis) for each in described if each.time]
     for time, axis in timed:
         if time.axes == (axis,):
@@ -94,7 +95,7 @@ def time_of_rows(described: Iterable[Description], rows: int) -> Times | None:
 
 
 def coordinate_of_rows(described: Iterable[Description]) -> Times | None:
-    """What a split can go by where the rows are no series: times that repeat, or their dimension's coordinate."""
+    """What a split by period can go by if the rows are no series: repeated times, or their dimension's coordinate."""
     along = [(each, each.time) for each in described if each.axis is not None]
     found = [time for each, time in along if time and time.axes == (each.axis,)]
     found += [one for each, _ in along for one in each.chosen if one.axes == (each.axis,) and one.is_dimension]
@@ -116,7 +117,10 @@ def check_clock(name: str, file: str, times: Times | None) -> None:
 
 
 def compare_companions(described: Sequence[tuple[Subject, Description]]) -> dict[str, CompanionTime]:
-    """By field. A companion without samples of its own is only held against a source that has none either."""
+    """Compares the times of each field's companion with those of its file.
+
+    A companion is only compared with a source that has equally many times.
+    """
     own = [each for subject, each in described if not subject.spec.files and each.time]
     compared: dict[str, CompanionTime] = {}
     for subject, companion in described:

@@ -53,7 +53,7 @@ def calendar_name(calendar: str) -> str:
 
 @cache
 def conversion(units: str, target: str, calendar: str = "", target_calendar: str = "") -> Linear:
-    """Raises UnknownUnits or IncompatibleUnits."""
+    """The linear map from values in `units` to values in `target`. Raises UnknownUnits or IncompatibleUnits."""
     calendars = calendar_name(calendar), calendar_name(target_calendar)
     if units == target and (calendars[0] == calendars[1] or not is_date(units)):
         return Linear()
@@ -98,7 +98,7 @@ def _between_dates(units: str, target: str, calendar: str, target_calendar: str)
 
 
 def _split(units: str, calendar: str) -> tuple[str, Any]:
-    """The unit that is counted, and the date that it is counted from."""
+    """Parses 'UNIT since DATE' into the unit that is counted and the date that it is counted from."""
     import cftime
 
     step, epoch = _SINCE.findall(units.strip())[0]
@@ -122,7 +122,7 @@ def _seconds_in(step: str, calendar: str) -> float:
 
 
 def date_as_number(date: Any, units: str, calendar: str) -> float:
-    """A date of cftime in these units."""
+    """A cftime date as a number in these units."""
     step, epoch = _split(units, calendar)
     if step in _MONTHS and calendar != "360_day":
         days = date.day - epoch.day + (_second_of_day(date) - _second_of_day(epoch)) / 86400
@@ -132,7 +132,7 @@ def date_as_number(date: Any, units: str, calendar: str) -> float:
 
 
 def format_time(value: float, units: str, calendar: str) -> str:
-    """For a message: a date if it is one, or else the number with its units."""
+    """A time for a message: as a date if it is one, or else as the number with its units."""
     try:
         if is_date(units):
             step, epoch = _split(units, calendar_name(calendar))

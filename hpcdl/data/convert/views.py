@@ -27,7 +27,7 @@ class Adjustment(TypedDict, total=False):
 
 
 def adjusted(variable: Variable, adjustment: Adjustment, index: Index = ()) -> Variable:
-    """Also applies the source's slice."""
+    """A variable with an adjustment applied, and then the source's slice."""
     if "transpose" in adjustment:
         variable = _transposed(variable, adjustment["transpose"])
     if "linear" in adjustment:
@@ -101,7 +101,7 @@ def _taken(variable: Variable, axis: int, places: np.ndarray) -> Variable:
 
 
 def full_index(index: Index, variable: Variable) -> list[int | slice]:
-    """One entry for each axis."""
+    """An index with one entry for each axis of the variable."""
     given = [part for part in index if part is not ...]
     if variable.jagged is not None and (len(given) > 1 or any(isinstance(part, int) for part in given)):
         raise HpcdlError("its rows differ in length, so a slice can only choose a range of rows; use 'pad' or 'map'")

@@ -16,7 +16,7 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
 def _is_hdf5(path: Path, head: bytes) -> bool:
-    """The signature may follow a user's block of 512, 1024, 2048, … bytes, as in MATLAB's files."""
+    """Looks for HDF5's signature, which may follow a user's block of 512, 1024, 2048, … bytes, as in MATLAB's files."""
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         offsets = (1 << power for power in range(9, size.bit_length()))
@@ -95,6 +95,7 @@ def misnamed(path: Path) -> str:
 
 
 def open_file(path: Path, options: Options) -> Reader:
+    """Opens a file with the reader of its format, after unpacking it if it is compressed as a whole."""
     with blame(str(path)):
         if options.function or path.is_dir() or not (codec := compressed.codec_of(_head(path))):
             return _open(path, options)
@@ -155,7 +156,10 @@ def _format_of(path: Path, options: Options) -> str:
 
 @contextmanager
 def blame(place: str) -> Iterator[None]:
-    """Format libraries meet a damaged file with every kind of exception. This names the place in all of them."""
+    """Turns any exception of the block into an HpcdlError that names the place.
+
+    Format libraries raise every kind of exception on a damaged file.
+    """
     try:
         yield
     except HpcdlError as error:

@@ -106,7 +106,10 @@ class Adios(Reader):
         return Variable((steps, *shapes[0]), dtype, read, ("step", *[""] * len(shapes[0])), units)
 
     def _measure(self, key: str, steps: int) -> list[list[int]]:
-        """The shape in each step, or the one of all steps. ADIOS2 would read zeros where no rank has written."""
+        """A variable's shape in each step, or the one shape of all steps.
+
+        Raises if a step is incomplete, since ADIOS2 would read zeros where no rank has written.
+        """
         stored = self._file.inquire_variable(key)
         if not self._listed[key]["Shape"]:
             raise Unsupported("it is a local array, whose blocks have no places in a whole; give a 'reader' function")
@@ -127,7 +130,7 @@ class Adios(Reader):
 
 
 def _check_index(folder: Path) -> None:
-    """ADIOS2 takes a short index for that of a simulation that is still running, and shows fewer steps."""
+    """Raises if the index is truncated. ADIOS2 would take it for that of a running simulation, and show fewer steps."""
     index, size = _part(folder, "md.idx").read_bytes(), _part(folder, "md.0").stat().st_size
     try:
         order, version, is_open = ">" if index[36] else "<", index[37], index[38 if index[37] == 4 else 39]

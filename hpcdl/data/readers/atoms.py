@@ -33,7 +33,7 @@ with needs_extra("a trajectory of atoms", "atoms"):
     from ase.io.lammpsrun import read_lammps_dump_text
 
 Frame = dict[str, tuple[bool, np.ndarray]]
-"""By name: whether it has a row for each atom, and the values."""
+"""One frame's variables by name: whether each has a row for each atom, and its values."""
 
 _ASE_UNITS = {"positions": "angstrom", "cell": "angstrom", "forces": "eV/angstrom", "stress": "eV/angstrom3"}
 _ASE_UNITS |= dict.fromkeys(["energy", "free_energy", "energies"], "eV")
@@ -47,7 +47,10 @@ _VASP_STEPS_PER_READ = 64
 
 
 class Trajectory(Reader):
-    """`parse` gives the frames of one stretch of the file. The notes have each stretch's first frame, and the end."""
+    """A file of frames, which is parsed in stretches of consecutive frames.
+
+    `parse` gives the frames of one stretch. The notes have each stretch's first frame, and then the number of frames.
+    """
 
     def __init__(self, path: Path, options: Options, kind: str, parse: Callable[[int], list[Frame]]) -> None:
         super().__init__(path, options)
@@ -101,7 +104,7 @@ def _frame(atoms: Any) -> Frame:
 
 
 def _note_forms(forms: dict[str, Any], frame: Frame, number: int) -> None:
-    """Widens the types to fit this frame."""
+    """Adds a frame's variables to `forms`, and widens their types to fit it."""
     for name, (per_atom, values) in frame.items():
         shape, dtype = list(values.shape[per_atom:]), TEXT if values.dtype.kind == "U" else values.dtype
         form = forms.setdefault(name, {"per_atom": per_atom, "shape": shape, "dtype": dtype.str, "problem": ""})
@@ -112,7 +115,7 @@ def _note_forms(forms: dict[str, Any], frame: Frame, number: int) -> None:
 
 
 def _gathered(frames: list[Frame], forms: Mapping[str, Any]) -> dict[str, Ragged]:
-    """What a frame lacks is missing. A value of the whole frame is one row."""
+    """Joins frames, variable by variable. What a frame lacks is missing, and a value of the whole frame is one row."""
     found = {}
     for name, form in forms.items():
         if form["problem"]:
@@ -132,7 +135,7 @@ def _gathered(frames: list[Frame], forms: Mapping[str, Any]) -> dict[str, Ragged
 def _open_text(
     path: Path, options: Options, kind: str, split: atoms_text.Splitter, read: Callable[[str], Frame]
 ) -> Trajectory:
-    """The scan has ASE parse only one frame of each layout."""
+    """Opens a trajectory whose frames `split` finds. Its scan has ASE parse only one frame of each layout."""
     notes = options.notes
 
     def parse(frame: atoms_text.TextFrame, number: int) -> Frame:
@@ -171,7 +174,7 @@ def open_xyz(path: Path, options: Options) -> Reader:
         return _frame(atoms)
 
     def column(name: str) -> Variable | None:
-        """One frame is also a text table, if its comment names the columns."""
+        """A column of a single frame, which is also a text table if its comment names the columns."""
         if name in next(atoms_text.frames_from(path, atoms_text.split_xyz, 0, 1)).text.split("\n", 2)[1]:
             with suppress(HpcdlError):
                 return Text(path, Options(notes=options.notes.setdefault("table", {}))).variable(name)
@@ -206,7 +209,7 @@ def open_lammps(path: Path, options: Options) -> Reader:
 
 
 def _open_frames(path: Path, options: Options, kind: str, frames: Callable[[slice], Iterable[Any]]) -> Reader:
-    """Of a format in which ASE finds the frames."""
+    """Opens a trajectory of which `frames` can give any slice."""
     notes = options.notes
     if "forms" not in notes:
         forms: dict[str, Any] = {}

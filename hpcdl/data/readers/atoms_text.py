@@ -17,10 +17,11 @@ _DIGITS = re.compile(rb'(?<=[=" .])-?\d+')
 
 @dataclass(frozen=True)
 class TextFrame:
+    """The lines of one frame, and the number of the first."""
     line: int
     lines: list[bytes]
     layout: bytes
-    """The same for frames that have the same variables, shapes and types."""
+    """A key that is equal for frames that have the same variables, shapes and types."""
     timestep: int | None = None
 
     @property
@@ -29,7 +30,7 @@ class TextFrame:
 
 
 Splitter = Callable[[bytes, BinaryIO, int], TextFrame]
-"""Takes a frame's first line, the file behind it, and that line's number."""
+"""Reads one frame, given its first line, the file behind that, and that line's number."""
 
 
 def split_xyz(first: bytes, file: Any, line: int) -> TextFrame:
@@ -101,7 +102,10 @@ def _placed_frames(path: Path, split: Splitter, offset: int, line: int) -> Itera
 def scan(
     path: Path, split: Splitter, on_new_layout: Callable[[TextFrame, int], None]
 ) -> tuple[dict[str, Any], list[int]]:
-    """The first frame of each stretch with its offset and line, and the frames' timesteps if they have any."""
+    """Goes once through a trajectory.
+
+    Returns the first frame of each stretch with its offset and line, and the frames' timesteps if they have any.
+    """
     size = min(_LARGEST_STRETCH, max(_SMALLEST_STRETCH, path.stat().st_size // _FEWEST_STRETCHES))
     starts, places, layouts, timesteps, count = list[int](), list[list[int]](), set[bytes](), list[int](), 0
     for offset, frame in _placed_frames(path, split, 0, 1):

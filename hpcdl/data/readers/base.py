@@ -15,7 +15,7 @@ from hpcdl.spec.convert import Table
 
 TEXT = np.dtype(str)
 Region = tuple[slice, ...]
-"""One slice for each axis, in range, not empty and with a positive step."""
+"""A block of a variable: one slice for each axis, in range, not empty and with a positive step."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class Coordinate:
     units: str = ""
     calendar: str = ""
     role: str = ""
-    """'time', 'latitude', 'longitude', 'level' or 'column', however the file names it; or else its name."""
+    """'time', 'latitude', 'longitude', 'level' or 'column', whatever the file calls it. Any other has its name here."""
     is_dimension: bool = False
     """Whether it is the dimension's own coordinate, and not a further one."""
     path: str = ""
-    """Of the variable that holds it, if one does."""
+    """The path of the variable that holds it, if one does."""
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A missing value is read as NaN, as empty text, or as a masked integer."""
+    """An array in a file, which is read by the region. A missing value is NaN, empty text, or a masked integer."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -49,20 +49,21 @@ class Variable:
     scales: tuple[str, ...] = ()
     """For each axis, the path of the HDF5 dimension scale that is attached to it, if any."""
     coordinates: tuple[Coordinate, ...] = ()
-    """With `calendar` and `is_difference`, they are only there after `with_coordinates`."""
+    """The coordinates. Like `calendar` and `is_difference`, they are only set by `with_coordinates`."""
     calendar: str = ""
     is_difference: bool = False
-    """A difference of 1 K is one of 1 degC."""
+    """Whether the values are differences, which convert without an offset: a difference of 1 K is one of 1 degC."""
     column_units: tuple[str, ...] = ()
-    """Where they differ along the last axis, as between the columns of a table."""
+    """The units along the last axis, where they differ as between the columns of a table."""
     chunks: tuple[int, ...] = ()
     """The shape of the blocks that can only be read whole, if it is stored so."""
     is_absent: bool = False
-    """The file leaves it out because it has no rows of it, so its type and further axes are not known."""
+    """Whether the file leaves it out because it has no rows of it. Its type and further axes are then not known."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """What a reader is told beside the path."""
     table: Table | None = None
     function: str | None = None
     sparse: bool = False
@@ -74,6 +75,7 @@ class Options:
 
 
 class Reader(ABC):
+    """An open file of one format."""
     kind: str
     parts_expected: int | None = None
     """Into how many files the header says that the data was cut, or 0 if it leaves that open."""
@@ -89,13 +91,13 @@ class Reader(ABC):
 
     def __init__(self, path: Path, options: Options) -> None:
         self.path = path
-        """As the user knows the file."""
+        """The path by which the user knows the file."""
         self.content_path = path
-        """What is read: for a compressed file, its unpacked copy."""
+        """The path that is read. For a compressed file, it is that of the unpacked copy."""
         self.linked: set[Path] = set()
         """Other files that hold data of the variables asked for so far."""
         self.coordinate_values: dict[str, np.ndarray] = {}
-        """Those read so far, by name, since many variables share them."""
+        """The coordinates that have been read, by their paths, since many variables share them."""
 
     @abstractmethod
     def names(self) -> Iterable[str]: ...
@@ -108,14 +110,14 @@ class Reader(ABC):
         return self.variable(name)
 
     def attributes(self, name: str) -> Mapping[str, Any] | None:
-        """Those of a variable or group, or of the file itself if `name` is empty."""
+        """The attributes of a variable or group, or of the file itself if `name` is empty."""
         return None
 
     def groups(self) -> Iterable[str]:
         return []
 
     def indexed_by(self, name: str) -> str:
-        """The variable whose rows the values of this one are numbers of, if any."""
+        """The name of the variable whose row numbers this one's values are, or ""."""
         return ""
 
     def has_none_of(self, name: str) -> bool:
@@ -132,7 +134,7 @@ class Unsupported(HpcdlError):
 
 @contextmanager
 def needs_extra(kind: str, extra: str) -> Iterator[None]:
-    """Around the imports of a format's library."""
+    """A block that imports a format's library. If that is missing, the error names the extra to install."""
     try:
         yield
     except (ImportError, RuntimeError) as error:  # RuntimeError: a wrapper lacks its compiled library
@@ -153,7 +155,10 @@ def tail_of(path: Path, size: int = 1 << 16) -> bytes:
 
 
 def check_last_number(path: Path) -> None:
-    """Text without a final line break may be cut inside a number, unless that is as long as the one above it."""
+    """Raises if text seems to be cut inside its last number.
+
+    It does if there is no final line break, and the number has fewer digits than the one above it.
+    """
     if not (tail := tail_of(path))[-1:].isspace():
         *_, above, last = [b"", *(line.split()[-1].lstrip(b"-") for line in tail.splitlines() if line.strip())]
         if (b"." in above and b"." not in last) or len(last.split(b".")[-1]) < len(above.split(b".")[-1]):
@@ -173,12 +178,12 @@ def plain_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def time_unit(dtype: np.dtype) -> str:
-    """What a time is a count of, or nothing for any other type."""
+    """The units of a NumPy date or duration, or "" for any other type."""
     return dtype.name if dtype.kind in "Mm" else ""
 
 
 def plain(array: np.ndarray) -> np.ndarray:
-    """Text as unicode, times as counts of their unit, and numbers in this machine's byte order."""
+    """An array with text as unicode, times as counts of their unit, and numbers in this machine's byte order."""
     if array.dtype.kind in "SOT":
         texts = [as_text(item) for item in np.ma.filled(array, "").ravel().tolist()]
         return np.array(texts, TEXT).reshape(array.shape)
@@ -197,7 +202,7 @@ def as_text(value: Any) -> str:
 
 
 def in_memory(value: Any) -> Variable:
-    """Numbers, text, or a list of rows of different lengths."""
+    """A variable for values that are at hand: numbers, text, or a list of rows of different lengths."""
     if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
         rows = [np.asanyarray(row) for row in value] if np.iterable(value) else []
         if rows and all(row.ndim for row in rows) and (isinstance(value, np.ndarray) or len(set(map(len, rows))) > 1):
@@ -225,7 +230,7 @@ def members(dtype: np.dtype) -> list[str]:
 
 
 def member_of(shape: tuple[int, ...], dtype: np.dtype, read: Callable[[Region], Any], path: str) -> Variable | None:
-    """A leaf of a compound type. The axes of a member that is itself an array follow those of the table."""
+    """The variable for a leaf of a compound type. The axes of a member that is an array follow those of the table."""
     if path not in members(dtype):
         return None
     steps, inner, dtype = path.split("/")[1:], dtype.shape, dtype.base

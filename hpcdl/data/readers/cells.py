@@ -28,13 +28,13 @@ _OTHER_NOTATION = re.compile(
 
 
 def looks_numeric(cell: str) -> bool:
-    """Also with a unit, a currency or any separators, which is never what a class is meant to be."""
+    """Whether a cell looks like a number, also with a unit, a currency or separators. No class is meant to."""
     cell = cell.replace("\u2212", "-")
     return any(form.fullmatch(cell) for form in (_PLAIN, _NUMBER_LIKE, _DECIMAL, _BARE_EXPONENT, _OTHER_NOTATION))
 
 
 def decimal_marks(cells: Iterable[str]) -> tuple[set[str], bool]:
-    """The marks that can only be decimal ones, and whether some cell, such as 1.234, could be read both ways."""
+    """The marks in these cells that can only be decimal ones, and whether a cell such as 1.234 reads both ways."""
     marks, doubt = set[str](), False
     for cell in (cell.replace("\u2212", "-") for cell in cells):
         if grouped := _GROUPED.fullmatch(cell):
@@ -47,8 +47,9 @@ def decimal_marks(cells: Iterable[str]) -> tuple[set[str], bool]:
 
 @dataclass(frozen=True)
 class Spelling:
+    """How one table writes its numbers and its missing values."""
     decimal: str
-    """Empty if the table leaves it open."""
+    """The decimal mark, or "" if the table leaves it open."""
     grouping: bool
     """Whether the decimal mark is certain enough to take the other for a separator of thousands."""
     na: Sequence[str] | None
@@ -68,7 +69,7 @@ class Spelling:
         return frozenset(Decimal(number) for number in numbers if number)
 
     def plain(self, cell: str) -> str | None:
-        """The number as Python spells it."""
+        """A cell's number as Python spells it, or None if it is no number."""
         cell = cell.replace("\u2212", "-")
         grouped = _GROUPED.fullmatch(cell)
         if grouped and grouped["mark"] != self.decimal and (self.grouping or grouped["mark"] not in ".,"):
@@ -80,11 +81,14 @@ class Spelling:
         return cell.lower().replace("d", "e") if _PLAIN.fullmatch(cell) else None
 
     def is_number(self, cell: str) -> bool:
-        """Or a missing one."""
+        """Whether a cell is a number or a missing one."""
         return cell in self.missing_numbers or self.plain(cell) is not None
 
     def numbers(self, cells: Sequence[str]) -> np.ndarray | None:
-        """int64 if all are whole, else float64, with missing ones masked. None if one is no number."""
+        """Parses cells as int64 if all are whole, else as float64, with missing ones masked.
+
+        None if one is no number.
+        """
         if self.na is None and self.decimal and (self.decimal == "." or "." not in "".join(cells)):
             simple = cells if self.decimal == "." else [cell.replace(",", ".") for cell in cells]
             if (array := _parse(simple)) is not None:

@@ -26,6 +26,7 @@ DEFAULT_FILLS = {
 
 
 def decoded(variable: Variable, attributes: Mapping[str, Any], default_fill: float | None = None) -> Variable:
+    """A variable whose fill values and invalid values are missing, and whose packed values are unpacked."""
     stored = variable.dtype
     given = {key: attributes[key] for key in ATTRIBUTES if key in attributes}
     if stored.kind not in "iuf" or variable.jagged is not None or not (given or default_fill is not None):
@@ -91,7 +92,7 @@ def _numbers(key: str, value: Any) -> np.ndarray:
 
 
 def joined_characters(shape: tuple[int, ...], stored: Any, dims: tuple[str, ...]) -> Variable:
-    """NetCDF's classic text: the last axis runs over the characters."""
+    """A variable of text, from NetCDF's classic form in which the last axis runs over the characters."""
 
     def read(region: Region) -> np.ndarray:
         characters = np.ascontiguousarray(stored[(*region, slice(None))])

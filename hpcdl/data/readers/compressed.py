@@ -28,7 +28,10 @@ def codec_of(head: bytes) -> Callable[[Path], Any] | None:
 
 
 def shared_copy(path: Path, codec: Callable[[Path], Any], folder: Path) -> Path:
-    """The first worker that needs the file unpacks it for all. Whoever owns the folder removes it."""
+    """The unpacked copy of a file in `folder`.
+
+    The first worker that needs it makes it; the folder's owner removes it.
+    """
     status = path.stat()
     copy = folder / f".{xxhash.xxh3_128_hexdigest(repr((path, status.st_size, status.st_ctime_ns)).encode())}"
     if not copy.exists():
@@ -44,7 +47,7 @@ def shared_copy(path: Path, codec: Callable[[Path], Any], folder: Path) -> Path:
 
 
 def unpack(path: Path, codec: Callable[[Path], Any], folder: Path | None) -> Path:
-    """To a new file in the folder, or else in the system's temporary one."""
+    """Unpacks a file into a new one in `folder`, or else in the system's temporary folder."""
     descriptor, name = tempfile.mkstemp(prefix=".hpcdl-", dir=folder)
     try:
         with open(descriptor, "wb") as copy, codec(path) as stream:

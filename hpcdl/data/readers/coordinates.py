@@ -61,7 +61,7 @@ def _candidates(variable: Variable, attributes: Mapping[str, Any]) -> Iterator[t
 
 
 def _paths(variable: str, name: str) -> list[str]:
-    """A name is looked for in the variable's group, then in those above it."""
+    """The paths at which to look for a name: in the variable's group, and then in those above it."""
     if name.startswith("/"):
         return [name[1:]]
     groups = variable.split("/")[:-1]
@@ -114,7 +114,7 @@ def _role(name: str, units: str, attributes: Mapping[str, Any]) -> str:
 
 
 def _as_time(coordinate: Coordinate) -> Coordinate:
-    """Dates that are stored as NumPy's, as text or as digits (20200131) become counts since an epoch."""
+    """Turns dates that are stored as NumPy's, as text or as digits (20200131) into seconds since 1970."""
     values, units = coordinate.values, coordinate.units
     try:
         if units.startswith("datetime64") and not np.isnan(values).any():

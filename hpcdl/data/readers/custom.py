@@ -24,7 +24,10 @@ from hpcdl.errors import HpcdlError
 
 @lru_cache(1)
 def _call(function: str, path: Path, version: tuple[int, ...]) -> Mapping[Any, Any]:
-    """Remembered, so that a worker reads a large file once, not once for each of its shards."""
+    """Calls the user's reader.
+
+    The result is cached, so that a worker reads a file once and not for each of its shards.
+    """
     content = functions.call(function, path)
     if not hasattr(content, "keys"):
         raise HpcdlError(f"{Path(function).name} must return a mapping of arrays, not {type(content).__name__}")
@@ -50,7 +53,10 @@ class Custom(Reader):
         return [name + member for name, value in leaves for member in members(_dtype(value) or np.dtype(float))]
 
     def _find(self, group: Any, name: str) -> tuple[Any, str] | None:
-        """The value, and what is left of the name."""
+        """Looks a name up in nested mappings.
+
+        Returns the value, and the rest of the name, which may be a member of it.
+        """
         for key in group.keys():  # noqa: SIM118
             if f"{name}/".startswith(f"{key}/"):
                 value, rest = group[key], name.removeprefix(str(key))

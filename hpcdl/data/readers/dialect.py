@@ -21,11 +21,12 @@ _STEPS_BEYOND_CHANCE = 7
 _UNIT = re.compile(r"\[.*\]|\(.*\)|")
 
 Row = tuple[int, list[str]]
-"""The number of its last line, and its cells."""
+"""The number of a row's last line, and its cells."""
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a text table is written: its encoding, separator, header and decimal mark."""
     encoding: str
     separator: str
     comments: bool
@@ -37,7 +38,7 @@ class Dialect:
 
 
 def split_lines(lines: Iterable[str], separator: str, comments: bool) -> Any:
-    """A csv reader. A blank as the separator stands for any run of blanks and tabs."""
+    """A csv reader of these lines. A blank as the separator stands for any run of blanks and tabs."""
     if comments:
         lines = ("\n" if _is_comment(line) else line for line in lines)
     if separator == " ":
@@ -80,7 +81,7 @@ def sniff(path: Path, table: Table) -> Dialect:
 
 
 def _encoding(path: Path) -> str:
-    """Told from the first part of the file that is not ASCII, since what comes before it says nothing."""
+    """The file's encoding, judged by its first part that is not ASCII."""
     with open(path, "rb") as file:
         part = next((each for each in iter(lambda: file.read(_BYTES), b"") if not each.isascii()), b"")
         # It must not end inside a character.
@@ -105,13 +106,13 @@ def _rows(lines: list[str], separator: str, comments: bool) -> list[Row]:
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    """And how many rows have it."""
+    """The commonest number of cells in a row, and how many rows have it."""
     widths = Counter(len(cells) for _, cells in rows)
     return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
 
 
 def _separator(lines: list[str], comments: bool) -> str:
-    """The one that gives the most rows one width. For a single column, one that does not occur."""
+    """The separator that gives the most rows one width. For a single column, a character that does not occur."""
     scores = {}
     for separator in _SEPARATORS:
         rows = _rows(lines, separator, comments)
@@ -191,12 +192,12 @@ def _mostly_numbers(cells: Iterable[str], missing: frozenset[str]) -> bool:
 
 
 def _named(cells: list[str], width: int) -> list[str]:
-    """A column without a name goes by its number."""
+    """The names of the columns. One without a name goes by its number."""
     return [" ".join(cell.split()) or str(at) for at, cell in enumerate(cells or [""] * width)]
 
 
 def data_rows(reader: Any, dialect: Dialect, lines_before: int) -> Iterator[Row]:
-    """Without blank rows and repeats of the header."""
+    """Yields the rows of a csv reader, without blank ones and repeats of the header."""
     width, first = len(dialect.names), dialect.names[0]
     try:
         for cells in reader:

@@ -116,7 +116,7 @@ class Fits(Reader):
 
 
 def _linear_axes(header: Any, shape: tuple[int, ...]) -> Iterator[Coordinate]:
-    """Such as wavelengths. Axes with a projection or another algorithm, as in RA---TAN, have no coordinate."""
+    """The coordinates of an image's linear axes, such as wavelengths. An axis like RA---TAN gets none."""
     for axis, size in enumerate(shape):
         n, others = len(shape) - axis, range(1, len(shape) + 1)
         name = str(header.get(f"CTYPE{n}", ""))
@@ -163,7 +163,7 @@ def _column(hdu: Any, name: str) -> Variable:
 
 
 def _check_whole(path: Path) -> None:
-    """astropy only warns of a short file or a wrong checksum, and leaves out an HDU whose header is cut."""
+    """Raises if the file is short or a checksum is wrong. astropy only warns, and omits an HDU with a cut header."""
     if path.stat().st_size < 2880:
         raise HpcdlError("it is truncated inside its header")
     with fits.open(path, mode="denywrite", disable_image_compression=True, do_not_scale_image_data=True) as file:

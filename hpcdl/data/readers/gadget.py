@@ -58,7 +58,7 @@ def particle_type(name: str) -> int | None:
 
 
 def no_particles(name: str) -> Variable:
-    """What stands for a block of a type of which the header says that there are none."""
+    """An empty variable, for a block of a type of particles that the header says there are none of."""
     width = next((width for known, _, width in _BLOCKS.values() if name.endswith(f"/{known}")), 1)
     empty = np.empty((0, width)[: 1 + (width > 1)], np.float32)
     return Variable(empty.shape, empty.dtype, empty.__getitem__, is_absent=True)
@@ -69,7 +69,7 @@ def is_standard_block(name: str) -> bool:
 
 
 def equal_masses(mass: float, count: int) -> Variable:
-    """A snapshot leaves out the masses of a type whose particles all weigh the same, and puts that in its header."""
+    """The masses of a type whose particles all weigh the same. A snapshot has those only in its header."""
     masses = np.broadcast_to(np.float64(mass), count)
     return Variable((count,), masses.dtype, lambda region: masses[region])
 
@@ -122,7 +122,10 @@ class Gadget(Reader):
         return found
 
     def _blocks(self, file: BinaryIO, labelled: bool) -> Iterator[tuple[str, int, int]]:
-        """Label, offset and size. Each is a Fortran record, with its size before and after it."""
+        """Yields each block's label, offset and size.
+
+        A block is a Fortran record, with its size before and after it.
+        """
         position, end, label = 0, self.content_path.stat().st_size, None
         while position < end:
             file.seek(position)
@@ -144,7 +147,7 @@ class Gadget(Reader):
             raise HpcdlError(f"it is truncated: its {label} block is absent")
 
     def _guess(self, label: str, size: int) -> tuple[str, range, int]:
-        """A block of another code keeps its label, if its size leaves no doubt about whose it is."""
+        """The name, particle types and width of an unknown block. It gets no types unless its size leaves no doubt."""
         fits = {
             (tuple(kind for kind in kinds if self._counts[kind]), width, itemsize): (label, kinds, width)
             for kinds in (_ALL, _GAS, range(4, 5), range(0, 5, 4))

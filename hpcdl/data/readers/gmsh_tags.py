@@ -56,7 +56,7 @@ def _firsts(lines: Iterator[bytes]) -> list[int]:
 
 
 def _text_tags(section: bytes, version: bytes, *, has_own_lines: bool) -> np.ndarray:
-    """With `has_own_lines`, a block has a line for each tag, and then one for each position."""
+    """The tags in a section of text. With `has_own_lines`, a block has a line for each tag, then for each position."""
     lines = filter(bytes.strip, section.splitlines()[1:])
     if version.startswith(b"2"):
         return np.array(_firsts(lines))
@@ -68,7 +68,7 @@ def _text_tags(section: bytes, version: bytes, *, has_own_lines: bool) -> np.nda
 
 
 def _binary_tags(section: bytes, size: int, cells: list[Any] | None) -> np.ndarray:
-    """Of the nodes of version 4.1, or else of these blocks of elements."""
+    """The tags in a binary section of version 4.1: of its nodes, or else of these blocks of elements."""
     code = "Q" if size == 8 else "I"
     tags, at = [], 4 * size
     for block in range(struct.unpack_from(code, section)[0]):

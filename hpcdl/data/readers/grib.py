@@ -74,7 +74,10 @@ class Grib(Reader):
         return np.where(values == messages.MISSING_VAUE_INDICATOR, np.float32(np.nan), values)
 
     def _locate(self, field: Any) -> dict[str, Any]:
-        """With each message's offset and its number among the fields there, or -1 where the file has none."""
+        """The notes by which workers read a field.
+
+        They have each message's offset and its number among the fields there, or -1 where the file has no message.
+        """
         stored = field.data
         outer, grid = stored.shape[: -stored.geo_ndim], stored.shape[-stored.geo_ndim :]
         places, is_ambiguous = np.full((*outer, 2), -1), len(stored.index.field_ids_index) > len(stored.field_id_index)

@@ -143,7 +143,7 @@ class Hdf5(Reader):
         return gadget.equal_masses(table[kind], len(positions))
 
     def _check_storage(self, dataset: h5py.Dataset, depth: int = 0) -> None:
-        """HDF5 reads zeros, without an error, where a file behind a dataset is absent or short."""
+        """Raises if a file behind a dataset is absent or short. HDF5 would read zeros there without an error."""
         home = Path(dataset.file.filename)
         if dataset.file != self._file:
             self.linked.add(home)
@@ -178,7 +178,7 @@ class Hdf5(Reader):
             self._check_storage(part, depth + 1)
 
     def _mask_unwritten(self, dataset: h5py.Dataset, variable: Variable) -> Variable:
-        """What a crashed writer never wrote is missing, not zero or a marker, unless the file asks for zeros."""
+        """Makes what a crashed writer never wrote missing, and not zero or a marker, unless the file asks for zeros."""
         if self._sparse or (_fills_gaps(dataset) and not self._is_netcdf):
             return variable
         sources = dataset.virtual_sources() if dataset.is_virtual else []

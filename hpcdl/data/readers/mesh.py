@@ -40,6 +40,7 @@ _DIMS = {"points": "point", "point_data": "point", "cells": "cell", "cell_data":
 
 
 class MeshFile(Reader):
+    """A single mesh, which meshio has read whole."""
     ragged_dims = ("point", "cell", "edge")
 
     def __init__(self, path: Path, options: Options, kind: str, mesh: Any) -> None:
@@ -67,7 +68,10 @@ class MeshFile(Reader):
         return {kind: np.concatenate(some) for kind, some in gathered.items()}
 
     def _data(self, of_points: dict[str, Any], of_cells: dict[str, list[Any]]) -> dict[str, np.ndarray]:
-        """Where cells are of several types, `cell_data/NAME/TYPE` has the rows of `cells/TYPE`."""
+        """The data of points and cells by name.
+
+        With several types of cells, `cell_data/NAME/TYPE` is that of one type.
+        """
         arrays = {f"point_data/{name}": values for name, values in of_points.items()}
         for name, blocks in of_cells.items():
             arrays[f"cell_data/{name}"] = np.concatenate(blocks)
@@ -97,7 +101,7 @@ class MeshFile(Reader):
 
 
 class MeshSeries(MeshFile):
-    """The data of points and cells has a first axis of time."""
+    """A series in XDMF: one mesh, whose data of points and cells has a first axis of time."""
 
     def __init__(self, path: Path, options: Options) -> None:
         self._series = series = meshio.xdmf.TimeSeriesReader(path)
@@ -130,7 +134,7 @@ class MeshSeries(MeshFile):
 
 
 def _read(path: Path, options: Options, kind: str, read: Callable[[str], Any]) -> MeshFile:
-    """meshio only prints a warning where it leaves cells or arrays out, and many of its errors have no text."""
+    """Reads a mesh with meshio. It raises where meshio only prints that it leaves cells or arrays out."""
     try:
         with redirect_stderr(io.StringIO()) as printed, np.errstate(over="ignore"):
             mesh = read(str(path))

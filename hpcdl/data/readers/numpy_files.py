@@ -16,7 +16,7 @@ _BYTES_PER_READ = 8 << 20
 
 
 class _Array:
-    """Read from a stream in stretches, so that memory follows the block and not the file."""
+    """One array in a stream. It is read in pieces, so that the memory follows the block and not the file."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
         self._stream = stream
@@ -56,6 +56,7 @@ class _Array:
 
 
 class _Arrays(Reader):
+    """What the readers of .npy and .npz share."""
     _openers: dict[str, Callable[[], _Array]]
 
     def names(self) -> Iterable[str]:

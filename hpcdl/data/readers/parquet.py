@@ -100,7 +100,7 @@ class _Cursor:
         self._held: list[tuple[int, Any]] = []
 
     def batches(self, row: int) -> Iterator[tuple[int, Any]]:
-        """Each with the number of its first row, from the row group that holds this row."""
+        """Yields batches with the numbers of their first rows, starting at the row group that holds `row`."""
         start = 0
         for number in range(self._file.num_row_groups):
             group = self._file.metadata.row_group(number)
@@ -168,7 +168,7 @@ def _item_sizes(batches: Iterable[Any], members: list[str], empty: Any) -> list[
 
 
 def _block(array: Any, members: list[str], sizes: list[int], first_row: int) -> np.ndarray | Ragged:
-    """An absent list counts as missing values: as one of them, if lists differ in length."""
+    """Turns rows of a column into an array. A null list counts as missing values: as one, if lists differ in length."""
     levels, leaves = _flattened(array, members)
     values = plain(_to_numpy(leaves))
     if leaves.null_count and values.dtype.kind != "U":

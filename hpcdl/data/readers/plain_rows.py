@@ -15,11 +15,14 @@ _BLANKS = re.compile(r"[ \t]+")
 _TYPES = {"i": pa.int64(), "f": pa.float64(), "U": pa.string()}
 
 Columns = dict[int, np.ndarray | list[str]]
-"""By position: numbers with the missing ones masked, or the cells of a column of text."""
+"""Columns by position: numbers with the missing ones masked, or the cells of a column of text."""
 
 
 def parse_plain(text: str, dialect: Dialect, spelling: Spelling, kinds: Mapping[int, str]) -> Columns | None:
-    """The columns in `kinds`, each 'i', 'f' or 'U'. None if a cell is not of its kind, or a row has another width."""
+    """Parses the columns in `kinds`, each 'i', 'f' or 'U'.
+
+    None if a cell is of another kind, or a row of another width.
+    """
     if dialect.separator == " ":
         text = _BLANKS.sub(" ", text).replace("\n ", "\n").replace(" \r", "\r").replace(" \n", "\n").strip(" ")
     content = text.encode()
@@ -49,7 +52,7 @@ def parse_plain(text: str, dialect: Dialect, spelling: Spelling, kinds: Mapping[
 
 
 def _numbers(column: pa.Array, kind: str, spelling: Spelling) -> np.ndarray:
-    """Straight from Arrow's buffers, since its own conversion imports pandas where that is installed."""
+    """A column's numbers, straight from Arrow's buffers, since Arrow's own conversion imports pandas if it is there."""
     valid, data = column.buffers()
     values = np.frombuffer(data, f"{kind}8", len(column))
     missing = np.isin(values, [float(each) for each in spelling.markers]) if spelling.markers else np.False_
@@ -61,7 +64,7 @@ def _numbers(column: pa.Array, kind: str, spelling: Spelling) -> np.ndarray:
 
 
 def parse_checked(text: str, dialect: Dialect, spelling: Spelling, kinds: Mapping[int, str]) -> Columns | None:
-    """None also where Arrow would take for a row what is none, or for a number what is none.
+    """Parses like `parse_plain`, but also gives None where Arrow would misread a row or a number.
 
     In a stretch without words, columns of floats stay such whatever they hold, so they are left for later.
     """

@@ -69,7 +69,7 @@ class Text(Reader):
         return Variable((rows,), self._want(at), lambda region: self._read(at, region[0]), units=units)
 
     def _want(self, at: int) -> np.dtype:
-        """Columns that have been asked for are parsed together."""
+        """Adds a column to those that are parsed together, and returns its type."""
         if problem := self._notes["problems"][at]:
             raise HpcdlError(problem)
         self._notes["wanted"][str(at)] = True

@@ -23,13 +23,19 @@ _MOST_MARKERS = 3  # so few different words among numbers, however frequent, pro
 
 
 def rows_of(text: str, dialect: Dialect, lines_before: int) -> tuple[list[Row], int]:
-    """Cell by cell, which copes with all that people put between the rows. Also gives the number of lines."""
+    """Splits text cell by cell, which copes with anything between the rows.
+
+    Returns the rows and the number of lines.
+    """
     reader = split_lines(io.StringIO(text, newline=""), dialect.separator, dialect.comments)
     return list(data_rows(reader, dialect, lines_before)), reader.line_num
 
 
 def scan(path: Path, dialect: Dialect, spelling: Spelling, text_columns: Sequence[str]) -> dict[str, Any]:
-    """A stretch is noted as its offset, its characters, its rows, the lines before it, and if it is plain."""
+    """Scans a table, and returns the reader's notes.
+
+    A stretch is noted as its offset, its characters, its rows, the lines before it, and whether Arrow can parse it.
+    """
     columns = [_ColumnSurvey(spelling, name in text_columns) for name in dialect.names]
     stretches, line, last = [], dialect.skipped_lines, ("", 0)
     with open(path, encoding=dialect.encoding, newline="") as file:
@@ -58,7 +64,10 @@ def scan(path: Path, dialect: Dialect, spelling: Spelling, text_columns: Sequenc
 
 
 def _stretches(file: IO[str], dialect: Dialect) -> Iterator[tuple[int, str]]:
-    """Each ends where a row does. The first is short, since it is read cell by cell to learn the columns' kinds."""
+    """Yields the text in stretches of whole rows.
+
+    The first is short, since it is read cell by cell to learn the types.
+    """
     # A shard parses whole stretches, so those of a small file must be small too.
     usual = min(_STRETCH, max(_FIRST_STRETCH, os.fstat(file.fileno()).st_size // _FEWEST_STRETCHES))
     for size in itertools.chain([_FIRST_STRETCH], itertools.repeat(usual)):
@@ -93,7 +102,7 @@ def _rest_of_row(text: str, file: IO[str], dialect: Dialect) -> str:
 def _parsed(
     stretches: Iterator[tuple[int, str]], dialect: Dialect, spelling: Spelling, columns: list["_ColumnSurvey"]
 ) -> Iterator[tuple[int, str, Any]]:
-    """Each stretch with its columns, or with None if it must be read cell by cell. Threads parse a few ahead."""
+    """Yields each stretch with its columns, or with None if it must be read cell by cell. Threads parse a few ahead."""
     yield from ((start, text, None) for start, text in itertools.islice(stretches, 1))
     threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1)
     waiting: deque[tuple[int, str, Future[Any]]] = deque()
@@ -119,7 +128,7 @@ class _ColumnSurvey:
         self._words: set[str] = set()
 
     def add(self, cells: Any, lines: Sequence[int]) -> None:
-        """`cells` are texts, or an array of the numbers that they spell."""
+        """Takes in further `cells`, which are texts, or an array of the numbers that they spell."""
         if (array := cells if isinstance(cells, np.ndarray) else self._spelling.numbers(cells)) is not None:
             self._numbers += len(array) if type(array) is np.ndarray else int(np.ma.count(array))
             self._whole &= array.dtype.kind == "i"
@@ -150,7 +159,10 @@ class _ColumnSurvey:
 
     @property
     def problem(self) -> str:
-        """Numbers must never turn into classes because of one odd cell."""
+        """The error for a column of numbers with an odd cell, or "".
+
+        One such cell must not turn numbers into classes.
+        """
         line, cell = self._odd
         if self._is_text or not line or not self._numbers:
             return ""

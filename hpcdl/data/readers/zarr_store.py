@@ -58,7 +58,7 @@ class Zarr(Reader):
         return self._variable(name, is_coordinate=False)
 
     def coordinate(self, name: str) -> Variable | None:
-        """A coordinate of 0 is a point like any other, even where 0 is the fill value and its chunk is left out."""
+        """A variable in which the fill value is not missing, since a coordinate of 0 is a point like any other."""
         return self._variable(name, is_coordinate=True)
 
     def _variable(self, name: str, *, is_coordinate: bool) -> Variable | None:
@@ -82,7 +82,7 @@ class Zarr(Reader):
         return cf.decoded(variable, attributes | ({} if fill is None else {"_FillValue": fill})) if dims else variable
 
     def _check_chunks(self, name: str, array: Any) -> None:
-        """Zarr reads a chunk that was lost, in a copy cut short, as it reads one that only ever held zeros."""
+        """Raises if chunks are absent. Zarr would read one that a cut copy has lost like one that only held zeros."""
         if name in self._options.notes:
             return
         if self.path.is_dir():
@@ -102,7 +102,10 @@ class Zarr(Reader):
 
 
 def _missing_marker(array: Any, attributes: Mapping[str, Any]) -> Any:
-    """xarray keeps it as the array's fill value in Zarr 2, and as an attribute, with floats in base64, in Zarr 3."""
+    """The value that marks missing ones.
+
+    xarray keeps it as the array's fill value in Zarr 2, and as an attribute, with floats in base64, in Zarr 3.
+    """
     fill = attributes.get("_FillValue", array.fill_value if "_ARRAY_DIMENSIONS" in attributes else None)
     if isinstance(fill, str) and len(fill) == 12 and fill.endswith("="):
         return np.float64(struct.unpack("<d", base64.b64decode(fill))[0])

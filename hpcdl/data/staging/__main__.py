@@ -1,4 +1,4 @@
-"""Exits with 0 when verified copies are in place, 73 if they do not fit, and 1 on any other failure."""
+"""One node's rank of a staging. It exits with 0 when verified copies are in place, 73 if they do not fit, or else 1."""
 
 import argparse
 import os

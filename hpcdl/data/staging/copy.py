@@ -1,4 +1,4 @@
-"""One node's copy. A file gets its name only after it has been verified, and the manifest comes last."""
+"""One node's copy of a folder. A file gets its name only after it has been verified, and the manifest comes last."""
 
 import contextlib
 import os
@@ -24,6 +24,7 @@ _CHECKING_THREADS = 4
 
 
 class Copy:
+    """The destination folder on this node, with the record of what it already holds."""
     def __init__(self, source: Path, folder: Path, listing: Listing) -> None:
         self._source, self.folder, self._listing = source, folder, listing
         here, there = folder.resolve(), source.resolve()
@@ -40,7 +41,10 @@ class Copy:
         self._recorded = time.monotonic()
 
     def room(self, sharers: int) -> int:
-        """With what an earlier copy takes. `sharers` is how many ranks write to this file system."""
+        """The bytes that this copy may take: its share of the free space, and what an earlier copy takes.
+
+        `sharers` is how many ranks write to this file system.
+        """
         paths = (self.folder / name for name in self._record["files"])
         return shutil.disk_usage(self.folder).free // sharers + sum(p.stat().st_size for p in paths if p.is_file())
 

@@ -13,10 +13,11 @@ from hpcdl.errors import HpcdlError
 
 @dataclass(frozen=True)
 class ListedFile:
+    """A file to copy."""
     path: str
     size: int
     checksum: str | None = None
-    """Known beforehand for the files of a dataset. Any other file is known by its time and inode."""
+    """The checksum, which is only known for the files of a dataset. Any other file is known by its time and inode."""
     mtime_ns: int | None = None
     inode: int | None = None
     mode: int = 0o644
@@ -24,6 +25,7 @@ class ListedFile:
 
 @dataclass(frozen=True)
 class Listing:
+    """All files and folders to copy, and the manifest if they are a dataset."""
     files: list[ListedFile]
     folders: list[str]
     manifest: Manifest | None = None

@@ -14,17 +14,17 @@ from hpcdl.errors import HpcdlError
 
 FAILED, DOES_NOT_FIT = 1, 73
 SHARED_OUT = ", each with its own part,"
-"""In the summary of a staging that has given no node the whole dataset."""
+"""The words by which a staging's summary says that no node has the whole dataset."""
 _PATIENCE = 600.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
 
 
 class DoesNotFit(HpcdlError):
-    pass
+    """The data is too large for the nodes."""
 
 
 class StagingStopped(Exception):
-    """Raised on all ranks at once. Only one of them has the message."""
+    """The failure of a staging, which is raised on all ranks at once. Only one of them has the message."""
 
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
@@ -32,6 +32,7 @@ class StagingStopped(Exception):
 
 
 class Nodes:
+    """The collectives among a staging's ranks, and the thread that ends a rank when its deadline has passed."""
     def __init__(self, size: int) -> None:
         self.rank, self.size = 0, size
         self._patience = float(os.environ.get("HPCDL_STAGE_TIMEOUT", _PATIENCE))
@@ -68,7 +69,7 @@ class Nodes:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on any rank, all stop. It must hold no communication."""
+        """A block after which all ranks stop if it has failed on any. It must not communicate."""
         problem = None
         try:
             yield

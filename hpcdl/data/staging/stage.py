@@ -62,7 +62,7 @@ def stage(nodes: Nodes, source: Path, destination: Path, capacity: int | None, w
 def _share_out(
     nodes: Nodes, source: Path, listing: Listing, room: int, whole: bool
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    """What Feed needs to know, and the holder of each shard."""
+    """Assigns the shards to the nodes. Returns this node's record for the loader, and the node of each shard's path."""
     size = listing.size
     problem = f"{source} does not fit: it takes {format_size(size)}, and a node has room for {format_size(room)}"
     if whole or not listing.manifest or nodes.size == 1:
@@ -114,13 +114,16 @@ def rounds_of_reads(size: int, nodes: int) -> Iterator[dict[int, range]]:
 
 
 def _pass_on(nodes: Nodes, stream: _Stream, copy: Copy, needed: set[str]) -> int:
-    """In each round some ranks hand all the others a piece of the stream, while the next round's are being read."""
+    """Broadcasts the stream to all nodes, and returns the bytes that this one has read.
+
+    In each round some ranks send a piece to all the others, while the next round's pieces are being read.
+    """
     largest = min(_READ_BYTES, stream.size) + _DIGEST_BYTES
     own, other = (memoryview(bytearray(largest)) for _ in range(2))
     arriving = [memoryview(bytearray(largest)) for _ in next(rounds_of_reads(stream.size, nodes.size), ())]
 
     def fetch(reads: dict[int, range], buffer: memoryview) -> int:
-        """The piece's checksum goes behind it."""
+        """Reads this rank's piece of a round into the buffer, with its checksum behind it."""
         if not (piece := reads.get(nodes.rank)):
             return 0
         count = stream.read(piece.start, buffer[: len(piece)])
