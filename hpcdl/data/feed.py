@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from hpcdl.data.order import Permutation
+from hpcdl.data.permutation import Permutation
 from hpcdl.data.ragged import Ragged, values_of
 from hpcdl.errors import HpcdlError
 from hpcdl.usercode import load_function
@@ -33,6 +33,7 @@ _SAMPLES_COMPARED = 64
 @dataclass(frozen=True)
 class Share:
     """One rank's part of a global batch."""
+
     arrays: dict[str, Any]
     """The samples by field, of which there may be none. A ragged field is a `Ragged`."""
     indices: np.ndarray
@@ -237,12 +238,12 @@ class Feed:
             if (indexed := self._ds.ragged.get(name)) and (found := array.first_outside(arrays[indexed])):
                 raise HpcdlError(f"augment spoilt '{name}' in sample {indices[found[0]]}: {found[1]}")
         for name, mask in masks.items():
-            if _left_behind(*before[name], values_of(arrays[name]) == 0, values_of(arrays[mask])):
+            if _mask_was_not_moved(*before[name], values_of(arrays[name]) == 0, values_of(arrays[mask])):
                 raise HpcdlError(f"augment moved the values of '{name}', but not its mask; treat '{mask}' alike")
         return arrays
 
 
-def _left_behind(zeros: np.ndarray, mask: np.ndarray, new_zeros: np.ndarray, new_mask: np.ndarray) -> bool:
+def _mask_was_not_moved(zeros: np.ndarray, mask: np.ndarray, new_zeros: np.ndarray, new_mask: np.ndarray) -> bool:
     """Whether `augment` has moved a field's values but not its mask.
 
     Missing values are zeros, so it has if equally many zeros now lie elsewhere under the same mask.

@@ -14,6 +14,7 @@ STAGED = ".hpcdl-staged.json"
 
 class StoredFile(TypedDict):
     """A file of the dataset, with its size and checksum."""
+
     path: str
     bytes: int
     xxh3: str
@@ -29,6 +30,7 @@ class ManifestTable(TypedDict):
 
 class IndexFile(StoredFile):
     """The file beside a shard that holds its tables."""
+
     tables: dict[str, ManifestTable]
 
 
@@ -69,6 +71,7 @@ class View(TypedDict):
 
 class Shard(StoredFile):
     """One file of samples."""
+
     samples: int
     origins: list[list[int]]
     """Runs of samples: [number of the file, index of the first in that file, count]."""
@@ -78,6 +81,7 @@ class Shard(StoredFile):
 
 class Split(TypedDict):
     """The shards of one split."""
+
     samples: int
     shards: list[Shard]
     forecast: NotRequired[list[Shard]]
@@ -86,6 +90,7 @@ class Split(TypedDict):
 
 class StoredCoordinate(TypedDict):
     """One coordinate of a field."""
+
     axes: list[int]
     """The axes of a sample along which it runs."""
     units: str
@@ -95,6 +100,7 @@ class StoredCoordinate(TypedDict):
 
 class StoredTime(TypedDict):
     """How to read the times of the dataset's rows."""
+
     name: str
     units: str
     calendar: str
@@ -110,6 +116,7 @@ class StoredTime(TypedDict):
 
 class StoredSeries(TypedDict):
     """Which rows of which files follow each other."""
+
     tiles: int
     times: str
     """The value of the step's key `times`."""
@@ -119,6 +126,7 @@ class StoredSeries(TypedDict):
 
 class StoredField(TypedDict):
     """One field's shape, type, encoding and coordinates."""
+
     shape: list[int]
     """The shape of a sample. It starts with -1 if the field is ragged."""
     dtype: str
@@ -146,6 +154,7 @@ class StoredField(TypedDict):
 
 class Manifest(TypedDict):
     """The content of manifest.json."""
+
     kind: str
     container: str
     compression: str

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.data.convert.blocks import settle
+from hpcdl.data.convert.blocks import handle_missing
 from hpcdl.data.convert.units import calendar_name, format_time, is_date
 from hpcdl.data.manifest import STAGED, Manifest, find_damage, stored_files
-from hpcdl.data.readers import blame, open_file
+from hpcdl.data.readers import errors_at, open_file
 from hpcdl.data.readers.base import TEXT, Options, Ragged, Reader, Variable, as_text
 from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.data.suggestion import fields_block
@@ -28,6 +28,7 @@ _HIDDEN = re.compile(r"_NCProperties|_Netcdf4.*|_nc3_strict|CLASS|VERSION|TITLE|
 @dataclass(frozen=True)
 class Listed:
     """One variable's line in the overview of a file."""
+
     name: str
     shape: tuple[int, ...] = ()
     dims: tuple[str, ...] = ()
@@ -52,6 +53,7 @@ class Listed:
 @dataclass(frozen=True)
 class Overview:
     """A source file's format, variables, coordinates and attributes, and the `fields` block that is proposed for it."""
+
     kind: str
     variables: list[Listed]
     coordinates: list[tuple[str, str, str]]
@@ -61,11 +63,11 @@ class Overview:
 
 
 def overview(path: Path, function: str | None) -> Overview:
-    with closing(open_file(path, Options(function=function))) as reader, blame(str(path)):
+    with closing(open_file(path, Options(function=function))) as reader, errors_at(str(path)):
         listed, variables, coordinates = [], dict[str, Variable](), dict[tuple[str, str, str], None]()
         for name in reader.names():
             try:
-                with blame(""):
+                with errors_at(""):
                     if not (found := reader.variable(name)):
                         raise HpcdlError("cannot be read")
                     variable = with_coordinates(reader, name, found)
@@ -98,12 +100,12 @@ def _attributes(reader: Reader) -> dict[str, str]:
 
 
 def _listed(name: str, variable: Variable) -> Listed:
-    longest, has_missing = _glance(variable)
+    longest, has_missing = _peek(variable)
     kind = "text" if variable.dtype == TEXT else variable.dtype.name
     return Listed(name, variable.shape, variable.dims, kind, variable.units, longest, has_missing)
 
 
-def _glance(variable: Variable) -> tuple[int | None, bool]:
+def _peek(variable: Variable) -> tuple[int | None, bool]:
     """Reads the start of a variable. Returns its longest row if it is jagged, and whether a value is missing."""
     if not math.prod(variable.shape):
         return None, False
@@ -113,7 +115,7 @@ def _glance(variable: Variable) -> tuple[int | None, bool]:
         room = max(1, room // size)
     block = variable.read(tuple(region))
     longest, values = (int(block.counts.max()), block.values) if isinstance(block, Ragged) else (None, block)
-    mask = settle(np.asanyarray(values), FieldSpec(source="any"), variable.dtype)[1]
+    mask = handle_missing(np.asanyarray(values), FieldSpec(source="any"), variable.dtype)[1]
     return longest, mask is not None and bool(mask.any())
 
 

@@ -27,7 +27,7 @@ class Ragged:
     @cached_property
     def offsets(self) -> np.ndarray:
         """The first row of each sample, and then the number of rows."""
-        return np.concatenate([[0], np.cumsum(self.counts, dtype=np.int64)])
+        return offsets_of(self.counts)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -66,6 +66,11 @@ class Ragged:
             return None
         sample, value = self.sample_of(outside[0, 0]), self.values[tuple(outside[0])]
         return sample, f"it has the index {value}, but '{self.indexes}' has {indexed.counts[sample]:,} rows there"
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    """The first row of each sample with these numbers of rows, and then the number of all rows."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def row_numbers(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:

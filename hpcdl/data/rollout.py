@@ -26,6 +26,7 @@ _ABOVE_MINUS_ONE = -1 + 1e-6
 @dataclass(frozen=True)
 class Backend:
     """The few operations that a rollout needs of an array library."""
+
     ops: Any
     """A module with NumPy's `concatenate`, `where`, `clip`, `log1p` and `expm1`."""
     like: Callable[[Any, Array], Array]
@@ -125,14 +126,14 @@ class Rollout:
             for name in self._targets
             if (mask := self._masks.get(name))
         }
-        return self._assemble(self._standing_still, current, {}, unknown, NUMPY)
+        return self._assemble(self._persistence_plan, current, {}, unknown, NUMPY)
 
     @cached_property
     def _successors(self) -> np.ndarray:
         return successors(self._dataset, self._manifest, self.rows)
 
     @cached_property
-    def _standing_still(self) -> dict[str, list[list["_Move"]]]:
+    def _persistence_plan(self) -> dict[str, list[list["_Move"]]]:
         return self._plan(self._feedback.latest)
 
     def _cells(self, name: str) -> Mapping[Cell, object]:
@@ -182,10 +183,10 @@ class Rollout:
         if "normalize" not in encoding:
             return _Scale(False, np.zeros(()), np.ones(()))
         normalizer = Normalizer(encoding, shape)
-        if not normalizer._scaled:
+        if not normalizer.is_scaled:
             return _Scale(True, np.zeros(()), np.ones(()))
         return _Scale(
-            normalizer._log, *(part.of_constant(each, shape) for each in (normalizer._offset, normalizer._scale))
+            normalizer.takes_log, *(part.of_constant(each, shape) for each in (normalizer.offset, normalizer.scale))
         )
 
     def _assemble(
@@ -275,6 +276,7 @@ class _Scale:
 @dataclass(frozen=True)
 class _Move:
     """Where some channels of the next step's input come from, and how they are changed on the way."""
+
     source: _Part
     from_data: bool
     """Whether they come from the same field in the next step's data, and not from this step."""

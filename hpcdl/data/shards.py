@@ -29,6 +29,7 @@ def first_entries(runs: np.ndarray, samples: np.ndarray, period: int) -> np.ndar
 
 class OpenShard:
     """One shard, whose files are opened and mapped when they are first needed."""
+
     def __init__(self, folder: Path, shard: Shard, compression: str, staged_at: int | None = None) -> None:
         """`staged_at` is when a staged copy was last verified. Its files must not have been written to since."""
         self._staged_at = staged_at

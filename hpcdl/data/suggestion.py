@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcdl.data import series_hints
-from hpcdl.data.convert.blocks import rows_with, settle
+from hpcdl.data.convert.blocks import handle_missing, rows_with
 from hpcdl.data.convert.columns import Column
 from hpcdl.data.readers.base import TEXT, Ragged, Reader, Variable, as_text
 from hpcdl.data.readers.coordinates import role_of
@@ -31,7 +31,7 @@ _SAMPLE_NUMBER = re.compile(
 
 
 @dataclass(frozen=True)
-class _Content:
+class _MissingValues:
     """What a look at the values of a variable found."""
 
     incomplete: np.ndarray
@@ -69,7 +69,7 @@ def fields_block(reader: Reader, variables: Mapping[str, Variable]) -> str:
     offered = []
     for name in chosen[:_MOST_FIELDS]:
         try:
-            content = _look(columns[name])
+            content = _find_missing(columns[name])
         except HpcdlError as error:
             lines.append(f"  # {name} is left out: {error}")
             continue
@@ -126,7 +126,11 @@ def _proposals(reader: Reader, offered: list[Column], others: Mapping[str, Varia
     for name in series_hints.static_maps(first, others)[:_MOST_FIELDS] if first.axis is not None else ():
         with suppress(HpcdlError):
             column = Column(others[name], None)
-            keys = [f"source: {_quoted(name)}", "per: file", *_missing_keys(column, _look(column), np.zeros(1, bool))]
+            keys = [
+                f"source: {_quoted(name)}",
+                "per: file",
+                *_missing_keys(column, _find_missing(column), np.zeros(1, bool)),
+            ]
             fields[_field_name(name, taken)] = ", ".join(keys)
     if names := series_hints.place_coordinates(first):
         fields[_field_name("place", taken)] = f"source: [{', '.join(map(_quoted, names))}]"
@@ -186,25 +190,25 @@ def _axis_keys(column: Column) -> list[str]:
     return [f"axis: {column.axis}"] * bool(column.axis)
 
 
-def _look(column: Column) -> _Content:
+def _find_missing(column: Column) -> _MissingValues:
     """Looks for missing values in a column. Of a very large one it reads only the start."""
     rows, size = column.rows or 1, math.prod(16 if each < 0 else each for each in column.shape)
     if size > _VALUES_CHECKED:
         corner = column.read(range(1), tuple(slice(0, 1) for _ in column.shape[:-1]))
-        return _Content(_incomplete(corner, column.variable.dtype), False)
+        return _MissingValues(_incomplete(corner, column.variable.dtype), False)
     step, stop = max(1, _VALUES_PER_READ // size), min(rows, _VALUES_CHECKED // size)
     blocks = (column.read(range(start, min(stop, start + step))) for start in range(0, stop, step))
-    return _Content(np.concatenate([_incomplete(block, column.variable.dtype) for block in blocks]), stop == rows)
+    return _MissingValues(np.concatenate([_incomplete(block, column.variable.dtype) for block in blocks]), stop == rows)
 
 
 def _incomplete(block: np.ndarray | Ragged, dtype: np.dtype) -> np.ndarray:
     values, count = (block.values, len(block.counts)) if isinstance(block, Ragged) else (block, len(block))
-    mask = settle(np.asanyarray(values), FieldSpec(source="any"), dtype)[1]
+    mask = handle_missing(np.asanyarray(values), FieldSpec(source="any"), dtype)[1]
     mask = rows_with(mask, block.counts) if isinstance(block, Ragged) else mask
     return np.zeros(count, bool) if mask is None else np.asarray(mask.reshape(count, -1).any(axis=1))
 
 
-def _missing_keys(column: Column, content: _Content, dropped: np.ndarray, *, may_drop: bool = True) -> list[str]:
+def _missing_keys(column: Column, content: _MissingValues, dropped: np.ndarray, *, may_drop: bool = True) -> list[str]:
     """The key `missing` for a column, if it needs one.
 
     Samples are dropped for a missing single value, as long as half of them stay. `dropped` is kept up to date.

@@ -29,11 +29,11 @@ def main(description: str) -> int:
     root = node_copy(staged)
     try:
         nodes = Nodes(int(os.environ.get("WORLD_SIZE", "1")))
-        with nodes.together():
+        with nodes.failing_together():
             root.mkdir(0o700, parents=True, exist_ok=True)
         summary = stage(nodes, Path(staged["source"]), root / RECEIVED, staged["capacity"], True)
-        nodes.expect(f"unpacking the software in {root}", (root / RECEIVED / ARCHIVE).stat().st_size)
-        with nodes.together():
+        nodes.set_deadline(f"unpacking the software in {root}", (root / RECEIVED / ARCHIVE).stat().st_size)
+        with nodes.failing_together():
             _unpack(root, staged)
     except StagingStopped as stop:
         if not str(stop):

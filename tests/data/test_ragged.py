@@ -10,7 +10,7 @@ import pytest
 import uproot
 
 from hpcdl.data.collate import collate, uncollate
-from hpcdl.data.convert import groups
+from hpcdl.data.convert import row_groups
 from hpcdl.data.dataset import open_dataset
 from hpcdl.data.manifest import read_manifest
 from hpcdl.data.ragged import Ragged
@@ -174,7 +174,7 @@ def test_finished_shards_are_reused_and_like_repeats_the_statistics(lab):
 
 @pytest.mark.parametrize("adjacent", [True, False])
 def test_group_by_gathers_the_rows_of_a_table(lab, monkeypatch, adjacent):
-    monkeypatch.setattr(groups, "_ROWS_PER_READ", 16)
+    monkeypatch.setattr(row_groups, "_ROWS_PER_READ", 16)
     rng = np.random.default_rng(1)
     events = np.repeat(rng.permutation(30), rng.integers(1, 9, 30))
     events = events if adjacent else rng.permutation(events)

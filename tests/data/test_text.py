@@ -160,7 +160,7 @@ def long_table(lab, monkeypatch, middle, encoding="utf-8"):
     """3,000 plain rows in many stretches, with other lines after line 2,501."""
     monkeypatch.setattr("hpcdl.data.readers.text_scan._FIRST_STRETCH", 500)
     monkeypatch.setattr("hpcdl.data.readers.text_scan._STRETCH", 2000)
-    monkeypatch.setattr("hpcdl.data.readers.dialect._BYTES", 4096)
+    monkeypatch.setattr("hpcdl.data.readers.text_dialect._BYTES", 4096)
     rows = [("a", row, row / 7) for row in range(3000)]
     lines = [f"{kind},{n},{x!r}\n" for kind, n, x in rows]
     save(lab, "".join(["kind,n,x\n", *lines[:2500], middle, *lines[2500:]]).encode(encoding))

@@ -6,7 +6,7 @@
 2. `timeline` puts the inputs in time order, and `layout` works out each field's shape and type.
 3. `plan` cuts the samples of each split into pieces, and `shard_packing` gathers the pieces into shards.
 4. `shard` writes one shard, from the `samples` that a `series` of inputs gives. Where samples have rows in common,
-   `sharing` and `placement` store those once.
+   `sharing` and `placed_array` store those once.
 5. `publish` links the shards into the dataset and writes its manifest.
 """
 
@@ -26,6 +26,7 @@ _EARLY_WORKERS = 4
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     """Where a conversion reads and writes, and the workers and hooks that its caller provides."""
+
     base: Path
     """The folder in which relative paths start."""
     out: Path

@@ -28,7 +28,7 @@ Finding = tuple[str, FindingKind, str]
 
 
 @dataclass(frozen=True)
-class Subject:
+class FieldSource:
     """One source of a field."""
 
     key: str
@@ -47,12 +47,12 @@ class Aligner:
     reference: Mapping[str, Description]
     adjustments: dict[str, Adjustment] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
-    described: dict[str, tuple[Subject, Description]] = field(default_factory=dict)
+    described: dict[str, tuple[FieldSource, Description]] = field(default_factory=dict)
     """Each source with its description after the adjustment, by its key."""
     elsewhere: set[str] = field(default_factory=set)
     """The keys of the sources whose points are not those of the reference."""
 
-    def find_time_axis(self, subject: Subject, variable: Variable) -> None:
+    def find_time_axis(self, subject: FieldSource, variable: Variable) -> None:
         """Adds an axis of time to a file of a single time, if the field or the reference has such an axis."""
         reference, axis = self.reference.get(subject.key), subject.spec.axis
         times = [each for each in variable.coordinates if each.role == "time"]
@@ -63,7 +63,7 @@ class Aligner:
         elif reference and reference.roles[:1] == ["time"] and len(reference.dims) == len(variable.shape) + 1:
             self._adjust(f"{subject.key}/0")["time_axis"] = reference.dims[0]
 
-    def orient(self, subject: Subject, variable: Variable) -> None:
+    def orient(self, subject: FieldSource, variable: Variable) -> None:
         """Puts the axes of the first part in the reference's order, which the slice and `axis` refer to."""
         own = Description.of(variable, full_index(subject.source.index, variable), None)
         reference = self.reference.get(subject.key)
@@ -74,7 +74,7 @@ class Aligner:
             named += [axis for axis, role in enumerate(own.roles) if role == role_of(name)]
             if named and own.dims[named[0]]:
                 self._adjust(f"{subject.key}/0")["axis"] = own.dims[named[0]]
-        for other in [reference] if reference else self._beside(subject):
+        for other in [reference] if reference else self._accompanied(subject):
             axes = own.pair_axes(other, by_position=bool(reference))
             if not len(axes) == len(own.dims) == len(other.dims) or own.index != other.index:
                 continue
@@ -87,7 +87,7 @@ class Aligner:
                 self._transpose(subject, f"{subject.key}/0", own, other, order, must=bool(reference))
             return
 
-    def align_part(self, subject: Subject, number: int, part: Variable, first: Variable, axis: int) -> None:
+    def align_part(self, subject: FieldSource, number: int, part: Variable, first: Variable, axis: int) -> None:
         """Makes a later part match the first, on all axes but the one along which they are joined."""
         key, everything = f"{subject.key}/{number}", [slice(None)] * len(first.shape)
         if len(part.shape) != len(first.shape):
@@ -103,7 +103,7 @@ class Aligner:
         self._compare(subject, own, other)
         self._convert(subject, key, part, index, other.units, other)
 
-    def align(self, subject: Subject, variable: Variable, axis: int | None) -> None:
+    def align(self, subject: FieldSource, variable: Variable, axis: int | None) -> None:
         """Makes a whole source match the reference in its points and units.
 
         `axis` is the one that counts the samples, before slicing.
@@ -113,7 +113,7 @@ class Aligner:
         if subject.spec.grid or (subject.spec.takes_any_length and not subject.spec.map):
             varying = own.kept[axis is not None :][:1]
             own = replace(own, whole=[each for each in own.whole if not set(varying) & set(each.axes)]).choosing(given)
-        beside = self._beside(subject)
+        beside = self._accompanied(subject)
         own, index = self._reorder(subject, subject.key, own, given, [*beside, *filter(None, [reference])])
         if reference:
             axes = own.pair_axes(reference, by_position=True)
@@ -135,7 +135,7 @@ class Aligner:
         self._convert(subject, subject.key, variable, index, target, reference)
         self.described[subject.key] = subject, replace(own, units=target)
 
-    def _beside(self, subject: Subject) -> list[Description]:
+    def _accompanied(self, subject: FieldSource) -> list[Description]:
         """The sources that a companion is compared with: those of the file that it accompanies."""
         own = [each for other, each in self.described.values() if not other.spec.files and each.whole]
         return [replace(each, file="the file that it accompanies") for each in own] if subject.spec.files else []
@@ -143,11 +143,11 @@ class Aligner:
     def _adjust(self, key: str) -> Adjustment:
         return self.adjustments.setdefault(key, {})
 
-    def _note(self, subject: Subject, kind: FindingKind, text: str) -> None:
+    def _note(self, subject: FieldSource, kind: FindingKind, text: str) -> None:
         self.findings.append((subject.name, kind, text))
 
     def _transpose(
-        self, subject: Subject, key: str, own: Description, other: Description, order: list[int], *, must: bool
+        self, subject: FieldSource, key: str, own: Description, other: Description, order: list[int], *, must: bool
     ) -> None:
         """Records a new order of the axes, if coordinates confirm it. Names such as dim0 and dim1 are not enough."""
         known = {axis for each in own.whole for axis in each.axes}
@@ -158,7 +158,7 @@ class Aligner:
             raise _other_axes(own, other)
 
     def _reorder(
-        self, subject: Subject, key: str, own: Description, given: Sequence[int | slice], others: list[Description]
+        self, subject: FieldSource, key: str, own: Description, given: Sequence[int | slice], others: list[Description]
     ) -> tuple[Description, list[int | slice | np.ndarray]]:
         """Reorders a source's points to those of the first of `others` that has the same ones.
 
@@ -178,7 +178,7 @@ class Aligner:
                 settled.add(axis)
         return own.choosing(index), index
 
-    def _compare(self, subject: Subject, own: Description, other: Description, is_companion: bool = False) -> bool:
+    def _compare(self, subject: FieldSource, own: Description, other: Description, is_companion: bool = False) -> bool:
         """Warns if two sources have different points, and returns whether they do.
 
         A companion may have a finer or a coarser grid, or another slice.
@@ -203,7 +203,7 @@ class Aligner:
 
     def _convert(
         self,
-        subject: Subject,
+        subject: FieldSource,
         key: str,
         variable: Variable,
         index: Sequence[int | slice | np.ndarray],
@@ -231,7 +231,7 @@ class Aligner:
             self._adjust(key)["dtype"] = "float64" if is_fine else np.result_type(variable.dtype, np.float32).name
 
     def _change(
-        self, subject: Subject, path: str, variable: Variable, units: tuple[str, str], other: Description | None
+        self, subject: FieldSource, path: str, variable: Variable, units: tuple[str, str], other: Description | None
     ) -> Linear:
         own, target = units
         whose = other.file if other and not subject.spec.units else "'units'"

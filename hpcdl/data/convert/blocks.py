@@ -38,7 +38,7 @@ class Block:
         places = samples * (np.arange(rows.start, rows.stop)[:, np.newaxis] + 1)
         return replace(self, flags=merge_flags([self.flags, {flag: places}]))
 
-    def spoilt(self) -> np.ndarray:
+    def rejected(self) -> np.ndarray:
         """A mask of the samples that will be dropped or refused."""
         result = np.zeros(self.data.shape[:2], bool)
         for (kind, _), places in self.flags.items():
@@ -66,7 +66,7 @@ def join_rows(blocks: Sequence[Block]) -> Block:
     return Block(np.concatenate([block.data for block in blocks]), flags, np.concatenate(lengths) if lengths else None)
 
 
-def spread(block: Block, rows: int, tiles: int) -> Block:
+def broadcast(block: Block, rows: int, tiles: int) -> Block:
     """Repeats a single row or tile, without a copy."""
 
     def repeated(array: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ def spread(block: Block, rows: int, tiles: int) -> Block:
 
 def stack(blocks: Sequence[Block]) -> Block:
     size = [max(block.data.shape[axis] for block in blocks) for axis in (0, 1)]
-    blocks = [spread(block, *size) for block in blocks]
+    blocks = [broadcast(block, *size) for block in blocks]
     data, lengths = np.stack([block.data for block in blocks], axis=-1), None
     if any(block.lengths is not None for block in blocks):
         each = [np.array(np.iinfo(np.int32).max) if block.lengths is None else block.lengths for block in blocks]
@@ -86,12 +86,12 @@ def stack(blocks: Sequence[Block]) -> Block:
     return Block(data, merge_flags([block.flags for block in blocks]), lengths)
 
 
-def stand_in(spec: FieldSpec) -> float:
+def fill_value(spec: FieldSpec) -> float:
     """The number that is stored for a missing value."""
     return math.nan if isinstance(spec.missing, str) else spec.missing
 
 
-def settle(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
+def handle_missing(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
     """Casts an array, and fills in its missing values if the field says with what.
 
     Returns the array, and the mask of the missing values if they are to be dropped or refused.
@@ -108,7 +108,7 @@ def settle(array: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> tuple[np.ndar
         return data, None
     if spec.missing in ("error", "drop"):
         return np.where(mask, dtype.type(np.nan), data) if dtype.kind == "f" else data, mask
-    return np.where(mask, dtype.type(stand_in(spec)), data), None
+    return np.where(mask, dtype.type(fill_value(spec)), data), None
 
 
 def rows_with(mask: np.ndarray | None, counts: np.ndarray) -> np.ndarray | None:
@@ -153,7 +153,7 @@ def pad(ragged: Ragged, length: int, tiles: int = 1) -> tuple[Block, np.ndarray]
     return Block(data.reshape(-1, tiles, length, *item), {}, lengths), (counts > length).reshape(-1, tiles)
 
 
-def cut(array: np.ndarray, tile: Sequence[int]) -> np.ndarray:
+def split_tiles(array: np.ndarray, tile: Sequence[int]) -> np.ndarray:
     """Reshapes (rows, *sample) to (rows, tiles, *tile), with the tiles in C order."""
     if not tile:
         return array[:, np.newaxis]

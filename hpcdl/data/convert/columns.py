@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.convert.alignment import Aligner, Subject, joined_coordinates
+from hpcdl.data.convert.alignment import Aligner, FieldSource, joined_coordinates
 from hpcdl.data.convert.description import ArrayStore
-from hpcdl.data.convert.groups import RowGroups
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.rechunk import Rechunked
 from hpcdl.data.convert.recipe import Recipe
+from hpcdl.data.convert.row_groups import RowGroups
 from hpcdl.data.convert.views import Adjustment, adjusted, concatenated, full_index, sliced, with_time_axis
-from hpcdl.data.readers import blame, misnamed, open_file
+from hpcdl.data.readers import errors_at, misnamed, open_file
 from hpcdl.data.readers.base import Options, Ragged, Reader, Region, Variable, in_memory
 from hpcdl.data.readers.coordinates import with_coordinates
 from hpcdl.data.readers.gadget import no_particles
@@ -29,13 +29,14 @@ _latest_groups: dict[str, RowGroups] = {}
 """The `group_by` groups of the latest input, by its identity, so that a long table's keys are read only once."""
 
 
-class Lacking(HpcdlError):
+class SourceNotFound(HpcdlError):
     """The input has no such variable, attribute or value."""
 
 
 @dataclass(frozen=True)
 class Column:
     """One source of a field, with the axis that counts its samples."""
+
     variable: Variable
     axis: int | None
     """The axis of the samples, or None if the whole variable is one sample."""
@@ -93,12 +94,12 @@ class OpenInput(ExitStack):
         recipe: Recipe,
         notes: list[dict[str, Any]],
         alignment: Aligner | dict[str, Adjustment],
-        stand_ins: Mapping[str, Rechunked | Constant] | None = None,
+        substitutes: Mapping[str, Rechunked | Constant] | None = None,
         identity: str = "",
     ) -> None:
-        """The sources with a key in `stand_ins` are read from there. `identity` is that of a surveyed input."""
+        """The sources with a key in `substitutes` are read from there. `identity` is that of a surveyed input."""
         super().__init__()
-        self._stand_ins, self._identity = stand_ins or {}, identity
+        self._stand_ins, self._identity = substitutes or {}, identity
         self._aligner = alignment if isinstance(alignment, Aligner) else None
         self._adjustments = alignment.adjustments if isinstance(alignment, Aligner) else alignment
         self.input, self._recipe = given, recipe
@@ -123,19 +124,19 @@ class OpenInput(ExitStack):
         texts = [each.text for each in spec.sources]
         is_weights = spec.grid and spec.grid.weights == source.text
         position = texts.index(source.text) if source.text in texts else "weights" if is_weights else "box"
-        if stand_in := self._stand_ins.get(f"{name}/{position}"):
-            return stand_in.column() if isinstance(stand_in, Constant) else Column(stand_in.variable(), 0)
+        if substitute := self._stand_ins.get(f"{name}/{position}"):
+            return substitute.column() if isinstance(substitute, Constant) else Column(substitute.variable(), 0)
         paths = self.input.companions.get(name) or self.input.parts
         place = f"{paths[0]}{' and its other parts' * (len(paths) > 1)}: '{source.text}'"
         found = [self._value(source)] if source.is_value else self._in_parts([*map(self._reader, paths)], source)
-        with blame(place):
+        with errors_at(place):
             source = replace(source, attribute=None, index=()) if found[0][1] else source
             parts = [variable for variable, _ in found]
             if parts[0].is_absent:
                 self.absent.add(source.path.strip("/"))
                 is_known = len(source.index) <= len(parts[0].shape)
                 return Column(sliced(parts[0], source.index if is_known else ()), None if spec.per or spec.grid else 0)
-            subject = Subject(f"{name}/{position}", name, spec, source)
+            subject = FieldSource(f"{name}/{position}", name, spec, source)
             if aligner := self._aligner:
                 aligner.find_time_axis(subject, parts[0])
             if time_axis := self._adjustments.get(f"{subject.key}/0", {}).get("time_axis"):
@@ -162,7 +163,7 @@ class OpenInput(ExitStack):
         if not self._recipe.group_by or axis is None:
             return column
         groups = self._groups
-        with blame(place):
+        with errors_at(place):
             return Column(groups.variable(column, place, keeps_rows=spec.takes_any_length or bool(spec.map)), 0)
 
     @cached_property
@@ -178,14 +179,14 @@ class OpenInput(ExitStack):
         source = parse_source(self._recipe.group_by or "")
         try:
             found = self._in_parts([*map(self._reader, self.input.parts)], source)
-        except Lacking as error:
+        except SourceNotFound as error:
             raise HpcdlError(f"group_by: {error}") from None
-        with blame(f"{self.input.name}: group_by '{source.text}'"):
+        with errors_at(f"{self.input.name}: group_by '{source.text}'"):
             parts = [variable for variable, _ in found]
             whole = parts[0] if len(parts) == 1 else concatenated(parts, 0)
             return RowGroups.find(source.text, sliced(whole, () if found[0][1] else source.index))
 
-    def _joined(self, subject: Subject, parts: list[Variable], axis: int) -> Variable:
+    def _joined(self, subject: FieldSource, parts: list[Variable], axis: int) -> Variable:
         for number, part in enumerate(parts[1:], 1):
             if self._aligner:
                 self._aligner.align_part(subject, number, part, parts[0], axis)
@@ -206,8 +207,8 @@ class OpenInput(ExitStack):
             hint = suggest(key, values)
             if key.startswith("item.") and not any(known.startswith("item.") for known in values):
                 hint = ": it was not written by one item of a foreach step"
-            raise Lacking(f"{self.input.name} has no value '{key}'{hint}")
-        with blame(f"{self.input.name}: '{source.text}'"):
+            raise SourceNotFound(f"{self.input.name} has no value '{key}'{hint}")
+        with errors_at(f"{self.input.name}: '{source.text}'"):
             return in_memory(values[key]), False
 
     def _in_parts(self, readers: list[Reader], source: Source) -> list[tuple[Variable, bool]]:
@@ -217,7 +218,7 @@ class OpenInput(ExitStack):
         if not holders and not source.attribute and all(each.has_none_of(source.path.strip("/")) for each in readers):
             holders = [(readers[0], (no_particles(source.path.strip("/")), False))]
         if not holders:
-            raise Lacking(f"{readers[0].path} has no {_describe_lack(readers, source)}")
+            raise SourceNotFound(f"{readers[0].path} has no {_describe_lack(readers, source)}")
         first, (_, literal) = holders[0]
         in_pieces = literal or not source.attribute
         lacking = [reader for reader, each in found if not each and not reader.has_none_of(source.path.strip("/"))]
@@ -239,7 +240,7 @@ def _look_up(reader: Reader, source: Source, described: bool) -> tuple[Variable,
     """
     place = f"{reader.path}: '{source.text}'"
     path = source.path.strip("/")
-    with blame(place):
+    with errors_at(place):
         literal = source.text != source.path and reader.variable(source.text)
         if literal:
             variable: Variable | None = literal
@@ -254,16 +255,16 @@ def _look_up(reader: Reader, source: Source, described: bool) -> tuple[Variable,
         return None
     read = variable.read
 
-    def read_or_blame(region: Region) -> Any:
-        with blame(place):
+    def read_naming_place(region: Region) -> Any:
+        with errors_at(place):
             return read(region)
 
-    return replace(variable, read=read_or_blame), bool(literal)
+    return replace(variable, read=read_naming_place), bool(literal)
 
 
 def _describe_lack(readers: list[Reader], source: Source) -> str:
     path = source.path.strip("/")
-    with blame(str(readers[0].path)):
+    with errors_at(str(readers[0].path)):
         if source.attribute and (attributes := readers[0].attributes(path)) is not None:
             return f"attribute '{source.attribute}' on '{source.path}'{suggest(source.attribute, attributes)}"
         names = list(dict.fromkeys(name for reader in readers for name in reader.names()))

@@ -54,6 +54,7 @@ def load_coordinate(record: Mapping[str, Any], arrays: Mapping[str, np.ndarray])
 @dataclass(frozen=True)
 class Description:
     """The axes, coordinates and units of one source in one file."""
+
     dims: list[str]
     roles: list[str]
     """For each axis, a word that is the same however a file names the dimension."""

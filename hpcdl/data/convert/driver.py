@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.data.convert import Conversion
-from hpcdl.data.convert.collation import Collation, collate
 from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.findings import gather_findings
-from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.inputs import Input, find_inputs
 from hpcdl.data.convert.layout import Layout, lay_out
 from hpcdl.data.convert.metadata import Metadata, reference_of
-from hpcdl.data.convert.moves import compare_splits
-from hpcdl.data.convert.packing import ShardPacking
 from hpcdl.data.convert.plan import Piece, plan
-from hpcdl.data.convert.publish import Done, check_like, name_classes, publish
+from hpcdl.data.convert.publish import FinishedShard, check_like, name_classes, publish
+from hpcdl.data.convert.rechunk_plan import copies_for, in_batches, plan_copies, write_slab
 from hpcdl.data.convert.recipe import Recipe, digest, make_recipe
-from hpcdl.data.convert.reuse import Work
 from hpcdl.data.convert.samples import probe
-from hpcdl.data.convert.scratch import copies_for, in_rounds, plan_copies, write_slab
-from hpcdl.data.convert.shard import Design, take_census, write_shard
+from hpcdl.data.convert.series_end import SeriesEnd
+from hpcdl.data.convert.shard import ShardDesign, collect_classes, write_shard
+from hpcdl.data.convert.shard_packing import ShardPacking
 from hpcdl.data.convert.sharing import find_shared
+from hpcdl.data.convert.split_changes import compare_splits
 from hpcdl.data.convert.static import read_companions, static_fields, with_constants
-from hpcdl.data.convert.survey import Form, Survey, Surveyed, identify, survey
+from hpcdl.data.convert.survey import SampleForm, Survey, SurveyedInput, identify, survey
+from hpcdl.data.convert.survey_all import SurveyResult, survey_all
+from hpcdl.data.convert.work_folder import WorkFolder
 from hpcdl.data.manifest import Manifest, StoredSeries, read_manifest
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import like_folder
@@ -42,9 +42,10 @@ _SURVEY_VERSION = 5
 
 class ConversionDriver:
     """One conversion, from the globs to the manifest."""
+
     def __init__(self, spec: ConvertSpec, job: Conversion) -> None:
         self._spec, self._job, self._base = spec, job, job.base.absolute()
-        self._work = Work(job.work, job.earlier)
+        self._work = WorkFolder(job.work, job.earlier)
 
     def run(self) -> dict[str, Any]:
         unpacked = self._job.work / ".unpacked"
@@ -63,7 +64,7 @@ class ConversionDriver:
         found = self._survey(find_inputs(spec, self._base, self._job.item_values), recipe, reference)
         found = with_constants(found, recipe, carried)
         inputs, surveys, files = found.timeline.inputs, found.surveys, [each.input for each in found.files]
-        recipe = recipe.without({name for name in recipe.optional if _nowhere(name, recipe, surveys)})
+        recipe = recipe.without({name for name in recipe.optional if _is_in_no_file(name, recipe, surveys)})
         named = [(each.name, survey) for each, survey in zip(files, surveys, strict=True)]
         layout = lay_out(recipe, named, lambda name, known: self._probe(recipe, known, name, inputs, surveys))
         check_like(like, recipe, layout)
@@ -76,8 +77,8 @@ class ConversionDriver:
         end = SeriesEnd.of(recipe, metadata.static, metadata.time) if like else None
         pieces, at_gaps = plan(spec, layout, inputs, end)
         found.timeline.warnings[:0] = compare_splits(pieces, files, self._job)
-        classes = name_classes(recipe, like, self._census(recipe, layout, pieces))
-        design = Design(recipe, layout, classes, spec.format, spec.compression)
+        classes = name_classes(recipe, like, self._texts_of_pieces(recipe, layout, pieces))
+        design = ShardDesign(recipe, layout, classes, spec.format, spec.compression)
         if spec.format == "hdf5" and (
             shared := find_shared(recipe, layout, design.forms, metadata.static, found.files)
         ):
@@ -88,14 +89,14 @@ class ConversionDriver:
         linked = sorted({path for survey in surveys for path in survey["linked"]})
         return results | ({"linked_files": linked} if linked else {})
 
-    def _metadata(self, recipe: Recipe, layout: Layout, found: Collation, like: Manifest | None) -> Metadata:
+    def _metadata(self, recipe: Recipe, layout: Layout, found: SurveyResult, like: Manifest | None) -> Metadata:
         spec, first, companions = self._spec, found.files[0], {}
         if first.input.shared or recipe.carried:
             companions = self._job.executor.submit(read_companions, recipe, first).result()
         series: StoredSeries = {"tiles": layout.tiles, "times": spec.times, "runs": found.timeline.runs(spec.join)}
         return Metadata(found.reference, found.surveys, series, like, static_fields(recipe, found), companions)
 
-    def _survey(self, inputs: list[Input], recipe: Recipe, like: dict[str, Description]) -> Collation:
+    def _survey(self, inputs: list[Input], recipe: Recipe, like: dict[str, Description]) -> SurveyResult:
         identities = self._for_each("checking files", identify, inputs, recipe, recipe.identity, self._job.aliases)
         contents = [self._content(each, recipe) or identity for each, identity in zip(inputs, identities, strict=True)]
         identities = self._cached("identities", contents, list, identities)
@@ -111,7 +112,7 @@ class ConversionDriver:
                 [inputs[at] for at in numbers],
             )
 
-        return collate(self._spec, recipe, list(zip(inputs, identities, strict=True)), like, survey_some)
+        return survey_all(self._spec, recipe, list(zip(inputs, identities, strict=True)), like, survey_some)
 
     def _content(self, each: Input, recipe: Recipe) -> str:
         """A key for an input that depends only on its files' content, or "" unless all their hashes are known.
@@ -123,7 +124,9 @@ class ConversionDriver:
         is_known = not recipe.reader and all(map(all, hashes.values()))
         return digest(recipe.identity, hashes, repr(each.values)) if is_known else ""
 
-    def _probe(self, recipe: Recipe, known: Layout, name: str, inputs: list[Surveyed], surveys: list[Survey]) -> Form:
+    def _probe(
+        self, recipe: Recipe, known: Layout, name: str, inputs: list[SurveyedInput], surveys: list[Survey]
+    ) -> SampleForm:
         """The shape and type that a field's `map` gives, which a worker finds by calling it on one sample."""
         spec, (low, high), empty = recipe.fields[name], known.reach, None
         for at in range(len(inputs)):
@@ -132,7 +135,7 @@ class ConversionDriver:
             series = inputs[at : at + 1 + (high - low if self._spec.join and spec.from_ else 0)]
             key = digest(name, [each.identity for each in series], repr(known))
 
-            def ask(many: list[list[Surveyed]]) -> list[Any]:
+            def ask(many: list[list[SurveyedInput]]) -> list[Any]:
                 return [self._job.executor.submit(probe, recipe, known, name, each).result() for each in many]
 
             if form := self._cached("probes", [key], ask, [series])[0]:
@@ -144,7 +147,9 @@ class ConversionDriver:
             return empty
         raise HpcdlError(f"field '{name}': there is no sample without missing values to call 'map' on")
 
-    def _census(self, recipe: Recipe, layout: Layout, pieces: dict[str, list[Piece]]) -> list[tuple[str, Piece, Any]]:
+    def _texts_of_pieces(
+        self, recipe: Recipe, layout: Layout, pieces: dict[str, list[Piece]]
+    ) -> list[tuple[str, Piece, Any]]:
         """For each piece, with its split: the texts that its fields of classes hold."""
         if not any(layout.fields[name].dtype == TEXT for name in recipe.stored):
             return []
@@ -153,23 +158,23 @@ class ConversionDriver:
         found = self._cached(
             "classes",
             [digest(design, piece.key) for _, piece in every],
-            lambda some: self._for_each("finding classes", take_census, some, recipe, layout),
+            lambda some: self._for_each("finding classes", collect_classes, some, recipe, layout),
             [piece for _, piece in every],
         )
         return [(split, piece, texts) for (split, piece), texts in zip(every, found, strict=True)]
 
-    def _key(self, design: Design) -> str:
+    def _key(self, design: ShardDesign) -> str:
         key = digest(design.recipe.identity, repr(design.layout), design.classes, design.container, design.compression)
         return digest(key, self._spec.shard_size, *map(repr, design.shared))
 
-    def _has_shards(self, design: Design, pieces: dict[str, list[Piece]]) -> bool:
+    def _has_shards(self, design: ShardDesign, pieces: dict[str, list[Piece]]) -> bool:
         """Whether shards of this design are finished. A conversion that began without shared arrays goes on without."""
         finished = self._work.finished_runs(self._key(design))
         return any(piece.key in finished for some in pieces.values() for piece in some)
 
     def _write(
-        self, design: Design, pieces: dict[str, list[Piece]], found: Collation
-    ) -> tuple[dict[str, list[Done]], int]:
+        self, design: ShardDesign, pieces: dict[str, list[Piece]], found: SurveyResult
+    ) -> tuple[dict[str, list[FinishedShard]], int]:
         key, packing = (
             self._key(design),
             ShardPacking.of(design, [*itertools.chain(*pieces.values())], self._spec.shard_size),
@@ -186,12 +191,14 @@ class ConversionDriver:
             records[stem] = record
             self._job.progress("writing shards", len(records), len(unique))
         return {
-            split: [Done(stem, run, records[stem]) for stem, run in zip(stems[split], runs[split], strict=True)]
+            split: [
+                FinishedShard(stem, run, records[stem]) for stem, run in zip(stems[split], runs[split], strict=True)
+            ]
             for split in runs
         }, reused
 
     def _write_missing(
-        self, design: Design, shards: dict[Path, list[Piece]], found: Collation
+        self, design: ShardDesign, shards: dict[Path, list[Piece]], found: SurveyResult
     ) -> Iterator[tuple[Path, dict[str, Any]]]:
         """Has workers write these shards, in batches whose scratch copies of rechunked sources take a bounded space."""
         if not shards:
@@ -200,7 +207,7 @@ class ConversionDriver:
         copies = plan_copies(stems[0].parent, found.surveys, design.layout, pieces)
         needs, present = copies_for([shards[stem] for stem in stems], copies), set[Path]()
         try:
-            for some in in_rounds(needs, _SCRATCH_PER_WORKER * self._job.workers):
+            for some in in_batches(needs, _SCRATCH_PER_WORKER * self._job.workers):
                 wanted = {copy.path: (key, copy) for at in some for key, copy in needs[at].items()}
                 for path in present - wanted.keys():
                     path.unlink()
@@ -222,12 +229,12 @@ class ConversionDriver:
         self, kind: str, keys: list[str], find: Callable[[list[Any]], list[Any]], items: list[Any]
     ) -> list[Any]:
         """The result for each key, from the work folder or else by calling `find` on the items that lack one."""
-        known = self._work.findings(kind)
+        known = self._work.cached_results(kind)
         todo = {key: item for key, item in zip(keys, items, strict=True) if key not in known}
         known |= zip(todo, find(list(todo.values())) if todo else [], strict=True)
         # The files that an input links to can change without it, so such an input is surveyed every time.
         lasting = {key: known[key] for key in keys if not (kind == "surveys" and known[key]["linked"])}
-        self._work.remember(kind, lasting)
+        self._work.cache_results(kind, lasting)
         return [known[key] for key in keys]
 
     def _for_each(self, what: str, function: Callable[..., list[Any]], items: list[Any], *shared: Any) -> list[Any]:
@@ -261,5 +268,5 @@ class ConversionDriver:
                 future.cancel()
 
 
-def _nowhere(name: str, recipe: Recipe, surveys: list[Survey]) -> bool:
+def _is_in_no_file(name: str, recipe: Recipe, surveys: list[Survey]) -> bool:
     return bool(recipe.fields[name].source) and not any(name in found["forms"] for found in surveys)

@@ -16,6 +16,7 @@ from hpcdl.spec.field import FieldSpec
 @dataclass(frozen=True)
 class Input:
     """One logical file: its parts, its companions, and the values that the workflow gives it."""
+
     name: str
     parts: list[Path]
     values: dict[str, Any]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.survey import Form, Survey
-from hpcdl.data.readers import blame
+from hpcdl.data.convert.survey import SampleForm, Survey
+from hpcdl.data.readers import errors_at
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.readers.gadget import is_standard_block
 from hpcdl.errors import HpcdlError
@@ -20,6 +20,7 @@ _LENGTHS_DIFFER = "its rows differ in length; bring them to one with 'pad', or k
 @dataclass(frozen=True)
 class FieldLayout:
     """The shape and type of one field's samples, and the rows and tiles that they come from."""
+
     given_dtype: np.dtype
     """The type of a sample before any `map` or cast, widened so that it can hold the value of `missing`."""
     shape: tuple[int, ...] = ()
@@ -41,6 +42,7 @@ class FieldLayout:
 @dataclass(frozen=True)
 class Layout:
     """The layouts of all fields. Its repr is hashed into the keys of finished shards, so its names must stay."""
+
     fields: dict[str, FieldLayout] = field(default_factory=dict)
     mesh: tuple[int, ...] = ()
     """The number of tiles of a row, along each axis that has several."""
@@ -59,7 +61,7 @@ class Layout:
         return min(reaches), max(reaches)
 
 
-Probe = Callable[[str, Layout], Form]
+Probe = Callable[[str, Layout], SampleForm]
 """Calls a field's `map` on one sample."""
 
 
@@ -77,13 +79,13 @@ def lay_out(recipe: Recipe, surveys: Sequence[tuple[str, Survey]], probe: Probe)
         shape, dtype = _common_form(name, spec, surveys) if spec.source else ((), TEXT)
         if spec.clock:
             shape, dtype = (2 * len(spec.clock),), np.dtype(np.float32)
-        with blame(f"field '{name}'"):
+        with errors_at(f"field '{name}'"):
             if parents and not spec.map:
                 shape, dtype = _stacked_form(spec, parents)
             reaches = [end for parent in parents for end in parent.reach] or [0]
             reach = (min(reaches) + spec.shift, max(reaches) + spec.shift + (spec.window or 1) - 1)
             tiled = any(parent.tiled for parent in parents)
-            each = FieldLayout(_with_room(dtype, spec), tiled=tiled, reach=reach)
+            each = FieldLayout(_with_fill_value(dtype, spec), tiled=tiled, reach=reach)
             if parents and not spec.map:
                 each = replace(each, pad_axis=_inherited_padding(parents), channel_axis=parents[0].channel_axis)
             one_mesh = any(found["forms"][name].get("one_mesh") for _, found in surveys if name in found["forms"])
@@ -94,8 +96,8 @@ def lay_out(recipe: Recipe, surveys: Sequence[tuple[str, Survey]], probe: Probe)
             form = probe(name, replace(layout, fields={**layout.fields, name: each}))
             shape, dtype = tuple(form["shape"]), np.dtype(form["dtype"])
             inputs_of_maps += sample_bytes(shape, dtype) * spec.ragged
-        with blame(f"field '{name}'"):
-            each = _finish(spec, each, shape, _with_room(dtype, spec))
+        with errors_at(f"field '{name}'"):
+            each = _finish(spec, each, shape, _with_fill_value(dtype, spec))
         layout = _add(layout, name, spec, each)
     own = sum(each.bytes for each in layout.fields.values())
     return replace(layout, sample_bytes=max(1, own + inputs_of_maps // layout.tiles))
@@ -148,7 +150,7 @@ def _inherited_padding(parents: list[FieldLayout]) -> int | None:
     return axes.pop() if axes else None
 
 
-def _with_room(dtype: np.dtype, spec: FieldSpec) -> np.dtype:
+def _with_fill_value(dtype: np.dtype, spec: FieldSpec) -> np.dtype:
     """A type that holds both the values of `dtype` and the number that is stored for missing ones."""
     if dtype == TEXT or spec.missing in ("error", "drop"):
         return dtype

@@ -34,6 +34,7 @@ def reference_of(folder: Path, manifest: Manifest) -> tuple[dict[str, Descriptio
 @dataclass(frozen=True)
 class Metadata:
     """All that a manifest says about dimensions, coordinates, units and times."""
+
     reference: Mapping[str, Description]
     surveys: Sequence[Survey]
     """The inputs' surveys, in the order of the manifest's files."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcdl.data.convert.survey import Surveyed
+from hpcdl.data.convert.survey import SurveyedInput
 from hpcdl.data.convert.timeline import regular_step
 from hpcdl.data.convert.times import Times
 from hpcdl.data.convert.units import date_as_number, is_date
@@ -66,7 +66,7 @@ class _Axis:
         return f"{self.unit.name} goes from {self.unit.format(before)} straight to {self.unit.format(after)}"
 
 
-def rows_in_periods(periods: Mapping[str, Period], inputs: Sequence[Surveyed]) -> dict[int, np.ndarray]:
+def rows_in_periods(periods: Mapping[str, Period], inputs: Sequence[SurveyedInput]) -> dict[int, np.ndarray]:
     """The number of each row's period, or -1, by the position of each input that names no split of its own."""
     axes = _axes(inputs)
     numbers = {at: np.full(len(values), -1) for axis in axes for at, values in axis.values.items()}
@@ -99,7 +99,7 @@ def _limits(period: Period, axis: _Axis) -> tuple[float, float]:
     return begin, end
 
 
-def _axes(inputs: Sequence[Surveyed]) -> list[_Axis]:
+def _axes(inputs: Sequence[SurveyedInput]) -> list[_Axis]:
     calendars: dict[str, dict[int, Times]] = {}
     for at, each in enumerate(inputs):
         if each.input.split or not each.rows:

@@ -13,12 +13,12 @@ from functools import cached_property
 
 import numpy as np
 
-from hpcdl.data.convert.forecasts import FORECAST, SeriesEnd
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.periods import rows_in_periods
 from hpcdl.data.convert.recipe import digest
-from hpcdl.data.convert.splits import Lottery, bounds, deal, in_order
-from hpcdl.data.convert.survey import Surveyed
+from hpcdl.data.convert.series_end import FORECAST, SeriesEnd
+from hpcdl.data.convert.splits import Lottery, bounds, in_order, splits_of_files
+from hpcdl.data.convert.survey import SurveyedInput
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import ConvertSpec
 
@@ -31,10 +31,11 @@ BLOCK_BYTES = 32 << 20
 @dataclass(frozen=True)
 class Piece:
     """A run of samples from one file. It is the unit that workers convert and that shards are made of."""
+
     file: int
     samples: range
     """The samples' numbers among the used rows of the file, by row and then by tile."""
-    inputs: list[Surveyed]
+    inputs: list[SurveyedInput]
     """The file, and the neighbours that windows and shifts reach into."""
     first_row: int
     """The row at which the file begins, if the rows of `inputs` are laid end to end."""
@@ -63,7 +64,7 @@ class Piece:
 
 
 def plan(
-    spec: ConvertSpec, layout: Layout, inputs: Sequence[Surveyed], end: SeriesEnd | None
+    spec: ConvertSpec, layout: Layout, inputs: Sequence[SurveyedInput], end: SeriesEnd | None
 ) -> tuple[dict[str, list[Piece]], int]:
     """The pieces of each split, and how many samples are left out because they would span a gap in time.
 
@@ -106,10 +107,12 @@ def _by_share(spec: ConvertSpec, cutter: "_Cutter") -> dict[str, list[Piece]]:
     method = "file" if len(shares) == 1 else method
     if method == "random" and layout.reach != (0, 0):
         raise HpcdlError("with a shift or window, a random split would put the same rows on both sides")
-    dealt = (
-        dict(zip(dict.fromkeys(each.number for each in free), deal(shares), strict=False)) if method == "file" else {}
+    assigned = (
+        dict(zip(dict.fromkeys(each.number for each in free), splits_of_files(shares), strict=False))
+        if method == "file"
+        else {}
     )
-    fixed = [each.input.split or dealt.get(each.number) for each in inputs]
+    fixed = [each.input.split or assigned.get(each.number) for each in inputs]
     pieces: dict[str, list[Piece]] = {
         name: [] for name in in_order(dict.fromkeys(filter(None, fixed), 0.0) | (shares if free else {}))
     }
@@ -154,7 +157,8 @@ def _empty(spec: ConvertSpec, cutter: "_Cutter", name: str, reason: str) -> Hpcd
 @dataclass
 class _Cutter:
     """Cuts ranges of a series into pieces, and counts the samples that gaps in time take away."""
-    inputs: Sequence[Surveyed]
+
+    inputs: Sequence[SurveyedInput]
     layout: Layout
     shard_size: int | None
     end: SeriesEnd | None

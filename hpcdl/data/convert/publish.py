@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data import functions
-from hpcdl.data.convert.containers import CONTAINERS
-from hpcdl.data.convert.forecasts import FORECAST
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.metadata import Metadata
 from hpcdl.data.convert.plan import Piece
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.shard import Design
+from hpcdl.data.convert.series_end import FORECAST
+from hpcdl.data.convert.shard import ShardDesign
+from hpcdl.data.convert.shard_formats import SHARD_FORMATS
 from hpcdl.data.convert.statistics import Moments
 from hpcdl.data.manifest import MANIFEST, Manifest, Shard, StoredField, StoredFile, describe_file, stored_files
 from hpcdl.data.readers.base import TEXT
@@ -25,8 +25,9 @@ from hpcdl.store.atomic import link_or_copy, replacing, sync, write_record
 
 
 @dataclass(frozen=True)
-class Done:
+class FinishedShard:
     """A finished shard in the work folder: its path without suffix, its pieces and its record."""
+
     stem: Path
     pieces: list[Piece]
     record: dict[str, Any]
@@ -50,22 +51,22 @@ def check_like(like: Manifest | None, recipe: Recipe, layout: Layout) -> None:
 
 
 def name_classes(
-    recipe: Recipe, like: Manifest | None, census: list[tuple[str, Piece, dict[str, list[str]]]]
+    recipe: Recipe, like: Manifest | None, texts_of_pieces: list[tuple[str, Piece, dict[str, list[str]]]]
 ) -> dict[str, list[str]]:
     """The classes of each field of text: those of `like`, or else those of the training split."""
     classes = {}
-    for name in census[0][2] if census else ():
+    for name in texts_of_pieces[0][2] if texts_of_pieces else ():
         if like and name in like["fields"]:
-            known, lacker = (like["fields"][name]["encoding"] or {})["classes"], "the dataset of 'like'"
+            known, authority = (like["fields"][name]["encoding"] or {})["classes"], "the dataset of 'like'"
         else:
-            trained = {text for split, _, texts in census if split == "train" for text in texts[name]}
-            known, lacker = sorted(trained, key=natural_key), "the training split"
+            trained = {text for split, _, texts in texts_of_pieces if split == "train" for text in texts[name]}
+            known, authority = sorted(trained, key=natural_key), "the training split"
         as_set = set(known)
-        for split, piece, texts in census:
+        for split, piece, texts in texts_of_pieces:
             for text in (text for text in texts[name] if text not in as_set):
                 hint = "; if the rows are sorted by class, try 'split_by: random'" if split != "train" else ""
                 raise HpcdlError(
-                    f"{piece.name}: field '{name}' has the class '{text}' in split '{split}', which {lacker} lacks"
+                    f"{piece.name}: field '{name}' has the class '{text}' in split '{split}', which {authority} lacks"
                     f"{suggest(text, known) if like else hint}"
                 )
         if (missing := recipe.fields[name].missing) in range(len(known)):
@@ -77,7 +78,12 @@ def name_classes(
 
 
 def publish(
-    out: Path, design: Design, done: dict[str, list[Done]], files: list[str], like: Manifest | None, metadata: Metadata
+    out: Path,
+    design: ShardDesign,
+    done: dict[str, list[FinishedShard]],
+    files: list[str],
+    like: Manifest | None,
+    metadata: Metadata,
 ) -> dict[str, Any]:
     forecasts = {name.removesuffix(FORECAST): some for name, some in done.items() if name.endswith(FORECAST)}
     done = {split: some for split, some in done.items() if not split.endswith(FORECAST)}
@@ -104,12 +110,12 @@ def publish(
         "code": code,
         "files": files,
         "splits": {
-            split: {"samples": samples[split], "shards": _link(out, split, some, CONTAINERS[design.container][0])}
+            split: {"samples": samples[split], "shards": _link(out, split, some, SHARD_FORMATS[design.container][0])}
             for split, some in done.items()
         },
     }
     for split in starts:
-        suffix, end = CONTAINERS[design.container][0], forecasts[split][0].pieces[0].end
+        suffix, end = SHARD_FORMATS[design.container][0], forecasts[split][0].pieces[0].end
         manifest["splits"][split]["forecast"] = _link(out, split + FORECAST, forecasts[split], suffix)
         for name, last in end.last_rows.items() if end else ():
             window = design.recipe.fields[name].window
@@ -139,7 +145,9 @@ def _why_dropped(recipe: Recipe, tallies: list[dict[str, Any]]) -> str:
     return " and ".join(["'where'"] * bool(recipe.where) + [f"'missing: drop' on {', '.join(fields)}"] * bool(fields))
 
 
-def _describe_field(name: str, design: Design, training: list[dict[str, Any]], like: Manifest | None) -> StoredField:
+def _describe_field(
+    name: str, design: ShardDesign, training: list[dict[str, Any]], like: Manifest | None
+) -> StoredField:
     (shape, dtype), layout, spec = design.forms[name], design.layout.fields[name], design.recipe.fields[name]
     field: StoredField = {"shape": list(shape), "dtype": dtype.name, "encoding": None}
     if layout.pad_axis is not None:
@@ -176,7 +184,7 @@ def _merge(name: str, training: list[dict[str, Any]]) -> dict[str, Any]:
     return total.summary()
 
 
-def _link(out: Path, split: str, done: list[Done], suffix: str) -> list[Shard]:
+def _link(out: Path, split: str, done: list[FinishedShard], suffix: str) -> list[Shard]:
     (out / split).mkdir(exist_ok=True)
     shards = []
     for number, each in enumerate(each for each in done if "shard" in each.record):
@@ -190,7 +198,7 @@ def _link(out: Path, split: str, done: list[Done], suffix: str) -> list[Shard]:
     return shards  # type: ignore[return-value]
 
 
-def _origins(done: Done) -> list[list[int]]:
+def _origins(done: FinishedShard) -> list[list[int]]:
     runs: list[list[int]] = []
     for piece, tally in zip(done.pieces, done.record["pieces"], strict=True):
         first = piece.skipped + piece.samples.start

@@ -25,6 +25,7 @@ def digest(*parts: Any) -> str:
 @dataclass(frozen=True)
 class Recipe:
     """The fields of a conversion, and the keys of the step that decide how they are read."""
+
     fields: dict[str, FieldSpec]
     """The fields, each after those that it is made from."""
     reader: str | None = None

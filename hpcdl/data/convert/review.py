@@ -8,11 +8,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from hpcdl.data.convert.collation import collate
 from hpcdl.data.convert.findings import describe_changes, gather_findings
 from hpcdl.data.convert.inputs import find_inputs
 from hpcdl.data.convert.recipe import make_recipe
 from hpcdl.data.convert.survey import survey
+from hpcdl.data.convert.survey_all import survey_all
 from hpcdl.data.manifest import read_manifest
 from hpcdl.data.sources import like_folder
 from hpcdl.errors import HpcdlError
@@ -30,7 +30,7 @@ def differences(spec: ConvertSpec, base: Path, dataset: Path) -> list[str]:
     recipe = replace(recipe, fields=fields)
     inputs = find_inputs(spec, base, lambda path: None)
     try:
-        found = collate(
+        found = survey_all(
             spec,
             recipe,
             [(each, each.name) for each in inputs],

@@ -11,13 +11,13 @@ import numpy as np
 from hpcdl.data import functions
 from hpcdl.data.convert import blocks
 from hpcdl.data.convert.columns import OpenInput
-from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.plan import BLOCK_BYTES, Piece
+from hpcdl.data.convert.rechunk_plan import ScratchCopies
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.scratch import Copies
 from hpcdl.data.convert.series import Series
-from hpcdl.data.convert.survey import Form, Surveyed
+from hpcdl.data.convert.series_end import SeriesEnd
+from hpcdl.data.convert.survey import SampleForm, SurveyedInput
 from hpcdl.data.ragged import Ragged
 from hpcdl.data.readers.base import plain_dtype
 from hpcdl.errors import HpcdlError
@@ -26,8 +26,9 @@ _SAMPLES_PER_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptSamples:
     """The samples of one block that go into the dataset."""
+
     origins: np.ndarray
     """Each sample's index in its file."""
     arrays: dict[str, Any]
@@ -44,25 +45,25 @@ class Kept:
 class Sampler(AbstractContextManager["Sampler"]):
     """Computes the samples of pieces. It keeps the last piece's inputs open, since the next often has the same."""
 
-    def __init__(self, recipe: Recipe, layout: Layout, copies: Copies | None = None) -> None:
+    def __init__(self, recipe: Recipe, layout: Layout, copies: ScratchCopies | None = None) -> None:
         self._recipe, self._layout, self._copies = recipe, layout, copies or {}
         self._open: dict[str, OpenInput] = {}
 
     def __exit__(self, *_: object) -> None:
         self.series([])
 
-    def series(self, inputs: Sequence[Surveyed], end: SeriesEnd | None = None) -> Series:
+    def series(self, inputs: Sequence[SurveyedInput], end: SeriesEnd | None = None) -> Series:
         for name in self._open.keys() - {each.input.name for each in inputs}:
             self._open.pop(name).close()
         for each in inputs:
             if each.input.name not in self._open:
                 copies = {key: copy for (number, key), copy in self._copies.items() if number == each.number}
-                stand_ins: dict[str, Any] = {**copies, **each.constants}
-                opened = OpenInput(each.input, self._recipe, each.notes, each.adjustments, stand_ins, each.identity)
+                substitutes: dict[str, Any] = {**copies, **each.constants}
+                opened = OpenInput(each.input, self._recipe, each.notes, each.adjustments, substitutes, each.identity)
                 self._open[each.input.name] = opened
         return Series(self._recipe, self._layout, [(self._open[each.input.name], each) for each in inputs], end)
 
-    def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[Kept]:
+    def kept(self, piece: Piece, names: Sequence[str]) -> Iterator[KeptSamples]:
         """Yields a piece's kept samples of the named fields. Other fields are computed only if a filter needs them."""
         layout, series = self._layout, self.series(piece.inputs, piece.end)
         most = min(_SAMPLES_PER_BLOCK, max(1, BLOCK_BYTES // (layout.sample_bytes + piece.ragged_bytes)))
@@ -73,7 +74,7 @@ class Sampler(AbstractContextManager["Sampler"]):
             tiles = int(np.prod([len(along) for along in box]))
             origins = np.arange(start, start + len(rows) * tiles)
             start += len(origins)
-            drawn = piece.lottery.wins(origins) if piece.lottery else np.ones(len(origins), bool)
+            drawn = piece.lottery.selects(origins) if piece.lottery else np.ones(len(origins), bool)
             if drawn.any():
                 wanted = self._recipe.fields if self._recipe.filters else names
                 found = {name: self._field(series, name, rows, box, tiles) for name in wanted}
@@ -92,7 +93,7 @@ class Sampler(AbstractContextManager["Sampler"]):
                     if kind == "missing" and self._recipe.fields[name].missing == "drop"
                 }
                 dropped = int(drawn.sum() - keep.sum())
-                yield Kept(origins[chosen] + piece.skipped, arrays, lengths, cut, dropped, reasons)
+                yield KeptSamples(origins[chosen] + piece.skipped, arrays, lengths, cut, dropped, reasons)
 
     def _chosen(self, name: str, block: blocks.Block, chosen: slice | np.ndarray) -> np.ndarray | Ragged:
         spec = self._recipe.fields[name]
@@ -101,9 +102,9 @@ class Sampler(AbstractContextManager["Sampler"]):
 
     def _field(self, series: Series, name: str, rows: range, box: blocks.Box, tiles: int) -> blocks.Block:
         if not self._layout.whole_rows or tiles == self._layout.tiles:
-            return blocks.spread(series.field(name, rows, box), len(rows), tiles)
+            return blocks.broadcast(series.field(name, rows, box), len(rows), tiles)
         # A split cuts through this row.
-        whole = blocks.spread(series.field(name, rows, tuple(map(range, self._layout.mesh))), 1, self._layout.tiles)
+        whole = blocks.broadcast(series.field(name, rows, tuple(map(range, self._layout.mesh))), 1, self._layout.tiles)
         first = int(np.ravel_multi_index([along.start for along in box], self._layout.mesh))
         part = (slice(None), slice(first, first + tiles))
         flags = {flag: places[part] for flag, places in whole.flags.items()}
@@ -123,7 +124,7 @@ class Sampler(AbstractContextManager["Sampler"]):
         self._refuse("overflow", series, flags, keep & ~incomplete)
         if self._recipe.where and keep.any():
             arrays = {name: _flat(block.data)[keep] for name, block in found.items()}
-            keep[keep] = _ask(self._recipe.where, arrays, int(keep.sum()), piece.name)
+            keep[keep] = _apply_where(self._recipe.where, arrays, int(keep.sum()), piece.name)
         self._refuse("missing", series, flags, keep)
         return keep, flags
 
@@ -147,7 +148,7 @@ def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
-def _ask(where: str, arrays: dict[str, np.ndarray], count: int, file: str) -> np.ndarray:
+def _apply_where(where: str, arrays: dict[str, np.ndarray], count: int, file: str) -> np.ndarray:
     try:
         mask = np.asarray(functions.call(where, arrays))
     except HpcdlError as error:
@@ -160,7 +161,7 @@ def _ask(where: str, arrays: dict[str, np.ndarray], count: int, file: str) -> np
     return mask
 
 
-def probe(recipe: Recipe, layout: Layout, name: str, inputs: list[Surveyed]) -> Form | None:
+def probe(recipe: Recipe, layout: Layout, name: str, inputs: list[SurveyedInput]) -> SampleForm | None:
     """What a field's `map` gives for the first sample of a series that it is called on, if there is one."""
     spec = recipe.fields[name]
     reaches = [0, *(end for other in spec.from_ for end in layout.fields[other].reach)]
@@ -176,7 +177,7 @@ def probe(recipe: Recipe, layout: Layout, name: str, inputs: list[Surveyed]) -> 
             arguments = series.arguments(name, row, box)
             for result in itertools.filterfalse(lambda each: each is None, series.call_map(name, arguments, row)):
                 assert result is not None
-                form: Form = {"shape": list(result.shape), "dtype": plain_dtype(result.dtype).str}
+                form: SampleForm = {"shape": list(result.shape), "dtype": plain_dtype(result.dtype).str}
                 if result.size or not spec.takes_any_length:
                     return form
                 empty = form

@@ -12,19 +12,20 @@ from hpcdl.data.clock import clock_values, times_after
 from hpcdl.data.convert import blocks
 from hpcdl.data.convert.blocks import Block, Box
 from hpcdl.data.convert.columns import Column, OpenInput
-from hpcdl.data.convert.forecasts import SeriesEnd
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.survey import Surveyed
+from hpcdl.data.convert.series_end import SeriesEnd
+from hpcdl.data.convert.survey import SurveyedInput
 from hpcdl.data.readers.base import TEXT, Ragged, Region, Unsupported, plain_dtype
 from hpcdl.errors import HpcdlError
 
 
 class Series:
     """The rows of some open inputs, numbered as one sequence."""
+
     def __init__(
-        self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, Surveyed]], end: SeriesEnd | None
+        self, recipe: Recipe, layout: Layout, inputs: Sequence[tuple[OpenInput, SurveyedInput]], end: SeriesEnd | None
     ) -> None:
         """`end` says how to continue the series, if rows past its last may be asked for."""
         self._end = end
@@ -54,7 +55,7 @@ class Series:
             parts = [self._from_input(name, number, part, box) for number, part in self._parts(wanted)]
             if beyond := self._beyond(wanted):
                 last = self._from_input(name, *self._last_row(), box)
-                parts.append(blocks.spread(replace(last, flags={}), len(beyond), last.data.shape[1]))
+                parts.append(blocks.broadcast(replace(last, flags={}), len(beyond), last.data.shape[1]))
             block = blocks.join_rows(parts)
         elif spec.clock:
             block = self._cast(name, Block(self._clock(spec.clock, wanted)[:, np.newaxis]), wanted)
@@ -72,14 +73,14 @@ class Series:
         if spec.source:
             return [self._read(name, next(self._parts(rows))[0], rows, box)]
         parents = [self.field(other, rows, box) for other in spec.from_]
-        return [blocks.spread(parent, len(rows), max(each.data.shape[1] for each in parents)) for parent in parents]
+        return [blocks.broadcast(parent, len(rows), max(each.data.shape[1] for each in parents)) for parent in parents]
 
     def call_map(self, name: str, arguments: list[Block], rows: range) -> Iterator[np.ndarray | None]:
         """Yields the result of a field's `map` for each sample, or None for one that will not be kept."""
         spec = self._recipe.fields[name]
         function = spec.map or ""
-        spoilt = np.any([argument.spoilt() for argument in arguments], axis=0)
-        for at, skip in zip(np.ndindex(spoilt.shape), spoilt.ravel().tolist(), strict=True):
+        rejected = np.any([argument.rejected() for argument in arguments], axis=0)
+        for at, skip in zip(np.ndindex(rejected.shape), rejected.ravel().tolist(), strict=True):
             try:
                 # Copies, because the function may change its arguments in place.
                 copies = (each.data[at].copy() for each in arguments)
@@ -138,7 +139,7 @@ class Series:
             self._per_file.pop(name, None)
             self._per_file[name] = (key, compute(rows[:1]))
         block = self._per_file[name][1]
-        return blocks.spread(block, len(rows), block.data.shape[1])
+        return blocks.broadcast(block, len(rows), block.data.shape[1])
 
     def _unlabelled(self, name: str, rows: range, box: Box) -> Block:
         spec, layout = self._recipe.fields[name], self._layout.fields[name]
@@ -147,7 +148,7 @@ class Series:
             block = Block(blocks.as_objects(Ragged(np.empty((0, *shape[1:]), layout.dtype), np.zeros(1, int))))
             return block.flagged(("missing", name), np.full((1, 1), spec.ragged and spec.missing == "drop"), rows)
         size = (1, np.prod([len(along) for along in box], dtype=int) if spec.tile else 1)
-        value = "" if layout.dtype == TEXT else 0 if spec.missing == "drop" else float(blocks.stand_in(spec))
+        value = "" if layout.dtype == TEXT else 0 if spec.missing == "drop" else float(blocks.fill_value(spec))
         stacked = spec.stacked and not spec.map
         lengths = np.full((*size, *[1] * (len(shape) - stacked), *shape[-1:] * stacked), spec.pad)
         block = Block(np.full((*size, *shape), value), {}, lengths if spec.pad else None)
@@ -183,18 +184,18 @@ class Series:
             shape = self._layout.fields[name].shape
             values = np.empty((1, 0, *shape[bool(spec.window) + 1 : len(shape) - spec.stacked]), dtype)
         if isinstance(values, Ragged):
-            data, mask = blocks.settle(values.values, spec, dtype)
+            data, mask = blocks.handle_missing(values.values, spec, dtype)
             ragged, mask = Ragged(data, values.counts), blocks.rows_with(mask, values.counts)
             padded = spec.pad and not spec.map
             block = self._padded(name, ragged, rows, 1) if padded else Block(blocks.as_objects(ragged))
         else:
-            data, mask = blocks.settle(values, spec, dtype)
-            block = Block(blocks.cut(data, tile))
+            data, mask = blocks.handle_missing(values, spec, dtype)
+            block = Block(blocks.split_tiles(data, tile))
             if spec.pad and not spec.map:
                 block = self._padded(name, blocks.as_ragged(block.data), rows, 1)
             elif spec.ragged and not spec.map:
                 block = _as_ragged(block)
-        return block.flagged(("missing", name), None if mask is None else blocks.cut(mask, tile), rows)
+        return block.flagged(("missing", name), None if mask is None else blocks.split_tiles(mask, tile), rows)
 
     def _region(self, name: str, box: Box) -> Region:
         ranges, counts = iter(box), self._layout.fields[name].counts
@@ -246,18 +247,18 @@ class Series:
     def _finish(self, name: str, block: Block, rows: range) -> Block:
         spec, layout = self._recipe.fields[name], self._layout.fields[name]
         if spec.map or spec.grid or spec.from_:
-            data = blocks.cut(block.data[:, 0], spec.tile) if spec.tile else block.data
+            data = blocks.split_tiles(block.data[:, 0], spec.tile) if spec.tile else block.data
 
-            def settle(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+            def handle_missing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
                 dtype = values.dtype if values.dtype.kind != "f" else np.result_type(values.dtype, layout.dtype)
-                return blocks.settle(values, spec, dtype)
+                return blocks.handle_missing(values, spec, dtype)
 
             # Marks only what arose here, so that a parent's `drop` or error is not taken for this field's.
-            data, mask = blocks.by_value(data, settle)
-            block = blocks.spread(replace(block, data=data), *data.shape[:2])
+            data, mask = blocks.by_value(data, handle_missing)
+            block = blocks.broadcast(replace(block, data=data), *data.shape[:2])
             if mask is not None:
                 block = block.flagged(
-                    ("missing", name), mask.reshape(*data.shape[:2], -1).any(2) & ~block.spoilt(), rows
+                    ("missing", name), mask.reshape(*data.shape[:2], -1).any(2) & ~block.rejected(), rows
                 )
         return self._cast(name, block, rows)
 

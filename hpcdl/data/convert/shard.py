@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data.convert import blocks
-from hpcdl.data.convert.containers import CONTAINERS, Content
-from hpcdl.data.convert.flowing import FlowingFile
 from hpcdl.data.convert.layout import Layout
-from hpcdl.data.convert.placement import PlacedArray, stretches_of
+from hpcdl.data.convert.placed_array import PlacedArray, stretches_of
 from hpcdl.data.convert.plan import Piece
+from hpcdl.data.convert.rechunk_plan import ScratchCopies
 from hpcdl.data.convert.recipe import Recipe
-from hpcdl.data.convert.samples import Kept, Sampler
-from hpcdl.data.convert.scratch import Copies
-from hpcdl.data.convert.sharing import Form, SharedArray
+from hpcdl.data.convert.samples import KeptSamples, Sampler
+from hpcdl.data.convert.shard_formats import SHARD_FORMATS, ShardContent
+from hpcdl.data.convert.sharing import ShapeAndType, SharedArray
 from hpcdl.data.convert.statistics import Moments
+from hpcdl.data.convert.writeback import WritebackFile
 from hpcdl.data.manifest import ManifestTable, describe_file
 from hpcdl.data.normalize import is_padding
 from hpcdl.data.ragged import Ragged, values_of
@@ -31,7 +31,7 @@ from hpcdl.store.atomic import replacing, write_record
 
 
 @dataclass(frozen=True)
-class Design:
+class ShardDesign:
     """All that the shards of a dataset have in common."""
 
     recipe: Recipe
@@ -46,7 +46,7 @@ class Design:
         return [name for name in self.forms if self.recipe.fields[name].ragged]
 
     @property
-    def forms(self) -> dict[str, Form]:
+    def forms(self) -> dict[str, ShapeAndType]:
         def dtype(name: str) -> np.dtype:
             given = self.layout.fields[name].dtype
             return np.dtype(self.recipe.fields[name].dtype or "int32") if given == TEXT else given
@@ -54,7 +54,7 @@ class Design:
         return {name: (self.layout.fields[name].shape, dtype(name)) for name in sorted(self.recipe.stored)}
 
 
-def take_census(pieces: list[Piece], recipe: Recipe, layout: Layout) -> list[dict[str, list[str]]]:
+def collect_classes(pieces: list[Piece], recipe: Recipe, layout: Layout) -> list[dict[str, list[str]]]:
     """For each piece and each field of text, the texts that its kept samples hold."""
     names = [name for name in recipe.stored if layout.fields[name].dtype == TEXT]
     results = []
@@ -69,7 +69,7 @@ def take_census(pieces: list[Piece], recipe: Recipe, layout: Layout) -> list[dic
 
 
 @dataclass
-class _Tally:
+class _PieceSummary:
     """The statistics and the counts of one piece."""
 
     moments: dict[str, Moments]
@@ -79,21 +79,21 @@ class _Tally:
     reasons: Counter[str] = field(default_factory=Counter)
 
 
-def write_shard(design: Design, pieces: list[Piece], stem: Path, copies: Copies) -> dict[str, Any]:
+def write_shard(design: ShardDesign, pieces: list[Piece], stem: Path, copies: ScratchCopies) -> dict[str, Any]:
     """Writes the shard of these pieces to `stem` with its suffix. Returns its record, which it writes last."""
-    writer = _Writer(design, pieces)
-    suffix, write = CONTAINERS[design.container]
+    writer = _ShardArrays(design, pieces)
+    suffix, write = SHARD_FORMATS[design.container]
     record: dict[str, Any] = {}
     with Sampler(design.recipe, design.layout, copies) as sampler:
         arrays: Any = writer.arrays(sampler)
         count = sum(len(piece.samples) for piece in pieces)
-        if writer.sparse or design.ragged:
+        if writer.may_leave_out or design.ragged:
             arrays = list(arrays)
             count = sum(tally.samples for tally in writer.tallies)
         if count:
             lengths = {name: np.concatenate([each[name].counts for each in arrays]) for name in design.ragged}
-            content = Content(design.forms, count, design.compression, writer.placed(), lengths)
-            with replacing(stem.with_suffix(suffix), durable=False) as temporary, FlowingFile(temporary) as file:
+            content = ShardContent(design.forms, count, design.compression, writer.placed(), lengths)
+            with replacing(stem.with_suffix(suffix), durable=False) as temporary, WritebackFile(temporary) as file:
                 places, tables = write(file, content, arrays)
                 fault_point("convert.shard", file=pieces[0].file)
                 file.flush()
@@ -123,13 +123,14 @@ def _write_index(path: Path, tables: dict[str, np.ndarray]) -> dict[str, Any]:
     return {**describe_file(path, ""), "tables": places}
 
 
-class _Writer:
+class _ShardArrays:
     """Yields the arrays of one shard, and gathers its tallies and index tables on the way."""
-    def __init__(self, design: Design, pieces: list[Piece]) -> None:
+
+    def __init__(self, design: ShardDesign, pieces: list[Piece]) -> None:
         self._design, self._pieces = design, pieces
         self._normalized = {name: spec for name, spec in design.recipe.fields.items() if spec.normalize}
-        self.sparse = design.recipe.filters or any(piece.lottery or piece.end for piece in pieces)
-        self.tallies: list[_Tally] = []
+        self.may_leave_out = design.recipe.filters or any(piece.lottery or piece.end for piece in pieces)
+        self.tallies: list[_PieceSummary] = []
         self.tables: dict[str, list[np.ndarray]] = {}
         self._stretches: list[np.ndarray] = []
 
@@ -138,13 +139,13 @@ class _Writer:
         if not self._design.shared or self._pieces[0].end:
             return []
         whole = [np.array([[piece.number, len(piece.samples), piece.file] for piece in self._pieces])]
-        stretches = np.concatenate(self._stretches if self.sparse else whole)
+        stretches = np.concatenate(self._stretches if self.may_leave_out else whole)
         windowed = {name: bool(spec.window) for name, spec in self._design.recipe.fields.items()}
         return [each for array in self._design.shared if (each := PlacedArray(array, stretches, windowed)).saves_space]
 
     def arrays(self, sampler: Sampler) -> Iterator[dict[str, Any]]:
         for piece in self._pieces:
-            self.tallies.append(tally := _Tally({name: self._no_moments(name) for name in self._normalized}))
+            self.tallies.append(tally := _PieceSummary({name: self._no_moments(name) for name in self._normalized}))
             for kept in sampler.kept(piece, list(self._design.forms)):
                 tally.dropped += kept.dropped
                 tally.reasons.update(kept.reasons)
@@ -152,9 +153,9 @@ class _Writer:
                     continue
                 tally.samples += len(kept.origins)
                 tally.cut.update(kept.cut)
-                if self.sparse:
+                if self.may_leave_out:
                     self.tables.setdefault("origins", []).append(kept.origins)
-                if self.sparse and self._design.shared:
+                if self.may_leave_out and self._design.shared:
                     numbers = kept.origins - piece.skipped - piece.samples.start + piece.number
                     self._stretches.append(stretches_of(numbers, piece.file))
                 if piece.end:
@@ -170,7 +171,7 @@ class _Writer:
         layout = self._design.layout.fields[name]
         return Moments.empty(1 if layout.channel_axis is None else layout.shape[layout.channel_axis])
 
-    def _keep_lengths(self, kept: Kept) -> None:
+    def _keep_lengths(self, kept: KeptSamples) -> None:
         """Adds to the index the lengths of the padded fields whose padding the loader must tell from data."""
         for name, spec in self._design.recipe.fields.items():
             layout = self._design.layout.fields[name]
@@ -179,7 +180,7 @@ class _Writer:
                 lengths = np.minimum(kept.lengths[name], longest).astype(np.min_scalar_type(longest))
                 self.tables.setdefault(f"lengths/{name}", []).append(lengths)
 
-    def _measure(self, name: str, kept: Kept, moments: Moments, piece: Piece) -> None:
+    def _measure(self, name: str, kept: KeptSamples, moments: Moments, piece: Piece) -> None:
         layout, array, padding = self._design.layout.fields[name], values_of(kept.arrays[name]), None
         if not array.size:
             return
@@ -211,7 +212,7 @@ class _Writer:
         return codes[places].reshape(array.shape)
 
 
-def _check_indexes(kept: Kept, piece: Piece) -> None:
+def _check_indexes(kept: KeptSamples, piece: Piece) -> None:
     for name, array in kept.arrays.items():
         if isinstance(array, Ragged) and array.indexes and (found := array.first_outside(kept.arrays[array.indexes])):
             sample, problem = found

@@ -13,10 +13,10 @@ import numpy as np
 
 from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.recipe import Recipe, digest
-from hpcdl.data.convert.survey import Surveyed
+from hpcdl.data.convert.survey import SurveyedInput
 from hpcdl.data.readers.base import TEXT
 
-Form = tuple[tuple[int, ...], np.dtype]
+ShapeAndType = tuple[tuple[int, ...], np.dtype]
 """The shape and the type of a sample."""
 
 # The keys of a field that leave the values of its rows as they are.
@@ -53,7 +53,11 @@ class SharedArray:
 
 
 def find_shared(
-    recipe: Recipe, layout: Layout, forms: Mapping[str, Form], static: Collection[str], files: Sequence[Surveyed]
+    recipe: Recipe,
+    layout: Layout,
+    forms: Mapping[str, ShapeAndType],
+    static: Collection[str],
+    files: Sequence[SurveyedInput],
 ) -> list[SharedArray]:
     """The arrays that samples can share. `forms` has the shape and the type of each stored field."""
     origins, groups = _origins(recipe, layout, files), dict[str, dict[str, range]]()
@@ -82,7 +86,7 @@ def find_shared(
     return shared
 
 
-def _origins(recipe: Recipe, layout: Layout, files: Sequence[Surveyed]) -> dict[str, tuple[str, int]]:
+def _origins(recipe: Recipe, layout: Layout, files: Sequence[SurveyedInput]) -> dict[str, tuple[str, int]]:
     """For each field: a key that those with the same rows share, and its shift along those rows."""
     origins: dict[str, tuple[str, int]] = {}
     for name, spec in recipe.fields.items():
@@ -92,22 +96,22 @@ def _origins(recipe: Recipe, layout: Layout, files: Sequence[Surveyed]) -> dict[
         if parent and only_shifts and not recipe.fields[parent].window and layout.fields[parent].dtype == dtype:
             origins[name] = origins[parent][0], origins[parent][1] + spec.shift
         else:
-            origins[name] = digest(keys, dtype, [_treatment(name, file) for file in files]), spec.shift
+            origins[name] = digest(keys, dtype, [_adjustment_digest(name, file) for file in files]), spec.shift
     return origins
 
 
-def _same_in_all_files(recipe: Recipe, files: Sequence[Surveyed]) -> set[str]:
+def _same_in_all_files(recipe: Recipe, files: Sequence[SurveyedInput]) -> set[str]:
     names: set[str] = set()
     for name, spec in recipe.fields.items():
         is_common = name in files[0].input.shared or f"{name}/0" in files[0].constants
-        if (is_common and len({_treatment(name, file) for file in files}) == 1) or (
+        if (is_common and len({_adjustment_digest(name, file) for file in files}) == 1) or (
             spec.from_ and names.issuperset(spec.from_)
         ):
             names.add(name)
     return names
 
 
-def _treatment(name: str, file: Surveyed) -> str:
+def _adjustment_digest(name: str, file: SurveyedInput) -> str:
     """A digest of how a file's source is reordered and converted for a field, or "" if it is not."""
     parts = [*file.adjustments.items(), *((key, each.identity) for key, each in file.constants.items())]
     own = {key.removeprefix(name): part for key, part in parts if key.startswith(f"{name}/")}

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hpcdl.data.order import Permutation
+from hpcdl.data.permutation import Permutation
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def bounds(shares: Mapping[str, float], count: int) -> dict[str, range]:
     return {name: range(start, stop) for name, (start, stop) in zip(shares, itertools.pairwise(cuts), strict=True)}
 
 
-def deal(shares: Mapping[str, float]) -> Iterator[str]:
+def splits_of_files(shares: Mapping[str, float]) -> Iterator[str]:
     """Yields the split of each file in turn.
 
     It never looks ahead, so files that are added at the end move no others.
@@ -38,14 +38,14 @@ def deal(shares: Mapping[str, float]) -> Iterator[str]:
     sizes = (size for size in range(1, 101) if all(abs(s * size - round(s * size)) < 1e-4 for s in shares.values()))
     period, counts = max(len(shares), next(sizes, 100)), dict.fromkeys(shares, 0)
     for number in itertools.count():
-        turn = []
+        cycle = []
         for _ in range(period):
-            dealt = sum(counts.values()) + 1
-            name = max(shares, key=lambda name: (not counts[name], round(shares[name] * dealt - counts[name], 9)))
+            assigned = sum(counts.values()) + 1
+            name = max(shares, key=lambda name: (not counts[name], round(shares[name] * assigned - counts[name], 9)))
             counts[name] += 1
-            turn.append(name)
+            cycle.append(name)
         start = int(Permutation(period, "deal", number)[np.array(0)]) if number else 0
-        yield from turn[start:] + turn[:start]
+        yield from cycle[start:] + cycle[:start]
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,13 @@ class Lottery:
         end = before + -(-samples // self.samples_per_unit)
         return replace(self, before=before, total=min(self.total, end + -end % _DRAW))
 
-    def wins(self, samples: np.ndarray) -> np.ndarray:
+    def selects(self, samples: np.ndarray) -> np.ndarray:
         """A mask of those of the ascending `samples` that belong to this split."""
-        draws, tickets = np.divmod(self.before + samples // self.samples_per_unit, _DRAW)
+        draws, positions = np.divmod(self.before + samples // self.samples_per_unit, _DRAW)
         numbers, starts = np.unique(draws, return_index=True)
-        won = []
-        for number, part in zip(numbers.tolist(), np.split(tickets, starts[1:]), strict=True):
+        selected = []
+        for number, part in zip(numbers.tolist(), np.split(positions, starts[1:]), strict=True):
             size = min(_DRAW, self.total - number * _DRAW)
-            lots, prize = Permutation(size, "split", number)[part], bounds(self.shares, size)[self.split]
-            won.append((lots >= prize.start) & (lots < prize.stop))
-        return np.concatenate(won)
+            shuffled, wanted = Permutation(size, "split", number)[part], bounds(self.shares, size)[self.split]
+            selected.append((shuffled >= wanted.start) & (shuffled < wanted.stop))
+        return np.concatenate(selected)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.data.convert.collation import Collation
 from hpcdl.data.convert.columns import Constant, OpenInput
 from hpcdl.data.convert.description import ArrayStore, Description, load_coordinate
 from hpcdl.data.convert.recipe import Recipe, digest
-from hpcdl.data.convert.survey import Survey, Surveyed
+from hpcdl.data.convert.survey import Survey, SurveyedInput
+from hpcdl.data.convert.survey_all import SurveyResult
 from hpcdl.data.convert.units import conversion
-from hpcdl.data.readers import blame
+from hpcdl.data.readers import errors_at
 from hpcdl.data.readers.base import Coordinate, plain_dtype
 from hpcdl.errors import HpcdlError
 
@@ -23,7 +23,7 @@ Companions = dict[str, np.ndarray]
 """The values of shared companions, by the key of the source."""
 
 
-def static_fields(recipe: Recipe, found: Collation) -> set[str]:
+def static_fields(recipe: Recipe, found: SurveyResult) -> set[str]:
     """The fields that do not change with time, which are those without an axis of samples.
 
     If no field has such an axis, the files are the rows, and only what all files share is static.
@@ -38,12 +38,12 @@ def static_fields(recipe: Recipe, found: Collation) -> set[str]:
     return static & recipe.fields.keys()
 
 
-def with_constants(found: Collation, recipe: Recipe, carried: Companions) -> Collation:
+def with_constants(found: SurveyResult, recipe: Recipe, carried: Companions) -> SurveyResult:
     """Gives each input its constants, and its survey their forms."""
     arrays, surveys, constants = ArrayStore(), [], []
     common = {key: Constant(each, each.shape) for key, each in carried.items() if _field(key) in recipe.carried}
     for file, survey in zip(found.files, found.surveys, strict=True):
-        with blame(file.input.name):
+        with errors_at(file.input.name):
             constants.append(own := common | _coordinates(survey, recipe, found.reference, arrays))
         forms = dict(survey["forms"])
         for name in dict.fromkeys(map(_field, own)):
@@ -58,14 +58,14 @@ def with_constants(found: Collation, recipe: Recipe, carried: Companions) -> Col
         names = ", ".join(f"'{name}'" for name in sorted(recipe.carried))
         found.timeline.warnings.append(f"{names} comes from the dataset of 'like', and describes its points, not these")
 
-    def given(each: Surveyed, number: int) -> Surveyed:
+    def given(each: SurveyedInput, number: int) -> SurveyedInput:
         if not (own := constants[number]):
             return each
         identity = digest(each.identity, {key: constant.identity for key, constant in own.items()})
         return replace(each, identity=identity, constants=own)
 
     timeline = replace(found.timeline, inputs=[given(each, each.number) for each in found.timeline.inputs])
-    return Collation([given(each, at) for at, each in enumerate(found.files)], surveys, found.reference, timeline)
+    return SurveyResult([given(each, at) for at, each in enumerate(found.files)], surveys, found.reference, timeline)
 
 
 def _field(key: str) -> str:
@@ -86,7 +86,7 @@ def _coordinates(
         for position, source in enumerate(spec.sources):
             coordinate = owner.coordinate(source.path)
             assert coordinate
-            with blame(f"field '{name}'"):
+            with errors_at(f"field '{name}'"):
                 units = coordinate.units if spec.units in (None, "ignore") else spec.units
                 if key in survey["points"]:
                     coordinate = _counterpart(coordinate, own_points(survey, key))
@@ -113,7 +113,7 @@ def _counterpart(coordinate: Coordinate, own: Sequence[Coordinate]) -> Coordinat
     return alike[0]
 
 
-def read_companions(recipe: Recipe, file: Surveyed) -> Companions:
+def read_companions(recipe: Recipe, file: SurveyedInput) -> Companions:
     """The values of the shared companions: sliced, and in the order and the units of the reference."""
     names = sorted((file.input.shared | recipe.carried) & recipe.fields.keys())
     with OpenInput(file.input, recipe, file.notes, file.adjustments, file.constants) as opened:

@@ -13,6 +13,7 @@ _WORTH_COUNTING = 1 << 18
 @dataclass
 class Moments:
     """The running statistics of a field's channels."""
+
     rows: np.ndarray
     """Count, mean, summed squared deviations, minimum and maximum, with one column per channel."""
 

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from hpcdl.data.convert.alignment import Aligner, Finding
-from hpcdl.data.convert.columns import Column, Constant, Lacking, OpenInput
+from hpcdl.data.convert.columns import Column, Constant, OpenInput, SourceNotFound
 from hpcdl.data.convert.description import ArrayStore, Description
 from hpcdl.data.convert.grid import Particles
 from hpcdl.data.convert.inputs import Input, lasting_name
@@ -27,7 +27,7 @@ from hpcdl.data.convert.times import (
 )
 from hpcdl.data.convert.views import Adjustment
 from hpcdl.data.ragged import values_of
-from hpcdl.data.readers import blame
+from hpcdl.data.readers import errors_at
 from hpcdl.data.readers.base import TEXT
 from hpcdl.data.sources import walk
 from hpcdl.errors import HpcdlError
@@ -38,8 +38,9 @@ _SPOT_CHECKS = 8
 _SAMPLES_MEASURED = 5
 
 
-class Form(TypedDict):
+class SampleForm(TypedDict):
     """The shape and the type of a field's samples in one input."""
+
     shape: list[int]
     """The shape of one sample, with -1 for a length that varies."""
     dtype: str
@@ -63,8 +64,9 @@ class ChunkedSource(TypedDict):
 
 class Survey(TypedDict):
     """What the headers of one input say. It is plain JSON, since the work folder caches it."""
+
     rows: int
-    forms: dict[str, Form]
+    forms: dict[str, SampleForm]
     lacking: dict[str, str]
     """Why an optional field is not among the forms."""
     notes: list[dict[str, Any]]
@@ -93,8 +95,9 @@ class Survey(TypedDict):
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class SurveyedInput:
     """An input, or a run of its rows, with what workers need from its survey."""
+
     input: Input
     identity: str
     rows: int
@@ -132,7 +135,7 @@ def _values_of(spec: FieldSpec) -> list[Source]:
 
 
 def _fingerprint(path: Path) -> str:
-    with blame(str(path)):
+    with errors_at(str(path)):
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
             files = [(name, each) for name, each in walk(path) if stat.S_ISREG(each.st_mode)]
@@ -171,7 +174,7 @@ def _coordinate_fields(recipe: Recipe, described: Mapping[str, Description]) -> 
 
 def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str]) -> Survey:
     """Surveys one input. `coordinates` are the fields that take their values from the description of another."""
-    forms: dict[str, Form] = {}
+    forms: dict[str, SampleForm] = {}
     lacking, rows, notes = dict[str, str](), dict[int, str](), [dict[str, Any]() for _ in given.paths]
     with OpenInput(given, recipe, notes, aligner) as opened:
         for name, spec in sorted(recipe.fields.items(), key=lambda item: bool(item[1].files)):
@@ -183,12 +186,12 @@ def _survey(given: Input, recipe: Recipe, aligner: Aligner, coordinates: set[str
                     forms[name] = {"shape": [*found.shape], "dtype": "float64", "one_mesh": not found.stacked}
                     forms[name]["per_file"] = True
                     continue
-            except Lacking as error:
+            except SourceNotFound as error:
                 if name not in recipe.optional:
                     raise HpcdlError(f"field '{name}': {error}") from None
                 lacking[name] = str(error)
                 continue
-            with blame(f"{given.name}: field '{name}'"):
+            with errors_at(f"{given.name}: field '{name}'"):
                 forms[name] = _form(spec, columns)
             for source, column in zip(spec.sources, columns, strict=True):
                 if column.rows is not None:
@@ -280,7 +283,7 @@ def _chunked(
                 )
 
 
-def _form(spec: FieldSpec, columns: list[Column]) -> Form:
+def _form(spec: FieldSpec, columns: list[Column]) -> SampleForm:
     varies = spec.takes_any_length and not spec.map
     shapes = [(-1, *column.shape[1:]) if varies and column.shape else column.shape for column in columns]
     for source, shape in zip(spec.sources, shapes, strict=True):

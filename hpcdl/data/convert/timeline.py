@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hpcdl.data.convert.recipe import digest
-from hpcdl.data.convert.survey import Surveyed
+from hpcdl.data.convert.survey import SurveyedInput
 from hpcdl.data.convert.times import Times, time_tolerance
 from hpcdl.data.convert.units import IncompatibleUnits, UnknownUnits, is_date
 from hpcdl.errors import HpcdlError
@@ -22,7 +22,7 @@ _IGNORE = "'times: ignore' takes the rows as they come"
 class _Run:
     """Rows that follow each other in a file and in time."""
 
-    file: Surveyed
+    file: SurveyedInput
     start: int
     times: np.ndarray
 
@@ -31,7 +31,7 @@ class _Run:
 class Timeline:
     """The inputs in the order of conversion. With `join`, a file may be cut short, or come in several runs of rows."""
 
-    inputs: list[Surveyed] = field(default_factory=list)
+    inputs: list[SurveyedInput] = field(default_factory=list)
     reordered: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
@@ -50,7 +50,9 @@ class Timeline:
         return runs
 
 
-def arrange(spec: ConvertSpec, inputs: Sequence[Surveyed], times: Sequence[Times | None], reaches: bool) -> Timeline:
+def arrange(
+    spec: ConvertSpec, inputs: Sequence[SurveyedInput], times: Sequence[Times | None], reaches: bool
+) -> Timeline:
     """Puts the inputs on a timeline. `reaches` is whether a sample takes more than one row."""
     if spec.times == "ignore" or not (spec.join or reaches):
         return Timeline(list(inputs))
@@ -74,7 +76,7 @@ def arrange(spec: ConvertSpec, inputs: Sequence[Surveyed], times: Sequence[Times
 
 
 def _in_common_units(
-    spec: ConvertSpec, series: list[tuple[Surveyed, Times | None]], timeline: Timeline
+    spec: ConvertSpec, series: list[tuple[SurveyedInput, Times | None]], timeline: Timeline
 ) -> list[Times] | None:
     """The times of a series' files in the first one's units, or None if they do not tell the rows' order."""
     timed = [(file, each) for file, each in series if each]
@@ -93,13 +95,13 @@ def _in_common_units(
             problem = f"{first.name} in {file.input.name} cannot be compared with that in {leader.input.name}: {error}"
             if isinstance(error, IncompatibleUnits) and each and is_date(each.units) and is_date(first.units):
                 raise HpcdlError(f"{problem}; {_IGNORE}") from None
-    if problem := problem or _says_nothing(spec, [each for _, each in timed], common):
+    if problem := problem or _why_no_order(spec, [each for _, each in timed], common):
         timeline.warnings.append(f"{problem}, so the order of the rows was not checked")
         return None
     return common
 
 
-def _says_nothing(spec: ConvertSpec, given: list[Times], common: list[Times]) -> str:
+def _why_no_order(spec: ConvertSpec, given: list[Times], common: list[Times]) -> str:
     """Why these times cannot give an order, or "" if they can."""
     first = common[0]
     if any(len(each.values) > 1 and not np.ptp(each.values) for each in common) and not spec.overlap:

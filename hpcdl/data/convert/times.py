@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from hpcdl.data.convert.alignment import Subject
+from hpcdl.data.convert.alignment import FieldSource
 from hpcdl.data.convert.description import Description, decode, encode
 from hpcdl.data.convert.inputs import Input
 from hpcdl.data.convert.units import IncompatibleUnits, UnknownUnits, calendar_name, conversion, format_time, is_date
@@ -19,6 +19,7 @@ from hpcdl.errors import HpcdlError
 @dataclass(frozen=True)
 class Times:
     """The time of each row of one input."""
+
     name: str
     values: np.ndarray
     units: str
@@ -116,7 +117,7 @@ def check_clock(name: str, file: str, times: Times | None) -> None:
     raise HpcdlError(f"{file}: field '{name}': a clock needs the date of each sample, but {problem}")
 
 
-def compare_companions(described: Sequence[tuple[Subject, Description]]) -> dict[str, CompanionTime]:
+def compare_companions(described: Sequence[tuple[FieldSource, Description]]) -> dict[str, CompanionTime]:
     """Compares the times of each field's companion with those of its file.
 
     A companion is only compared with a source that has equally many times.

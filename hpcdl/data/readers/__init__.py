@@ -96,7 +96,7 @@ def misnamed(path: Path) -> str:
 
 def open_file(path: Path, options: Options) -> Reader:
     """Opens a file with the reader of its format, after unpacking it if it is compressed as a whole."""
-    with blame(str(path)):
+    with errors_at(str(path)):
         if options.function or path.is_dir() or not (codec := compressed.codec_of(_head(path))):
             return _open(path, options)
         if options.scratch:
@@ -155,7 +155,7 @@ def _format_of(path: Path, options: Options) -> str:
 
 
 @contextmanager
-def blame(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     """Turns any exception of the block into an HpcdlError that names the place.
 
     Format libraries raise every kind of exception on a damaged file.

@@ -18,6 +18,7 @@ _DIGITS = re.compile(rb'(?<=[=" .])-?\d+')
 @dataclass(frozen=True)
 class TextFrame:
     """The lines of one frame, and the number of the first."""
+
     line: int
     lines: list[bytes]
     layout: bytes

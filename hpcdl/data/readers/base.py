@@ -64,6 +64,7 @@ class Variable:
 @dataclass(frozen=True)
 class Options:
     """What a reader is told beside the path."""
+
     table: Table | None = None
     function: str | None = None
     sparse: bool = False
@@ -76,6 +77,7 @@ class Options:
 
 class Reader(ABC):
     """An open file of one format."""
+
     kind: str
     parts_expected: int | None = None
     """Into how many files the header says that the data was cut, or 0 if it leaves that open."""

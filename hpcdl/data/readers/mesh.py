@@ -41,6 +41,7 @@ _DIMS = {"points": "point", "point_data": "point", "cells": "cell", "cell_data":
 
 class MeshFile(Reader):
     """A single mesh, which meshio has read whole."""
+
     ragged_dims = ("point", "cell", "edge")
 
     def __init__(self, path: Path, options: Options, kind: str, mesh: Any) -> None:

@@ -55,6 +55,7 @@ class Netcdf3(Reader):
 
 class _Header:
     """Parses the header of a classic file, only to learn how long the file must be."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         version = file.read(4)[3]

@@ -57,6 +57,7 @@ class _Array:
 
 class _Arrays(Reader):
     """What the readers of .npy and .npz share."""
+
     _openers: dict[str, Callable[[], _Array]]
 
     def names(self) -> Iterable[str]:

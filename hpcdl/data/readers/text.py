@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from hpcdl.data.readers.base import TEXT, Coordinate, Options, Reader, Region, Variable
-from hpcdl.data.readers.cells import Spelling
-from hpcdl.data.readers.dialect import Dialect, sniff
+from hpcdl.data.readers.text_cells import Spelling
+from hpcdl.data.readers.text_dialect import Dialect, sniff
 from hpcdl.data.readers.text_scan import describe_odd_cell, rows_of, scan
 from hpcdl.errors import HpcdlError, suggest
 from hpcdl.spec.convert import Table
@@ -97,7 +97,7 @@ class Text(Reader):
         dtypes = {at: np.dtype(self._notes["types"][at]) for at in wanted}
         found: Any = None
         if is_plain:
-            from hpcdl.data.readers.plain_rows import parse_plain
+            from hpcdl.data.readers.text_arrow import parse_plain
 
             found = parse_plain(text, self._dialect, self._spelling, {at: each.kind for at, each in dtypes.items()})
         rows = [] if found else rows_of(text, self._dialect, line)[0]

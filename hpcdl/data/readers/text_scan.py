@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from hpcdl.data.readers.base import TEXT
-from hpcdl.data.readers.cells import Spelling, decimal_marks, looks_numeric
-from hpcdl.data.readers.dialect import Dialect, Row, data_rows, split_lines
+from hpcdl.data.readers.text_cells import Spelling, decimal_marks, looks_numeric
+from hpcdl.data.readers.text_dialect import Dialect, Row, data_rows, split_lines
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.item_table import SUMMARY
 
@@ -108,7 +108,7 @@ def _parsed(
     waiting: deque[tuple[int, str, Future[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for start, text in stretches:
-            from hpcdl.data.readers.plain_rows import parse_checked
+            from hpcdl.data.readers.text_arrow import parse_checked
 
             kinds = {at: column.kind for at, column in enumerate(columns)}
             waiting.append((start, text, pool.submit(parse_checked, text, dialect, spelling, kinds)))

@@ -23,8 +23,9 @@ _SECONDS_BETWEEN_RECORDS = 10
 _CHECKING_THREADS = 4
 
 
-class Copy:
+class NodeCopy:
     """The destination folder on this node, with the record of what it already holds."""
+
     def __init__(self, source: Path, folder: Path, listing: Listing) -> None:
         self._source, self.folder, self._listing = source, folder, listing
         here, there = folder.resolve(), source.resolve()

@@ -14,6 +14,7 @@ from hpcdl.errors import HpcdlError
 @dataclass(frozen=True)
 class ListedFile:
     """A file to copy."""
+
     path: str
     size: int
     checksum: str | None = None
@@ -26,6 +27,7 @@ class ListedFile:
 @dataclass(frozen=True)
 class Listing:
     """All files and folders to copy, and the manifest if they are a dataset."""
+
     files: list[ListedFile]
     folders: list[str]
     manifest: Manifest | None = None

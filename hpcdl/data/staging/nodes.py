@@ -15,7 +15,7 @@ from hpcdl.errors import HpcdlError
 FAILED, DOES_NOT_FIT = 1, 73
 SHARED_OUT = ", each with its own part,"
 """The words by which a staging's summary says that no node has the whole dataset."""
-_PATIENCE = 600.0
+_TIMEOUT = 600.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
 
 
@@ -33,11 +33,12 @@ class StagingStopped(Exception):
 
 class Nodes:
     """The collectives among a staging's ranks, and the thread that ends a rank when its deadline has passed."""
+
     def __init__(self, size: int) -> None:
         self.rank, self.size = 0, size
-        self._patience = float(os.environ.get("HPCDL_STAGE_TIMEOUT", _PATIENCE))
+        self._timeout = float(os.environ.get("HPCDL_STAGE_TIMEOUT", _TIMEOUT))
         self._world: Any = None
-        self.expect("starting MPI")
+        self.set_deadline("starting MPI")
         threading.Thread(target=self._watch, daemon=True).start()
         if size == 1:
             return
@@ -55,9 +56,9 @@ class Nodes:
                 f"{problem}: the launcher does not belong to the MPI library that mpi4py loaded", FAILED
             )
 
-    def expect(self, what: str, size: int = 0, files: int = 0) -> None:
+    def set_deadline(self, what: str, size: int = 0, files: int = 0) -> None:
         """Sets the deadline for what comes next."""
-        self._awaited = (what, time.monotonic(), self._patience + size / _SLOWEST_BYTES_PER_SECOND + files / 100)
+        self._awaited = (what, time.monotonic(), self._timeout + size / _SLOWEST_BYTES_PER_SECOND + files / 100)
 
     def _watch(self) -> None:
         while time.monotonic() - (awaited := self._awaited)[1] < awaited[2]:
@@ -68,7 +69,7 @@ class Nodes:
         os._exit(FAILED)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """A block after which all ranks stop if it has failed on any. It must not communicate."""
         problem = None
         try:
@@ -78,11 +79,11 @@ class Nodes:
             text = str(error) if isinstance(error, HpcdlError | OSError) else f"{type(error).__name__}: {error}"
             place = "" if isinstance(error, DoesNotFit) else f"staging failed on {socket.gethostname()}: "
             problem = (place + text, DOES_NOT_FIT if full or isinstance(error, DoesNotFit) else FAILED)
-        if self.any_of(bytes([problem is not None]))[0]:
-            message, code = next(filter(None, self.gather(problem)))
+        if self.all_reduce_or(bytes([problem is not None]))[0]:
+            message, code = next(filter(None, self.all_gather(problem)))
             raise StagingStopped(message if self.rank == 0 else "", code)
 
-    def any_of(self, flags: bytes) -> bytes:
+    def all_reduce_or(self, flags: bytes) -> bytes:
         if not self._world:
             return flags
         result = bytearray(len(flags))
@@ -92,10 +93,10 @@ class Nodes:
             time.sleep(pause := min(1.2 * pause, 0.01))
         return bytes(result)
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         return self._world.allgather(value) if self._world else [value]
 
-    def from_first(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         return self._world.bcast(value) if self._world else value
 
     def broadcast(self, buffers: Mapping[int, memoryview]) -> None:

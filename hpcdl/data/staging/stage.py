@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from hpcdl.data.manifest import format_size
-from hpcdl.data.staging.copy import Copy
+from hpcdl.data.staging.copy import NodeCopy
 from hpcdl.data.staging.listing import ListedFile, Listing, list_source, share_out
 from hpcdl.data.staging.nodes import SHARED_OUT, DoesNotFit, Nodes
 from hpcdl.errors import HpcdlError
@@ -24,34 +24,34 @@ _READ_BYTES, _READS_IN_A_ROUND, _DIGEST_BYTES = 8 << 20, 32, 8
 
 def stage(nodes: Nodes, source: Path, destination: Path, capacity: int | None, whole: bool) -> str:
     started, listing = time.monotonic(), Listing([], [])
-    with nodes.together():
+    with nodes.failing_together():
         if nodes.rank == 0:
-            listing = list_source(source, lambda: nodes.expect(f"listing {source}"))
-    listing = nodes.from_first(listing)
+            listing = list_source(source, lambda: nodes.set_deadline(f"listing {source}"))
+    listing = nodes.broadcast_object(listing)
     size = listing.size
-    nodes.expect(f"checking {destination}", size, len(listing.files))
-    with nodes.together():
-        copy = Copy(source, destination, listing)
+    nodes.set_deadline(f"checking {destination}", size, len(listing.files))
+    with nodes.failing_together():
+        copy = NodeCopy(source, destination, listing)
         disk = (socket.gethostname(), destination.stat().st_dev)
-    sharers = nodes.gather(disk).count(disk)
-    with nodes.together():
+    sharers = nodes.all_gather(disk).count(disk)
+    with nodes.failing_together():
         room = copy.room(sharers) if capacity is None else min(capacity, copy.room(sharers))
-    room = min(nodes.gather(room))
+    room = min(nodes.all_gather(room))
 
-    with nodes.together():
+    with nodes.failing_together():
         part, holder = (None, {}) if size <= room else _share_out(nodes, source, listing, room, whole)
         common = [file for file in listing.files if file.path not in holder]
         own = [file for file in listing.files if holder.get(file.path) == nodes.rank]
         needed = copy.prepare(common + own, part)
-    lacking = nodes.any_of(bytes(file.path in needed for file in common))
-    read = _pass_on(nodes, _Stream(source, list(itertools.compress(common, lacking))), copy, needed)
+    lacking = nodes.all_reduce_or(bytes(file.path in needed for file in common))
+    read = _broadcast_stream(nodes, _Stream(source, list(itertools.compress(common, lacking))), copy, needed)
     # Shares differ in size, so all ranks allow the time that the whole could take.
-    nodes.expect(f"copying from {source}", size if part else 0)
-    with nodes.together():
+    nodes.set_deadline(f"copying from {source}", size if part else 0)
+    with nodes.failing_together():
         read += _copy_alone(_Stream(source, [file for file in own if file.path in needed]), copy, needed)
         copy.finish()
 
-    reads, copied = zip(*nodes.gather((read, len(needed))), strict=True)
+    reads, copied = zip(*nodes.all_gather((read, len(needed))), strict=True)
     where = "1 node" if nodes.size == 1 else f"{nodes.size} nodes{SHARED_OUT if part else ''}"
     return (
         f"staged {format_size(size)} to {where} in {time.monotonic() - started:.1f} s: "
@@ -113,7 +113,7 @@ def rounds_of_reads(size: int, nodes: int) -> Iterator[dict[int, range]]:
         yield {number % nodes: range(start, min(start + _READ_BYTES, size)) for number, start in pieces}
 
 
-def _pass_on(nodes: Nodes, stream: _Stream, copy: Copy, needed: set[str]) -> int:
+def _broadcast_stream(nodes: Nodes, stream: _Stream, copy: NodeCopy, needed: set[str]) -> int:
     """Broadcasts the stream to all nodes, and returns the bytes that this one has read.
 
     In each round some ranks send a piece to all the others, while the next round's pieces are being read.
@@ -132,18 +132,18 @@ def _pass_on(nodes: Nodes, stream: _Stream, copy: Copy, needed: set[str]) -> int
 
     receiver, rounds = copy.receive(stream.files, needed), rounds_of_reads(stream.size, nodes.size)
     with ThreadPoolExecutor(1) as reader, closing(receiver):
-        with nodes.together():
+        with nodes.failing_together():
             next(receiver)
             read = fetch(reads := next(rounds, {}), own)
         while reads:
-            nodes.expect(f"copying from {stream.source}", sum(map(len, reads.values())))
+            nodes.set_deadline(f"copying from {stream.source}", sum(map(len, reads.values())))
             ahead = reader.submit(fetch, following := next(rounds, {}), other)
             pieces = {
                 rank: (own if rank == nodes.rank else buffer)[: len(piece) + _DIGEST_BYTES]
                 for (rank, piece), buffer in zip(reads.items(), arriving, strict=False)
             }
             nodes.broadcast(pieces)
-            with nodes.together():
+            with nodes.failing_together():
                 for rank, piece in pieces.items():
                     data, digest = piece[:-_DIGEST_BYTES], piece[-_DIGEST_BYTES:]
                     if rank != nodes.rank and xxhash.xxh3_64_digest(data) != digest:
@@ -154,7 +154,7 @@ def _pass_on(nodes: Nodes, stream: _Stream, copy: Copy, needed: set[str]) -> int
     return read
 
 
-def _copy_alone(stream: _Stream, copy: Copy, needed: set[str]) -> int:
+def _copy_alone(stream: _Stream, copy: NodeCopy, needed: set[str]) -> int:
     buffer = memoryview(bytearray(min(_READ_BYTES, stream.size)))
     receiver = copy.receive(stream.files, needed)
     with closing(receiver):

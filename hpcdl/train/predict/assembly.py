@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpcdl.data.ragged import offsets_of
 from hpcdl.faults import fault_point
 from hpcdl.store.atomic import link_or_copy, read_record, sync, write_record
 from hpcdl.store.inventory import FileRecord, Inventory
 from hpcdl.train.control import Stopped
 from hpcdl.train.predict.layout import FileLayout, ReservedArrays
-from hpcdl.train.predict.parts import PartReader, offsets_of
+from hpcdl.train.predict.parts import PartReader
 from hpcdl.train.predict.reporter import Reporter
 from hpcdl.train.predict.stores import PredictionStore
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from hpcdl.data.ragged import Ragged, values_of
+from hpcdl.data.ragged import Ragged, offsets_of, values_of
 from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import sync, temporary_beside
 from hpcdl.train.group import Group
@@ -158,11 +158,6 @@ class PartReader:
 
     def _open(self, part: PredictedPart) -> Any:
         return h5py.File(self._folder / part.name, locking=False)
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each of some ragged samples begins, and where the last ends."""
-    return np.concatenate([[0], np.cumsum(lengths)])
 
 
 def _jumps(numbers: np.ndarray, step: int) -> list[int]:

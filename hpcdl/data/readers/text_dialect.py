@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcdl.data.readers.cells import Spelling, decimal_marks, looks_numeric
+from hpcdl.data.readers.text_cells import Spelling, decimal_marks, looks_numeric
 from hpcdl.errors import HpcdlError
 from hpcdl.spec.convert import Table
 from hpcdl.spec.encoding import encoding_of
@@ -27,6 +27,7 @@ Row = tuple[int, list[str]]
 @dataclass(frozen=True)
 class Dialect:
     """How a text table is written: its encoding, separator, header and decimal mark."""
+
     encoding: str
     separator: str
     comments: bool

@@ -33,6 +33,7 @@ class ViewRun:
 
 class PlacedArray:
     """A shared array as one shard stores it."""
+
     def __init__(self, array: SharedArray, stretches: np.ndarray, windowed: Mapping[str, bool]) -> None:
         """`stretches` lists the shard's runs of samples, each as (number of the first, count, file)."""
         self.array, self._windowed = array, windowed

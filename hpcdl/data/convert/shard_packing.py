@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hpcdl.data.convert import layout
 from hpcdl.data.convert.plan import LARGEST_SHARD, SMALLEST_SHARD, Piece
-from hpcdl.data.convert.shard import Design
+from hpcdl.data.convert.shard import ShardDesign
 
 _SHARDS_PER_DATASET = 32
 _PIECES_PER_SHARD = 1024
@@ -18,12 +18,13 @@ _TIMES_REPEATED, _SMALLEST_SHARING, _LARGEST_SHARING = 24, 1 << 20, 8 << 30
 @dataclass(frozen=True)
 class ShardPacking:
     """The size limit of a shard in bytes, and the way to measure pieces against it."""
+
     most: int
     size: Callable[[Piece, Piece | None], int]
     """Gives the bytes that a piece adds to a shard, given the piece that comes before it there."""
 
     @classmethod
-    def of(cls, design: Design, pieces: list[Piece], shard_size: int | None) -> "ShardPacking":
+    def of(cls, design: ShardDesign, pieces: list[Piece], shard_size: int | None) -> "ShardPacking":
         whole_bytes, shared = design.layout.sample_bytes, design.shared
 
         def whole(piece: Piece, before: Piece | None = None) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from hpcdl.data.readers.cells import Spelling
-from hpcdl.data.readers.dialect import Dialect
+from hpcdl.data.readers.text_cells import Spelling
+from hpcdl.data.readers.text_dialect import Dialect
 
 _BLANKS = re.compile(r"[ \t]+")
 _TYPES = {"i": pa.int64(), "f": pa.float64(), "U": pa.string()}

@@ -11,15 +11,15 @@ from hpcdl.data.convert.layout import Layout
 from hpcdl.data.convert.plan import BLOCK_BYTES, Piece
 from hpcdl.data.convert.rechunk import Corner, Rechunked
 from hpcdl.data.convert.recipe import Recipe, digest
-from hpcdl.data.convert.survey import Survey, Surveyed
+from hpcdl.data.convert.survey import Survey, SurveyedInput
 
 _SMALLEST_BAND = 2 << 20
 
-Copies = dict[tuple[int, str], Rechunked]
+ScratchCopies = dict[tuple[int, str], Rechunked]
 """Scratch copies, by the number of the input and the key of the source."""
 
 
-def plan_copies(folder: Path, surveys: Sequence[Survey], layout: Layout, pieces: Sequence[Piece]) -> Copies:
+def plan_copies(folder: Path, surveys: Sequence[Survey], layout: Layout, pieces: Sequence[Piece]) -> ScratchCopies:
     """The scratch copies to make: one for each source whose chunks span far more rows than are read together."""
     together: dict[int, int] = {}
     for piece in pieces:
@@ -35,16 +35,16 @@ def plan_copies(folder: Path, surveys: Sequence[Survey], layout: Layout, pieces:
     return copies
 
 
-def copies_for(shards: Sequence[Sequence[Piece]], copies: Copies) -> list[Copies]:
+def copies_for(shards: Sequence[Sequence[Piece]], copies: ScratchCopies) -> list[ScratchCopies]:
     """The copies that each of these shards reads."""
-    by_input: dict[int, Copies] = {}
+    by_input: dict[int, ScratchCopies] = {}
     for (number, key), copy in copies.items():
         by_input.setdefault(number, {})[number, key] = copy
     numbers = [dict.fromkeys(each.number for piece in pieces for each in piece.inputs) for pieces in shards]
     return [{key: copy for number in some for key, copy in by_input.get(number, {}).items()} for some in numbers]
 
 
-def in_rounds(needs: Sequence[Copies], most_bytes: int) -> Iterator[list[int]]:
+def in_batches(needs: Sequence[ScratchCopies], most_bytes: int) -> Iterator[list[int]]:
     """Groups shards, given the copies that each needs, so that a group's copies fit `most_bytes`.
 
     A shard whose own copies are larger makes a group by itself.
@@ -60,7 +60,7 @@ def in_rounds(needs: Sequence[Copies], most_bytes: int) -> Iterator[list[int]]:
     yield run
 
 
-def write_slab(recipe: Recipe, file: Surveyed, key: str, copy: Rechunked, corner: Corner) -> None:
+def write_slab(recipe: Recipe, file: SurveyedInput, key: str, copy: Rechunked, corner: Corner) -> None:
     name, _, position = key.partition("/")
     rows, *within = copy.region(corner)
     with OpenInput(file.input, recipe, file.notes, file.adjustments) as opened:

@@ -48,6 +48,7 @@ def decimal_marks(cells: Iterable[str]) -> tuple[set[str], bool]:
 @dataclass(frozen=True)
 class Spelling:
     """How one table writes its numbers and its missing values."""
+
     decimal: str
     """The decimal mark, or "" if the table leaves it open."""
     grouping: bool

@@ -13,11 +13,11 @@ import google_crc32c
 import numpy as np
 
 from hpcdl.data import buffers
-from hpcdl.data.convert.placement import PlacedArray, ViewRun, Write
-from hpcdl.data.convert.sharing import Form
+from hpcdl.data.convert.placed_array import PlacedArray, ViewRun, Write
+from hpcdl.data.convert.sharing import ShapeAndType
 from hpcdl.data.hdf5_filters import load_filters
 from hpcdl.data.manifest import Placement
-from hpcdl.data.ragged import values_of
+from hpcdl.data.ragged import offsets_of, values_of
 from hpcdl.errors import HpcdlError
 
 _CHUNK_BYTES = 16 << 10
@@ -25,15 +25,16 @@ _STRETCH_BYTES = 1 << 20
 _PREAMBLE = 12  # a TFRecord's length and the CRC of that
 _LARGEST_MESSAGE = (2 << 30) - (1 << 20)
 
-Arrays = Iterable[Mapping[str, Any]]
+Blocks = Iterable[Mapping[str, Any]]
 Written = tuple[dict[str, Placement], dict[str, np.ndarray]]
 """Where each field lies in a shard, and the tables for the shard's index file."""
 
 
 @dataclass(frozen=True)
-class Content:
+class ShardContent:
     """What one shard will hold."""
-    forms: dict[str, Form]
+
+    forms: dict[str, ShapeAndType]
     samples: int
     compression: str
     shared: Sequence[PlacedArray] = ()
@@ -59,7 +60,7 @@ class Content:
         return [name for name in self.forms if not any(name in each.array.rows for each in self.shared)]
 
 
-def write_hdf5(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
+def write_hdf5(file: BinaryIO, content: ShardContent, blocks: Blocks) -> Written:
     import h5py
 
     forms = {name: (content.shape(name), content.forms[name][1]) for name in content.copied}
@@ -101,11 +102,11 @@ def _write_offsets(shard: Any, name: str, lengths: np.ndarray) -> int:
 
     They are never compressed, so the loader can map them.
     """
-    offsets = np.append(0, np.cumsum(lengths)).astype("<i8")
+    offsets = offsets_of(lengths).astype("<i8")
     return int(shard.create_dataset(f"@offsets/{name}", data=offsets).id.get_offset())
 
 
-def _writes(content: Content, blocks: Arrays) -> Iterator[Write]:
+def _writes(content: ShardContent, blocks: Blocks) -> Iterator[Write]:
     done, written = 0, dict.fromkeys(content.copied, 0)
     for arrays in blocks:
         for name, at in written.items():
@@ -149,7 +150,7 @@ def _stretches(array: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
             yield from _stretches(array[start], dtype)
 
 
-def _storage(content: Content, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
+def _storage(content: ShardContent, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, Any]:
     if not shape[0]:
         return {}
     if content.compression == "none":
@@ -189,7 +190,7 @@ def _chunk_table(dataset: Any) -> np.ndarray:
     return np.array([(chunk.byte_offset, chunk.size, chunk.filter_mask) for chunk in chunks], np.int64)
 
 
-def write_tfrecord(file: BinaryIO, content: Content, blocks: Arrays) -> Written:
+def write_tfrecord(file: BinaryIO, content: ShardContent, blocks: Blocks) -> Written:
     """Writes a shard of TFRecords.
 
     Each field is one bytes feature of a `tf.train.Example`, so all records have one size and the same framing bytes.
@@ -227,7 +228,7 @@ def _large_record(frame: list[bytes], fields: list[tuple[np.ndarray, np.dtype]])
     yield _masked([crc]).tobytes()
 
 
-def _frame(content: Content) -> tuple[list[bytes], dict[str, int]]:
+def _frame(content: ShardContent) -> tuple[list[bytes], dict[str, int]]:
     """The bytes that go before each field in a record, and the field's offset in it."""
     frame = []
     for name in content.forms:
@@ -264,4 +265,4 @@ def _masked(values: list[int]) -> np.ndarray:
     return masked.astype("<u4").view(np.uint8).reshape(-1, 4)
 
 
-CONTAINERS = {"hdf5": (".h5", write_hdf5), "tfrecord": (".tfrecord", write_tfrecord)}
+SHARD_FORMATS = {"hdf5": (".h5", write_hdf5), "tfrecord": (".tfrecord", write_tfrecord)}

@@ -10,8 +10,9 @@ _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # only on Linux
 
 
-class FlowingFile(io.BufferedRandom):
+class WritebackFile(io.BufferedRandom):
     """A new file that asks Linux to start the writeback after every few megabytes."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w+"))
         self._waiting = 0

@@ -10,18 +10,19 @@ from hpcdl.errors import HpcdlError
 from hpcdl.store.atomic import link_or_copy, read_record, write_record
 
 
-class Work:
+class WorkFolder:
     """A conversion's own work folder, and those of earlier conversions, which it only reads."""
+
     def __init__(self, folder: Path, earlier: Sequence[Path]) -> None:
         self._folder = folder.absolute()
         self._all = list(dict.fromkeys([self._folder, *(each.absolute() for each in earlier)]))
         self._shards: dict[str, tuple[Path, dict[str, Any]]] = {}
 
-    def findings(self, kind: str) -> dict[str, Any]:
+    def cached_results(self, kind: str) -> dict[str, Any]:
         """All cached results of one kind, by their keys."""
         return {key: value for _, record in self._records(kind) for key, value in record.get("found", {}).items()}
 
-    def remember(self, kind: str, found: dict[str, Any]) -> None:
+    def cache_results(self, kind: str, found: dict[str, Any]) -> None:
         if found:
             write_record(self._own(kind) / f"{digest(sorted(found))}.json", {"found": found}, durable=False)
 
@@ -32,7 +33,7 @@ class Work:
         runs: dict[str, list[list[str]]] = {}
         self._shards = {}
         for path, record in self._records(design):
-            if path.stem not in self._shards and _untouched(path.parent, record):
+            if path.stem not in self._shards and _is_unchanged(path.parent, record):
                 self._shards[path.stem] = (path.parent, record)
                 keys = [piece["key"] for piece in record["pieces"]]
                 runs.setdefault(keys[0], []).append(keys)
@@ -70,7 +71,7 @@ class Work:
                     continue
 
 
-def _untouched(folder: Path, record: dict[str, Any]) -> bool:
+def _is_unchanged(folder: Path, record: dict[str, Any]) -> bool:
     """Whether a shard's files are as they were written. They are linked into a dataset, where they may be changed."""
     try:
         found = {name: os.stat(folder / name) for name in record["files"]}
