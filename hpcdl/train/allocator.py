@@ -7,7 +7,7 @@ _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 
 
 def return_large_blocks() -> None:
-    """From now on, each as it is freed. In the heap, they leave gaps that aligned blocks of one size never fill."""
+    """Has glibc return each large block as it is freed. In the heap, they leave gaps that are never filled again."""
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
@@ -15,5 +15,6 @@ def return_large_blocks() -> None:
 
 
 def return_free_memory() -> None:
+    """Has glibc return the heap's free memory now."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -13,9 +13,11 @@ from hpcdl.train.learner import LoadedBatch
 
 
 class BatchSource(ABC):
+    """Gives the training loop this group's batches."""
+
     @abstractmethod
     def training(self) -> Iterator[LoadedBatch]:
-        """This group's batches up to the next point at which all ranks of the job have the same position.
+        """Yields this group's batches up to the next point at which all ranks of the job have the same position.
 
         That is the end of the epoch, or the first such point after `pause`. The context's position is that of each
         batch as it is given, and of that point afterwards.
@@ -27,15 +29,15 @@ class BatchSource(ABC):
 
     @abstractmethod
     def pause(self) -> None:
-        """Has `training` or `validation` end as soon as it can."""
+        """Makes `training` or `validation` end as soon as it can."""
 
     def figures(self) -> dict[str, Any]:
-        """On the chief: what it adds to the epoch's line of metrics.jsonl."""
+        """The entries that this source adds to the epoch's line of metrics.jsonl. Only the chief calls it."""
         return {}
 
 
 class AllBatches(BatchSource):
-    """Every batch of the epoch, in order."""
+    """The source of a group that trains alone: every batch of the epoch, in order."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._paused = context, False
@@ -70,6 +72,6 @@ class AllBatches(BatchSource):
         self._paused = True
 
     def _loaded_ahead(self, shares: Iterator[Share]) -> Iterator[LoadedBatch]:
-        """The next batch is on its way to the device before this one's step begins."""
+        """Loads the shares one ahead, so that the next batch is on its way to the device before a step begins."""
         loaded: Iterator[Any] = chain(map(self._context.learner.load, shares), [None])
         return (batch for batch, _ in pairwise(loaded))

@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
 BEST = "best/"
-"""This comes before the names of the best epoch's weights."""
+"""The prefix of the names of the best epoch's weights."""
 _NAME = re.compile(r"\.?(\d+)-(\d+)-[0-9a-f]+\.")
 
 
 class Position(NamedTuple):
-    """The epochs that are finished, and the steps that are finished of the next."""
+    """How far a training has come: the finished epochs, and the finished steps of the next."""
 
     epoch: int = 0
     step: int = 0
@@ -41,9 +41,14 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The content of a checkpoint."""
+
     position: Position
     state: dict[str, Any]
-    """Plain JSON. If `only_for_epochs` is set in it, a training of another length cannot go on from here."""
+    """All but the arrays, as plain JSON.
+
+    If `only_for_epochs` is set in it, a training of another length cannot go on from here.
+    """
     arrays: Mapping[str, Any]
 
 
@@ -57,12 +62,15 @@ class WrittenParts:
 
 
 def files(path: Path) -> list[Path]:
-    """Those of the checkpoint whose record is `path`, in the order of writing."""
+    """The files of the checkpoint whose record is `path`, in the order in which they are written."""
     return [*sorted(path.parent.glob(f"{path.stem}.*.bin")), path.with_suffix(".bin"), path]
 
 
 def write_parts(folder: Path, position: Position, arrays: Iterable[tuple[str, OwnRows]], group: Group) -> WrittenParts:
-    """On all ranks together, with the same names. If one of them fails, all raise its error and leave no file."""
+    """Writes each rank's rows of the sharded arrays.
+
+    All ranks call it together, with the same names. If one of them fails, all raise its error and leave no file.
+    """
     path = group.broadcast(_new_record(folder, position) if group.leads else None)
     own = _part(path, group.rank)
     listed: Listing = {}
@@ -80,6 +88,7 @@ def write_parts(folder: Path, position: Position, arrays: Iterable[tuple[str, Ow
 
 
 def write(folder: Path, checkpoint: Checkpoint, parts: WrittenParts | None = None) -> Path:
+    """Writes a checkpoint's arrays and then its record, whose path it returns."""
     details = checkpoint.position._asdict()
     path = parts.record if parts else _new_record(folder, checkpoint.position)
     try:
@@ -114,7 +123,7 @@ def rotate(folder: Path, keep: list[Path]) -> None:
 def latest(
     folders: Iterable[Path], epochs: int, *, lazily: bool = False, group: Group | None = None
 ) -> tuple[Path, Checkpoint] | None:
-    """The furthest whole checkpoint that a training of `epochs` passes through. Of equals, the first folder's."""
+    """The furthest whole checkpoint that a training of `epochs` passes through. Of equal ones, the first folder's."""
 
     def candidates() -> list[tuple[Position, Path]]:
         return [(position, path) for each in folders for path in each.glob("*.json") if (position := _position(path))]
@@ -133,12 +142,14 @@ def latest(
 
 
 class Damaged(HpcdlError):
+    """A checkpoint has a file that is missing, unreadable or changed."""
+
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"the checkpoint {path} is damaged: {cause}")
 
 
 def read(path: Path, *, lazily: bool = False, group: Group | None = None) -> Checkpoint:
-    """With `lazily`, the weights and the optimizer's variables are `StoredArray`s.
+    """Checks and reads a checkpoint. With `lazily`, the weights and the optimizer's variables are `StoredArray`s.
 
     With a `group`, all its ranks call this. Each checks some of the files, and all but the leader read nothing yet.
     """

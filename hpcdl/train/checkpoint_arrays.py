@@ -35,16 +35,16 @@ class OwnRows:
     """This rank's rows of a sharded array, which `np.asarray` gives."""
 
     shape: tuple[int, ...]
-    """Of the whole array."""
+    """The shape of the whole array."""
     read: Callable[[], np.ndarray]
 
     @classmethod
     def of(cls, whole: Any, rank: int, ranks: int) -> "OwnRows":
-        """Of a `StoredArray`, only these rows are read."""
+        """A rank's rows of a whole array. Of a `StoredArray`, only these rows are read."""
         return cls(whole.shape, lambda: whole[rows_of(rank, ranks, whole.shape[0])])
 
     def kept(self) -> "OwnRows":
-        """With the values that it has now."""
+        """These rows with the values that they have now, which later steps do not change."""
         values = self.read()
         return OwnRows(self.shape, lambda: values)
 
@@ -58,7 +58,7 @@ class StoredArray:
 
     files: Sequence[Path]
     offset: Callable[[int], int]
-    """In the file of this number."""
+    """Gives the byte at which the array's rows begin in the file with this number."""
     dtype: np.dtype
     shape: tuple[int, ...]
 
@@ -84,7 +84,10 @@ class StoredArray:
 
 
 def write_arrays(path: Path, arrays: Iterable[tuple[str, Any]], **details: int) -> tuple[Listing, str]:
-    """One at a time, to a new file. Returns their listing and the file's checksum. `details` go to the fault point."""
+    """Writes arrays one at a time to a new file. Returns their listing and the file's checksum.
+
+    `details` go to the fault point.
+    """
     digest, listed = xxhash.xxh3_128(), {}
     with path.open("xb") as file:
         for name, value in arrays:
@@ -100,6 +103,7 @@ def write_arrays(path: Path, arrays: Iterable[tuple[str, Any]], **details: int) 
 
 
 def damage_of(path: Path, checksum: str) -> str | None:
+    """Says what is wrong with a file of arrays, if anything."""
     try:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, xxhash.xxh3_128)

@@ -7,7 +7,7 @@ _SHORTEST, _LONGEST = 2.0, 1800.0
 
 
 def daly_interval(cost: float, failure_interval: float) -> float:
-    """The time between checkpoints that loses least (Daly 2006)."""
+    """The time between checkpoints with which the least work is lost (Daly 2006)."""
     if cost >= 2 * failure_interval:
         return failure_interval
     ratio = cost / (2 * failure_interval)
@@ -15,6 +15,8 @@ def daly_interval(cost: float, failure_interval: float) -> float:
 
 
 class CheckpointPolicy:
+    """Says when a checkpoint is due: after a number of steps or seconds, or by what checkpoints cost."""
+
     def __init__(self, every: str | int | float, failure_interval: float) -> None:
         """`every` is `auto`, a number of steps as an int, or of seconds as a float."""
         self._every, self._failure_interval = every, failure_interval
@@ -22,18 +24,18 @@ class CheckpointPolicy:
         self._last = time.monotonic()
 
     def next_step(self, done: int) -> int | None:
-        """The first step after `done` at whose end one is due. None if the policy goes by time."""
+        """The first step after `done` at whose end a checkpoint is due. None if the policy goes by time."""
         return (done // self._every + 1) * self._every if isinstance(self._every, int) else None
 
     def time_is_up(self) -> bool:
         return time.monotonic() - self._last >= self._interval
 
     def note_start(self) -> None:
-        """The state has been taken, so the next interval begins."""
+        """Starts the next interval, once the state has been copied."""
         self._last = time.monotonic()
 
     def note_cost(self, cost: float, duration: float) -> None:
-        """The seconds that the last checkpoint took from training, and those until it was written."""
+        """Adapts `auto` to the last checkpoint: it took `cost` seconds from training, and `duration` to write."""
         if self._every == "auto":
             best = daly_interval(cost, self._failure_interval)
             self._interval = max(min(max(best, _SHORTEST), _LONGEST), 2 * duration)

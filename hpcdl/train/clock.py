@@ -1,4 +1,4 @@
-"""Where a rank's time in training goes: to data, computing, communication, or waiting for others."""
+"""Measures where a rank's time in training goes: to data, computing, communication, or waiting for others."""
 
 import time
 from collections.abc import Iterator
@@ -12,9 +12,10 @@ _MOST_UNSETTLED = 4096
 
 
 class StepClock:
-    """The rank that comes last to a step's collectives does not wait, so its time in them is the communication.
+    """A rank's seconds of training by kind.
 
-    What the others spend beyond that is waiting. The ranks compare notes now and then, and no step needs a barrier.
+    The rank that comes last to a step's collectives does not wait, so its time in them is the communication. What the
+    others spend beyond that is waiting. The ranks compare their times now and then, so no step needs a barrier.
     """
 
     def __init__(self, group: Group) -> None:
@@ -38,7 +39,7 @@ class StepClock:
             self._settle()
 
     def take(self, earlier: dict[str, float]) -> dict[str, float]:
-        """`earlier` and the seconds since the last call, by kind. All ranks of the group call it together."""
+        """Returns `earlier` plus the seconds since the last call, by kind. All ranks of the group call it together."""
         self._settle()
         seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
         return {kind: earlier.get(kind, 0.0) + spent for kind, spent in seconds.items()}

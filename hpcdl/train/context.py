@@ -17,7 +17,7 @@ from hpcdl.train.learner import Arrays, Setup
 from hpcdl.train.saver import Saver
 
 CHIEFS_ARRAYS = ("callbacks/", BEST)
-"""How the names start of a checkpoint's arrays that are not the learner's."""
+"""The prefixes of the arrays in a checkpoint that are not the learner's."""
 
 
 @dataclass
@@ -27,22 +27,25 @@ class LoopState:
     history: list[dict[str, Any]] = field(default_factory=list)
     """The lines of metrics.jsonl. Only the chief's are complete."""
     seconds: float = 0.0
-    """Spent on the steps of the unfinished epoch."""
+    """The time spent on the steps of the unfinished epoch."""
     times: dict[str, float] = field(default_factory=dict)
-    """The same by what they went to, as far as the clock has been read."""
+    """The same time by kind, as far as the `StepClock` has been read."""
     samples: int = 0
     ended: bool = False
-    """A callback or `early_stopping` has stopped the training for good."""
+    """Whether a callback or `early_stopping` has stopped the training for good."""
     groups: list[dict[str, int]] = field(default_factory=list)
     """In a training across groups, what each has done in the unfinished epoch."""
     own_batches: list[int] = field(default_factory=list)
+    """If the data is shared out over nodes, how many of its own batches each group has finished."""
     data_parts: int = 1
-    """If the groups' data is shared out: how many of its batches each has finished, and over how many nodes."""
+    """The number of nodes that the data was shared out over."""
     group_sizes: list[int] = field(default_factory=list)
-    """Of the groups that `own_batches` counts for."""
+    """The ranks of each group that `own_batches` counts for."""
 
 
 class Context:
+    """One rank's learner, position and checkpoints."""
+
     def __init__(self, framework: Framework, setup: Setup, from_chief: Callable[[Any], Any]) -> None:
         """Finds the latest checkpoint and makes the learner. `from_chief` gives every rank the chief's value."""
         self.task, self.spec, self.group = task, spec, group = setup.task, setup.spec, setup.group
@@ -50,7 +53,7 @@ class Context:
         self.is_sharded = setup.is_sharded
         lazily, readers = spec.stages > 1 or self.is_sharded, group if self.is_sharded else None
         self.found = checkpoint.latest(self.folders, spec.epochs, lazily=lazily, group=readers) if self.saves else None
-        """Until it is restored: the checkpoint to go on from."""
+        """The checkpoint to go on from and its path, until it is restored."""
         position, saved = from_chief([self.found[1].position, self.found[1].state] if self.found else [Position(), {}])
         self.resumes = bool(saved)
         self.saved_at = self.position = Position(*position)
@@ -58,11 +61,11 @@ class Context:
         self.learner = framework.make_learner(replace(setup, choices=setup.choices or saved))
         self.epochs, self.clock = Epochs(spec, self.learner.data.samples), StepClock(group)
         self.best_weights: dict[str, Any] = {}
-        """Under `early_stopping`, on the ranks that save."""
+        """The best epoch's weights under `early_stopping`, on the ranks that save."""
         self.open_records()
 
     def open_records(self) -> None:
-        """Again when this rank becomes the chief."""
+        """Sets up the progress reports and the checkpoint writer. It is called again if this rank becomes the chief."""
         task, spec = self.task, self.spec
         self.progress = Progress(task.progress if self.group.chief else None, self.epochs.steps_before(spec.epochs))
         finite = self.learner.variables.finite
@@ -79,17 +82,17 @@ class Context:
 
     @property
     def rollout(self) -> int:
-        """Its steps in the present epoch."""
+        """The steps of a rollout in the present epoch."""
         return self.epochs.phase(self.position.epoch).rollout
 
     @property
     def steps(self) -> int:
-        """In the present epoch."""
+        """The steps of the present epoch."""
         return self.epochs.phase(self.position.epoch).steps
 
     @property
     def steps_done(self) -> int:
-        """Since the start of training."""
+        """The steps since the start of training."""
         return self.epochs.steps_before(self.position.epoch) + self.position.step
 
     def describe_position(self) -> str:
@@ -97,7 +100,7 @@ class Context:
         return f"step {step} of epoch {epoch + 1}" if step else f"epoch {epoch}"
 
     def chiefs_state(self, *, with_start: bool = False) -> tuple[dict[str, Any], Arrays]:
-        """On a rank that `saves`: what the others do not know, as JSON and arrays."""
+        """The callbacks' state and the best weights, as JSON and arrays. Only a rank that `saves` has them."""
         callbacks = self.learner.callbacks
         saved, arrays = callbacks.snapshot(with_start=with_start)
         state = {"callbacks": saved, "only_for_epochs": self.spec.epochs if callbacks.know_the_length else None}

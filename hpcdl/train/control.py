@@ -1,4 +1,4 @@
-"""The launch's two lines to its supervisor: a request to stop comes in, and progress goes out."""
+"""What passes between a launch and its supervisor: a request to stop comes in, and progress goes out."""
 
 import signal
 import threading
@@ -9,18 +9,18 @@ from hpcdl.control.key import Key
 
 
 class Stopped(Exception):
-    """Raised on every rank at once, when what can be saved is saved."""
+    """The launch ends because it was asked to. It is raised on every rank at once, after all that can be is saved."""
 
 
 class StopRequest:
-    """Set by SIGUSR1 or SIGTERM, or by the supervisor, which tells only the leader."""
+    """Whether this rank was asked to stop: by SIGUSR1 or SIGTERM, or by the supervisor, which tells only the leader."""
 
     def __init__(self, key: Key | None) -> None:
         self._key, self._asked = key, False
         self.listen()
 
     def listen(self) -> None:
-        """MPI's start-up installs a handler of its own, so this is needed again after it."""
+        """Installs the signal handlers. MPI's start-up installs one of its own, so this is needed again after it."""
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, self._note)
 
@@ -31,10 +31,12 @@ class StopRequest:
         return self._asked or bool(leader and self._key and self._key.get())
 
     def after_epoch(self, history: list[dict[str, Any]]) -> None:
-        """Called on the chief, just before the ranks ask. A search decides here whether its trial goes on."""
+        """A hook that the chief calls just before the ranks ask. A search decides here whether its trial goes on."""
 
 
 class Progress:
+    """Reports a launch's progress to the supervisor, at most once a second. Without a key it reports nothing."""
+
     def __init__(self, key: Key | None, total: int) -> None:
         self._key, self._next_write = key, 0.0
         self._record: dict[str, Any] = {"text": "starting", "done": 0, "total": total, "saved": 0, "phase": "starting"}
@@ -48,7 +50,10 @@ class Progress:
                 self._write()
 
     def expect(self, phase: Literal["compiling", "saving"]) -> None:
-        """Until the next `show`, silence has this phase's time limit and is not taken for a hang."""
+        """Announces a slow phase.
+
+        Until the next `show`, silence has that phase's time limit and is not taken for a hang.
+        """
         with self._lock:
             if self._record["phase"] != phase:
                 self._record["phase"] = phase

@@ -1,4 +1,4 @@
-"""`early_stopping`: finds the best epoch in the history, and says when to give up waiting for a better one."""
+"""`early_stopping`: finds the best epoch in a training's history."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ _NO_SPLIT = "; it has no val split, so add one or name another metric"
 
 
 def best_epoch(spec: EarlyStoppingSpec, history: list[dict[str, Any]]) -> int:
-    """Counted from 1, or 0 if no epoch has a finite value."""
+    """The number of the best epoch, counted from 1, or 0 if no epoch has a finite value."""
     numbers = [name for name, value in history[-1].items() if isinstance(value, int | float | None)]
     if spec.metric not in numbers:
         lacks_split = spec.metric.startswith("val") and not any(name.startswith("val") for name in numbers)

@@ -8,21 +8,24 @@ from hpcdl.spec.train import TrainSpec
 
 
 class Phase(NamedTuple):
-    """Epochs with one batch size and one length of rollout."""
+    """A run of epochs with one batch size and one length of rollout."""
 
     first_epoch: int
     first_step: int
     size: int
+    """The global batch size."""
     steps: int
-    """In each epoch."""
+    """The steps of each epoch."""
     samples: int
-    """In each epoch."""
+    """The samples of each epoch."""
     rollout: int
 
 
 class Epochs:
+    """The phases of a training."""
+
     def __init__(self, spec: TrainSpec, samples: Mapping[int, int], batches_per_step: int = 1) -> None:
-        """`samples` are those of an epoch, by the epoch, from 1, in which each number begins."""
+        """`samples` maps an epoch, counted from 1, to the number of samples that epochs have from then on."""
         self.phases: list[Phase] = []
         for epoch in sorted({*spec.batch_sizes, *spec.rollouts}):
             count, rollout = in_epoch(samples, epoch), in_epoch(spec.rollouts, epoch)

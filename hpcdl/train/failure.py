@@ -1,4 +1,4 @@
-"""The last words of a failing rank."""
+"""Turns a rank's exception into its error message and its exit code."""
 
 import errno
 import faulthandler
@@ -40,6 +40,7 @@ def guarded(main: Callable[[], int]) -> int:
 
 
 def leave(error: BaseException) -> NoReturn:
+    """Logs the error and ends this process at once."""
     try:
         sys.stdout.flush()
         logging.getLogger("hpcdl").error("%s", explain(error))
@@ -62,6 +63,7 @@ def exit_code(error: BaseException) -> int:
 
 
 def explain(error: BaseException) -> str:
+    """The message for an error. A traceback shows only the user's frames, if it has any."""
     if exit_code(error) == EXIT_DISK_FULL:
         return f"error: the disk or the quota is full: {error}"
     if isinstance(error, HpcdlError):

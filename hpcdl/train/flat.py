@@ -8,6 +8,8 @@ from hpcdl.train.learner import Arrays, FlatWeights, Variables, Weight
 
 
 class JoinedArrays(FlatWeights):
+    """`FlatWeights` that copy a learner's variables into flat arrays and back."""
+
     def __init__(
         self, variables: Variables, gradients: Callable[[], Arrays], buffers: Sequence[Sequence[Weight]]
     ) -> None:
@@ -35,6 +37,6 @@ class JoinedArrays(FlatWeights):
 
 
 def joined(arrays: Sequence[np.ndarray], dtype: str) -> np.ndarray:
-    """End to end, and a lone one without a copy. A complex number becomes two real ones."""
+    """Flattens arrays and lays them end to end, a lone one without a copy. A complex number becomes two real ones."""
     flats = [np.ravel(array).view(array.real.dtype).astype(dtype, copy=False) for array in arrays]
     return flats[0] if len(flats) == 1 else np.concatenate(flats)

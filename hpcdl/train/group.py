@@ -12,15 +12,17 @@ import numpy as np
 
 
 class Group(ABC):
+    """The ranks that share each batch. Rank 0 is its leader, and the leader of the first group is the job's chief."""
+
     def __init__(self, rank: int, size: int, first_rank: int = 0, job_size: int | None = None) -> None:
-        """The last two place it among the job's other groups."""
+        """`first_rank` and `job_size` place the group among the ranks of the whole job."""
         self.rank, self.size, self.leads = rank, size, rank == 0
         self.job_rank, self.job_size = first_rank + rank, job_size or size
         self.chief = self.job_rank == 0
-        """The one rank of all groups that runs callbacks and writes files."""
+        """Whether this is the one rank of all groups that runs callbacks and writes files."""
         self._timekeeper = self
         self.seconds = 0.0
-        """Spent in `timed` blocks, which count as communication or waiting."""
+        """The time spent in `timed` blocks, which counts as communication or waiting."""
         nodes = self.all_gather(os.environ.get("HPCDL_NODE") or socket.gethostname())
         numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
         self.node_of_rank = [numbers[node] for node in nodes]
@@ -33,6 +35,7 @@ class Group(ABC):
         self._timekeeper.seconds = before + time.perf_counter() - started
 
     def sum(self, values: Any) -> np.ndarray:
+        """The sum of some numbers over all ranks, as float64."""
         total = np.array(values, np.float64)
         with self.timed():
             self.sum_in_place(total.reshape(-1))
@@ -43,7 +46,7 @@ class Group(ABC):
 
     @abstractmethod
     def broadcast(self, value: Any, root: int = 0) -> Any:
-        """The root's small Python value."""
+        """Gives every rank the root's small Python value."""
 
     @abstractmethod
     def all_gather(self, value: Any) -> list[Any]: ...

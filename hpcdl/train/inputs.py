@@ -26,7 +26,7 @@ _VALIDATION_SPLITS = ("val", "valid", "validation")
 
 
 def data_folder(data: str) -> Path:
-    """This node's staged copy, if there is one."""
+    """The folder to read a dataset from: this node's staged copy if there is one, or else `data`."""
     return Path(os.environ.get("HPCDL_DATA") or data)
 
 
@@ -72,26 +72,34 @@ def _rollout(spec: TrainSpec, dataset: Dataset) -> Rollout | None:
 
 
 def epoch_samples(spec: TrainSpec, dataset: Dataset) -> dict[int, int]:
-    """How many an epoch has, from these epochs on. A rollout only starts where the split has all its steps."""
+    """Maps an epoch, counted from 1, to the samples that epochs have from then on.
+
+    A rollout only starts where the split has all its steps.
+    """
     rollout = _rollout(spec, dataset)
     return {epoch: len(rollout.starts(steps) if rollout else dataset) for epoch, steps in spec.rollouts.items()}
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    """The training and validation data of one rank."""
+
     dataset: Dataset
     feeds: dict[int, Feed]
-    """By the epoch, from 1, in which each begins."""
+    """The training feeds, by the epoch (from 1) in which each begins."""
     trial: Feed
-    """For the trial steps before training. It has the longest rollouts of any epoch."""
+    """The feed for the trial steps before training. It has the longest rollouts of any epoch."""
     validation: Feed | None
     masks: dict[str, str]
-    """Of the targets."""
+    """The name of the mask of each target that has one."""
     rollout: Rollout | None
 
     @classmethod
     def open(cls, spec: TrainSpec, group: Group, *, reads: bool = True) -> "TrainingData":
-        """Shared out over `group`. Unless it `reads`, the shares have their sizes but no arrays."""
+        """Opens the data, to be shared among the ranks of `group`.
+
+        Without `reads`, the shares have sizes but no arrays.
+        """
 
         def feed(dataset: Dataset, rollout: Rollout | None, steps: int, augment: str | None) -> Feed:
             fields, chains = used_fields(spec, dataset) if reads else [], None
@@ -119,12 +127,12 @@ class TrainingData:
         return cls(dataset, feeds, trial, validation, target_masks(spec, dataset), rollout)
 
     def feed(self, epoch: int = 0) -> Feed:
-        """Of the epoch with this number, from 0."""
+        """The training feed of the epoch with this number, from 0."""
         return in_epoch(self.feeds, epoch + 1)
 
     @property
     def samples(self) -> dict[int, int]:
-        """As `epoch_samples` gives them."""
+        """The samples of an epoch, as `epoch_samples` gives them."""
         return {epoch: feed.samples for epoch, feed in self.feeds.items()}
 
     @property
@@ -138,7 +146,7 @@ class TrainingData:
 
 
 def first_steps(share: Share, steps: int) -> Share:
-    """With its rollouts cut short."""
+    """A share with its rollouts cut to so many steps."""
     return replace(share, arrays=in_one(by_step(share.arrays)[:steps]))
 
 
@@ -159,6 +167,7 @@ def samples_for_server(spec: TrainSpec) -> tuple[Dataset, Share]:
 
 
 def pick(share: Share, rows: Sequence[int]) -> Share:
+    """A share of only these rows, as a batch of its own."""
     chosen = np.array(rows, np.int64)
     return Share({name: array[chosen] for name, array in share.arrays.items()}, share.indices[chosen], len(chosen))
 

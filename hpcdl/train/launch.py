@@ -1,4 +1,4 @@
-"""Does a task on this rank."""
+"""Runs a task on this rank: a training in one group or across groups, or a prediction."""
 
 import importlib
 import logging
@@ -30,7 +30,7 @@ def preload(task: Task) -> None:
 
 
 def perform(task: Task, stop: StopRequest) -> int:
-    """The exit code, which is the same on all ranks."""
+    """Runs the task, and returns the exit code, which is the same on all ranks."""
     spec = TrainSpec.model_validate(task.spec) if task.kind == "train" else None
     framework = load_framework(framework_of(spec) if spec else read_card(first_model(task.spec["model"]))["framework"])
     cluster = ClusterSpec.read(task.cluster) if task.cluster else None

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def long_import() -> Iterator[None]:
-    """An import makes many objects and no garbage, and each full collection would go through them, also at exit.
+    """A block for a framework's import, whose objects the garbage collector will never look at.
 
-    What exists after the block is never collected, so a user's own program, as with `load_model`, is left alone.
+    An import makes many objects and no garbage, and each full collection would go through them, also at exit. Nothing
+    that exists after the block is ever collected, so it does nothing in a user's own program, as with `load_model`.
     """
     main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
     if not (gc.isenabled() and main.startswith("hpcdl.")):

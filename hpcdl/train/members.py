@@ -15,5 +15,5 @@ def members_in(folder: Path) -> dict[str, dict[str, Any]] | None:
 
 
 def first_model(folder: str) -> str:
-    """The folder itself, or an ensemble's first member."""
+    """The folder of a trained model: this folder itself, or an ensemble's first member."""
     return str(Path(folder, next(iter(members_in(Path(folder)) or [""]))))

@@ -19,7 +19,10 @@ _SAMPLES_COMPARED = 256
 
 
 def keep_description(dataset: Path, given_as: str, out: Path, kept_at: Path) -> dict[str, str]:
-    """Copies the dataset without its samples. Returns the card's entry. `dataset` may be a copy of `given_as`."""
+    """Copies the dataset without its samples into `out`, and returns its entry for model.json.
+
+    `dataset` may be a staged copy of `given_as`.
+    """
     manifest = read_manifest(dataset)
     described: Manifest = {**manifest, "splits": {"train": {"samples": 0, "shards": []}}}
     (out / FOLDER).mkdir(exist_ok=True)
@@ -48,7 +51,7 @@ def rows_of_targets(dataset: Dataset, inputs: Sequence[str], targets: Sequence[s
 
 
 def find_description(model: Path, card: Mapping[str, Any]) -> Path | None:
-    """A folder that serves as `like`. An older model has none of its own, and needs its dataset."""
+    """A folder that serves as `like` for a model. An older model has none of its own, and needs its dataset."""
     return model / FOLDER if (model / FOLDER / MANIFEST).is_file() else find_training_data(model, card)
 
 

@@ -13,14 +13,16 @@ from hpcdl.train import narrow
 from hpcdl.train.group import Group
 
 _MOST_ITEMS = 2**28
-"""In one call: MPI counts are 32-bit."""
+"""The most items in one call of MPI, whose counts are 32-bit."""
 _CACHED_ITEMS = 2**17
-"""A piece that is still in the cache when it is added."""
+"""The items of a piece that is still in the cache when it is added."""
 _FEW_ITEMS = 2**12
-"""Too few to be worth cutting between the ranks of a node."""
+"""An array of up to so many items is not worth cutting between the ranks of a node."""
 
 
 class MpiGroup(Group):
+    """A `Group` on an MPI communicator."""
+
     def __init__(self, communicator: "mpi4py.MPI.Intracomm", first_rank: int = 0, job_size: int | None = None) -> None:
         self._comm = communicator
         super().__init__(communicator.rank, communicator.size, first_rank, job_size)
@@ -32,7 +34,7 @@ class MpiGroup(Group):
 
     @classmethod
     def world(cls, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
-        """MPI starts only here, and not at all for a single rank."""
+        """The group of all ranks of this launch. MPI starts only here, and not at all for a single rank."""
         if os.environ.get("WORLD_SIZE") == "1":
             from hpcdl.train.single_rank import SingleRank
 
@@ -52,6 +54,7 @@ class MpiGroup(Group):
         return mpi4py.MPI.Query_thread() >= mpi4py.MPI.THREAD_MULTIPLE
 
     def for_another_thread(self, option: str) -> "MpiGroup":
+        """The same ranks on a communicator of their own. `option` is the key that needs it, for the error."""
         if not self.allows_threads:
             raise HpcdlError(f"{option} needs an MPI with MPI_THREAD_MULTIPLE, which this one does not give")
         return MpiGroup(self._comm.Dup())
@@ -61,7 +64,7 @@ class MpiGroup(Group):
         return self._comm
 
     def split(self, part: int, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
-        """The ranks that name the same part. Their time in `timed` blocks counts as this group's."""
+        """A group of the ranks that name the same part. Their time in `timed` blocks counts as this group's."""
         group = MpiGroup(mpi4py.MPI.Intracomm(self._comm.Split(part, self.rank)), first_rank, job_size)
         group._timekeeper = self._timekeeper
         return group
@@ -88,7 +91,7 @@ class MpiGroup(Group):
             _sum(self._comm, piece)
 
     def sum_by_node(self, flat: np.ndarray, *, compressed: bool = False) -> None:
-        """In place: within each node, then across the nodes, so that the array leaves a node only once."""
+        """Sums in place: within each node, and then across the nodes, so that the array leaves a node only once."""
         across = _sum_in_16_bits if compressed and not self.on_one_node else _sum
         for piece in _pieces(flat):
             if not self.has_two_levels:
@@ -145,7 +148,7 @@ class MpiGroup(Group):
                 self._comm.Sendrecv(own[piece], target, recvbuf=parts[source][piece], source=source)
 
     def sum_in_pieces(self, flat: np.ndarray) -> None:
-        """In place. Each piece is added up and sent back while it is in the cache, which MPI's own sum does not do."""
+        """Sums in place. Each piece is added up and sent back while it is in the cache, unlike in MPI's own sum."""
         length = _CACHED_ITEMS * self.size
         for start in range(0, flat.size, length):
             piece = flat[start : start + length]
@@ -202,7 +205,10 @@ def _sum(communicator: Any, flat: np.ndarray) -> None:
 
 
 def _sum_in_16_bits(communicator: Any, flat: np.ndarray) -> None:
-    """Each rank adds up one slice in full precision, so a value is rounded twice however many ranks there are."""
+    """Sums in place, and sends bfloat16.
+
+    Each rank adds up one slice in full precision, so a value is rounded twice however many ranks there are.
+    """
     counts = _counts(flat.size, communicator.size)
     own, rounded = counts[communicator.rank], flat.astype(narrow.bfloat16())
     arrived = np.empty((communicator.size, own), narrow.bfloat16())

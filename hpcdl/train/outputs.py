@@ -1,4 +1,4 @@
-"""What a finished training leaves in its `out`."""
+"""The files that a training leaves in its `out`: metrics, results and the description of the model."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from hpcdl.train.model_dataset import keep_description, rows_of_targets
 log = logging.getLogger(__name__)
 
 CARD_FILE = "model.json"
-"""How the model was connected to its data. `predict` reads it."""
+"""The model's card, which says how it was connected to its data. `predict` reads it."""
 METRICS_FILE = "metrics.jsonl"
 NOT_METRICS = {
     *("epoch", "learning_rate", "batch_size", "rollout", "loss_scale"),
@@ -39,7 +39,7 @@ def describe(line: dict[str, Any], epochs: int) -> str:
 
 
 def append_metrics(out: Path, history: list[dict[str, Any]]) -> None:
-    """Adds the last line, or all of them in a launch that has resumed."""
+    """Adds the history's last line to metrics.jsonl, or all lines in a launch that has resumed."""
     path = out / METRICS_FILE
     lines = history[-1:] if path.exists() else history
     with path.open("a") as file:
@@ -52,7 +52,7 @@ def code_digest(reference: str) -> str | None:
 
 
 def read_card(folder: str) -> dict[str, Any]:
-    """Of a train step's output."""
+    """Reads the model.json of a train step's output."""
     card = read_record(Path(folder) / CARD_FILE)
     if card is None:
         raise HpcdlError(f"model: {folder} is not the output of a train step: it has no {CARD_FILE}")
@@ -60,7 +60,10 @@ def read_card(folder: str) -> dict[str, Any]:
 
 
 def write_trained(context: Context) -> None:
-    """On the ranks that save. The chief must be able to use all variables."""
+    """Writes the model, its card, its metrics and its results.
+
+    The ranks that save call it, and the chief must be able to use all variables.
+    """
     out, spec, learner, history = context.task.out, context.spec, context.learner, context.loop.history
     results = history[-1]
     best = early_stopping.best_epoch(spec.early_stopping, history) if spec.early_stopping and context.group.chief else 0

@@ -9,11 +9,11 @@ import numpy as np
 
 
 class NotPlain(Exception):
-    pass
+    """A value is not made of numbers, text, arrays and the standard containers."""
 
 
 def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """Arrays are copied into `arrays`."""
+    """A value as JSON that keeps its types. Its arrays are copied into `arrays`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMmV":
         name = f"callbacks/{len(arrays)}"
         arrays[name] = np.array(value, value.dtype.newbyteorder("="))
@@ -47,7 +47,7 @@ def decode(encoded: Any, arrays: Mapping[str, np.ndarray]) -> Any:
 
 
 def finite(value: Any) -> Any:
-    """For results: JSON has no NaN, so null stands for it."""
+    """A value for a results file: plain lists and numbers, with None for NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     value = value if isinstance(value, str | list | None) else np.asarray(value).tolist()

@@ -9,11 +9,11 @@ from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
 from hpcdl.train.epochs import Epochs, Phase
 
 DECAYS = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2, "linear": lambda done: 1 - done}
-"""The part of the rate that is left when a part of the epochs is done."""
+"""For each rule of `lr_decay`: the share of the rate that is left when a share of the epochs is done."""
 
 
 class UpdateCount:
-    """How far a training has come when one optimizer has made so many updates."""
+    """Turns an optimizer's count of updates into epochs and samples, and so into the factors of `lr_scaling`."""
 
     def __init__(self, spec: TrainSpec, samples: Mapping[int, int], groups: int) -> None:
         """`samples` are as `Epochs` takes them."""
@@ -23,12 +23,15 @@ class UpdateCount:
         self._first_batch = Epochs(spec, samples, groups if on_servers and lockstep else 1).phase(0).size
 
     def full_factor(self, scaling: RateScaling, accumulated: int = 1) -> float:
-        """It is fixed by the first batch: to follow a growing one would undo the decay that growing stands for."""
+        """The rate's factor after the warm-up.
+
+        It is fixed by the first batch size: to follow a growing batch would undo the decay that growing stands for.
+        """
         ratio = self._first_batch * accumulated / scaling.base_batch
         return ratio if scaling.rule == "linear" else math.sqrt(ratio)
 
     def factor(self, scaling: RateScaling, update: int) -> float:
-        """Of the update with this number, from 0."""
+        """The rate's factor in the update with this number, from 0."""
         phase, epochs, samples = self._progress(update)
         done = phase.first_epoch + epochs + samples / phase.samples
         warm = min(done / scaling.warmup_epochs, 1) if scaling.warmup_epochs else 1

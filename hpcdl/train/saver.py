@@ -27,13 +27,15 @@ def _when(position: Position) -> str:
 
 
 def _flaw(value: Any) -> str | None:
-    """`NaN` or `infinite`, if it has such a value. The extremes show both, and need no array of flags."""
+    """ "NaN" or "infinite" if an array has such a value. The extremes show both, and need no array of flags."""
     array = np.asarray(value)
     ends = np.array([array.min(), array.max()]) if array.size and array.dtype == np.float32 else array
     return "NaN" if np.isnan(ends).any() else "infinite" if np.isinf(ends).any() else None
 
 
 class Saver:
+    """Writes a training's checkpoints when they are due, and removes the old ones."""
+
     def __init__(
         self,
         folder: Path,
@@ -42,7 +44,7 @@ class Saver:
         progress: Progress,
         finite: Collection[str] = (),
     ) -> None:
-        """It refuses weights that are NaN, and infinite values in the arrays that `finite` names."""
+        """Weights that are NaN are refused, and so are infinite values in the arrays that `finite` names."""
         self._finite = finite
         self._folder, self._progress, self.policy = folder, progress, CheckpointPolicy(every, failure_interval)
         self._pool = ThreadPoolExecutor(1, "hpcdl-checkpoint")
@@ -51,7 +53,10 @@ class Saver:
         """The last two checkpoints that are known to be whole."""
 
     def due(self, since: int, now: int) -> bool:
-        """After the steps from `since` to `now`, counted from the start of training. A failed write is raised here."""
+        """Whether a checkpoint is due after the steps from `since` to `now`, counted from the start of training.
+
+        A write that has failed is raised here.
+        """
         if self._writing and self._writing.done():
             self.wait()
         if step := self.policy.next_step(since):
@@ -59,7 +64,10 @@ class Saver:
         return not self._writing and self.policy.time_is_up()
 
     def save_parts(self, position: Position, rows: Mapping[str, OwnRows], group: Group) -> WrittenParts:
-        """On all ranks together, before the leader's `save`. Training waits, as there is no room for a copy."""
+        """Writes the rows of a sharded model, on all ranks together and before the leader's `save`.
+
+        Training waits for it, as there is no room for a copy.
+        """
 
         def checked(name: str) -> tuple[str, OwnRows]:
             values = rows[name].kept()
@@ -70,6 +78,10 @@ class Saver:
         return checkpoint.write_parts(self._folder, position, map(checked, sorted(rows)), group)
 
     def save(self, snapshot: Checkpoint, stalled: float, parts: WrittenParts | None = None) -> None:
+        """Starts to write a checkpoint in the background.
+
+        `stalled` is the time that training has already lost to it.
+        """
         self.wait()
         self.policy.note_start()
         self._writing = self._pool.submit(self._write, snapshot, stalled, parts)
@@ -85,6 +97,7 @@ class Saver:
             raise HpcdlError(f"{self._folder}: a checkpoint was not written in {_WRITE_DEADLINE:.0f} s") from None
 
     def publish(self, folder: Path) -> None:
+        """Links the whole checkpoints into `folder`."""
         self.wait()
         folder.mkdir(exist_ok=True)
         for path in self.whole:

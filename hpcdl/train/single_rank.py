@@ -10,6 +10,8 @@ from hpcdl.train.mpi_group import MpiGroup
 
 
 class SingleRank(MpiGroup):
+    """An `MpiGroup` whose collectives only copy."""
+
     allows_threads = True
     has_two_levels = False
 

@@ -1,9 +1,9 @@
-"""When silence counts as a hang. The supervisor and the coordinator both import this, so it stays light."""
+"""Decides when silence counts as a hang. The supervisor and the coordinator both import this, so it stays light."""
 
 import time
 
 LONGEST_TICK = 5.0
-"""Seconds. A longer gap between two readings of a `Clock` means that its process stood still."""
+"""A gap of more seconds between two readings of a `Clock` means that its process stood still."""
 _SHORTEST_LIMIT = 600.0
 _LIMIT_IN_SLOWEST_STEPS = 10
 _SAVING_LIMIT = 3600.0
@@ -25,7 +25,7 @@ class Clock:
 
 
 class Silence:
-    """For how long something has not changed, by a `Clock`."""
+    """Measures for how long a value has not changed, by a `Clock`."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -48,7 +48,10 @@ class Watchdog:
         self._automatic = _SHORTEST_LIMIT
 
     def limit(self, phase: str) -> tuple[float, str]:
-        """The limit, and the key that sets it, if any. Any phase but `working` and `saving` counts as a start."""
+        """The seconds that a phase may be silent, and the key that sets them, if any.
+
+        Any phase but `working` and `saving` counts as a start.
+        """
         if phase == "saving":
             return _SAVING_LIMIT, ""
         if phase == "working":
@@ -56,9 +59,9 @@ class Watchdog:
         return self._start_timeout, "start_timeout of the site"
 
     def note_step(self, seconds: float) -> None:
-        """Work went on after a silence of this length."""
+        """Notes that work went on after a silence of this length."""
         self._automatic = max(self._automatic, _LIMIT_IN_SLOWEST_STEPS * seconds)
 
     def note_hang(self, seconds: float) -> None:
-        """A silence of this length was taken for a hang. It may have been a slow step, so the next gets twice that."""
+        """Notes a silence that was taken for a hang. It may have been a slow step, so the next gets twice as long."""
         self._automatic = max(self._automatic, 2 * seconds)

@@ -31,6 +31,8 @@ _INDEX_HEADER = 64
 
 
 class Adios(Reader):
+    """The reader of a BP4 or BP5 folder."""
+
     kind = "ADIOS2"
 
     def __init__(self, path: Path, options: Options) -> None:

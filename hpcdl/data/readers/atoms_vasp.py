@@ -16,8 +16,9 @@ class VaspFormat:
     ending: str
     """The text near the end of the file that shows that VASP has finished."""
     header_end: bytes
+    """A pattern whose match ends where the first step begins."""
     step_end: bytes
-    """This and `header_end` are patterns whose match ends where the next step begins."""
+    """A pattern whose match ends where a step does."""
     footer: bytes = b""
 
     def step_offsets(self, path: Path) -> list[int]:

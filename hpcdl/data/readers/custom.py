@@ -35,6 +35,8 @@ def _call(function: str, path: Path, version: tuple[int, ...]) -> Mapping[Any, A
 
 
 class Custom(Reader):
+    """The reader of a file that the user's function reads. Nested mappings act as groups."""
+
     kind = "read by a function"
 
     def __init__(self, path: Path, options: Options) -> None:

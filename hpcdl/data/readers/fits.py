@@ -32,6 +32,8 @@ _TABLES = (fits.BinTableHDU, fits.TableHDU)
 
 
 class Fits(Reader):
+    """The reader of a FITS file's images, tables and headers."""
+
     kind = "FITS"
 
     def __init__(self, path: Path, options: Options) -> None:

@@ -75,6 +75,8 @@ def equal_masses(mass: float, count: int) -> Variable:
 
 
 class Gadget(Reader):
+    """The reader of one file of a binary snapshot."""
+
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
         with open(path, "rb") as file:

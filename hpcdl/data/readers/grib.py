@@ -26,6 +26,8 @@ _CF = ("parameter", "time", "geography", "vertical")
 
 
 class Grib(Reader):
+    """The reader of a GRIB file, which decodes one message at a time."""
+
     kind = "GRIB"
 
     def __init__(self, path: Path, options: Options) -> None:

@@ -44,6 +44,8 @@ def _open(path: Path) -> h5py.File:
 
 
 class Hdf5(Reader):
+    """The reader of an HDF5 file, which tells NetCDF-4, Gadget and MATLAB by their marks."""
+
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
         self._file, self._sparse = _open(path.resolve()), options.sparse

@@ -16,6 +16,8 @@ _TYPE_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 
 
 
 class Netcdf3(Reader):
+    """The reader of a classic NetCDF file."""
+
     kind = "NetCDF-3"
 
     def __init__(self, path: Path, options: Options) -> None:

@@ -69,6 +69,8 @@ class _Arrays(Reader):
 
 
 class Npy(_Arrays):
+    """The reader of a .npy file."""
+
     kind = "NumPy"
 
     def __init__(self, path: Path, options: Options) -> None:
@@ -86,6 +88,8 @@ class Npy(_Arrays):
 
 
 class Npz(_Arrays):
+    """The reader of a .npz archive, compressed or not."""
+
     kind = "NumPy archive"
 
     def __init__(self, path: Path, options: Options) -> None:

@@ -32,6 +32,8 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 class Parquet(Reader):
+    """The reader of a Parquet file, which holds only a few batches of a column at a time."""
+
     kind, is_table = "Parquet", True
 
     def __init__(self, path: Path, options: Options) -> None:

@@ -26,6 +26,8 @@ _TABLES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 
 
 class Root(Reader):
+    """The reader of a ROOT file, through uproot."""
+
     kind = "ROOT"
 
     def __init__(self, path: Path, options: Options) -> None:

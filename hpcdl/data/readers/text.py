@@ -24,6 +24,8 @@ _CACHED_STRETCHES = 80
 
 
 class Text(Reader):
+    """The reader of a text table. Each column is a variable, and `columns` is all of them as a matrix."""
+
     is_table = True
 
     def __init__(self, path: Path, options: Options) -> None:

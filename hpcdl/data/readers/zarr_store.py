@@ -23,6 +23,8 @@ _CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
 
 
 class Zarr(Reader):
+    """The reader of a Zarr store."""
+
     kind = "Zarr"
 
     def __init__(self, path: Path, options: Options) -> None:

@@ -47,13 +47,13 @@ CompileError = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf
 
 
 def start_xla() -> None:
-    """Has XLA print its banners where nobody sees them."""
+    """Compiles a trivial function, so that XLA prints its banners where nobody sees them."""
     with muted():
         tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.zeros(1))
 
 
 def compiled(function: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
-    """`function` on tensors, traced once for each set of shapes. It may be called with NumPy arrays."""
+    """Wraps a function of tensors so that it is traced once for each set of shapes. It may be given NumPy arrays."""
     if mode == "eager":
         return lambda *arguments: function(*keras.tree.map_structure(as_tensor, arguments))
     return tf.function(function, jit_compile=mode == "xla", autograph=False)
@@ -64,7 +64,7 @@ def as_tensor(value: Any) -> Any:
 
 
 def trace(function: Any, *arguments: Any) -> None:
-    """Goes through the Python code of a `compiled` function. Only an eager one is run by that."""
+    """Traces a `compiled` function without running it. An eager one is run."""
     getattr(function, "get_concrete_function", function)(*arguments)
 
 
@@ -74,7 +74,7 @@ def wait_for_device() -> None:
 
 
 def differentiate(objective: Callable[[], tuple[Tensor, Any]], variables: Sequence[Variable]) -> tuple[list, Any]:
-    """The gradients of the first thing that `objective` returns, and the second thing."""
+    """Calls `objective` under a tape. Returns the gradients of its first result, and its second result."""
     with tf.GradientTape() as tape:
         value, extra = objective()
     return tape.gradient(value, variables), extra
@@ -89,12 +89,12 @@ def sparse(values: Tensor, indices: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def storage(variable: Variable) -> Variable:
-    """What holds a Keras variable's value. It has `assign`, `shape` and `name`."""
+    """The TensorFlow variable that holds a Keras variable's value."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 def snapshot(variable: Variable) -> Tensor:
-    """The present value, for `assign` or `np.asarray`. On a CPU nothing is copied until the variable changes."""
+    """A variable's present value, for `assign` or `np.asarray`. On a CPU nothing is copied until it changes."""
     return variable.numpy() if ON_GPU else storage(variable).read_value()
 
 
@@ -106,12 +106,12 @@ def view(tensor: Tensor) -> np.ndarray:
 
 
 def detached(value: Any) -> Any:
-    """A `snapshot` as an array of its own. This is faster than the copy that TensorFlow makes on a change."""
+    """Copies a `snapshot` into an array of its own, which is faster than the copy that TensorFlow makes on a change."""
     return np.array(view(value)) if isinstance(value, tf.Tensor) else value
 
 
 def handed_over(flat: np.ndarray) -> Tensor:
-    """An argument for a `compiled` function that spares TensorFlow's slow copy. Nobody may use `flat` afterwards."""
+    """Turns an array into an argument for a `compiled` function without a copy. Nobody may use it afterwards."""
     if ON_GPU or flat.nbytes < _WORTH_HANDING_OVER:
         return flat
     if flat.ctypes.data % ALIGNMENT or not flat.flags.writeable:
@@ -161,7 +161,9 @@ def _address(tensor: Tensor) -> int:
 
 
 def expose(tensors: Sequence[Tensor], *, gpu_aware_mpi: bool = False) -> tuple[list[Tensor], list[np.ndarray]]:
-    """Tensors of the same values, and flat buffers through which MPI changes them while the tensors are kept.
+    """Lets MPI change tensors in place.
+
+    Returns tensors of the same values, to be kept alive, and their flat buffers.
 
     A buffer is the tensor's own memory, even on a GPU if MPI can reach that; then only MPI may touch it.
     """

@@ -33,7 +33,10 @@ _NOT_STATE = ("params", "min_delta")
 
 
 class _Params(dict):
-    """Tells when a callback asks how long the training is, for then a longer one cannot go on from this one."""
+    """The callbacks' `params`.
+
+    It notes when one reads the number of epochs, for then the training cannot be extended.
+    """
 
     def __init__(self, callbacks: Callbacks) -> None:
         self._callbacks = callbacks
@@ -51,7 +54,7 @@ class _Params(dict):
 
 
 def plain_attributes(callbacks: Iterable[tuple[int, Any]]) -> Iterator[tuple[tuple[int, str], Any, str]]:
-    """Of numbered callbacks, each attribute that a checkpoint can hold: its key, value and digest."""
+    """Yields the key, value and digest of each attribute of these numbered callbacks that a checkpoint can hold."""
     for number, callback in callbacks:
         for name, value in vars(callback).items():
             arrays: dict[str, np.ndarray] = {}
@@ -66,10 +69,12 @@ def plain_attributes(callbacks: Iterable[tuple[int, Any]]) -> Iterator[tuple[tup
 
 
 class KerasCallbacks(Callbacks):
+    """Calls the user's callbacks and `lr_decay` on the leader, and broadcasts what they change."""
+
     def __init__(
         self, spec: TrainSpec, model: Any, state: State, group: MpiGroup, around: Callable[[], AbstractContextManager]
     ) -> None:
-        """Hooks run inside `around`."""
+        """Each hook runs inside a block of `around`."""
         super().__init__()
         self._spec, self._model, self._state, self._group, self._around = spec, model, state, group, around
         self._params = _Params(self)
@@ -124,11 +129,14 @@ class KerasCallbacks(Callbacks):
         return changed
 
     def mark_start(self) -> None:
-        """Attributes that stay as they are now are settings, and are left out of checkpoints."""
+        """Notes the attributes as they are now. Those that stay so are settings, and are left out of checkpoints."""
         self._at_start = self._digests()
 
     def snapshot(self, *, with_start: bool = False) -> tuple[Any, dict[str, np.ndarray]]:
-        """`with_start` adds what `on_train_begin` has set, for callbacks that will begin on a trained model."""
+        """The callbacks' changed attributes and the global random states, for a checkpoint.
+
+        `with_start` adds what `on_train_begin` has set, for callbacks that will begin on a trained model.
+        """
         if not self._list:
             return None, {}
         marks = (self._at_start, self._as_made) if with_start else (self._at_start,)

@@ -9,7 +9,10 @@ from hpcdl.train.rates import DECAYS
 
 
 class Decay(keras.callbacks.Callback):
-    """It multiplies the rate that it finds, so it keeps no state, and what other callbacks take off stays off."""
+    """The callback behind `lr_decay`.
+
+    It multiplies the rate that it finds, so it keeps no state, and does not undo what other callbacks do to the rate.
+    """
 
     def __init__(self, rule: str, optimizer: Any) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ _NO_GPU = re.compile(r"cuInit|hipInit|dlopen|dynamic library|(cuda|kernel) drive
 
 
 def device_in_use(wanted: str) -> tuple[str, list[str]]:
-    """Its name, and the warnings about it. `wanted` is `train.device`."""
+    """The name of the device that TensorFlow uses, and any warnings about it. `wanted` is `train.device`."""
     if backend.ON_GPU:
         details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
         return f"GPU ({details.get('device_name', 'of unknown make')})", []

@@ -32,6 +32,8 @@ def split(flat: Tensor, variables: Sequence[Variable]) -> list[Tensor]:
 
 
 class CompiledFlatWeights(FlatWeights):
+    """`FlatWeights` that join and split a Keras model's variables inside TensorFlow."""
+
     def __init__(self, learner: "KerasLearner", buffers: Sequence[Sequence[Weight]]) -> None:
         self._source, self._replica, self._buffers = learner, learner.replica, buffers
         named = {f"{WEIGHTS}{number}": weight for number, weight in enumerate(learner.replica.model.weights)}

@@ -1,5 +1,8 @@
-"""Estimates a model's floating-point operations from the shapes that its layers see. Only products with kernels and
-attention scores count, as in published rates, and a training step is taken as three forward passes."""
+"""Estimates a model's floating-point operations from the shapes that its layers see.
+
+Only products with kernels and attention scores count, as in published rates. A training step is taken as three forward
+passes.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,12 +21,14 @@ _FREE = (layers.Embedding, layers.LayerNormalization, layers.PReLU, layers.Norma
 
 
 class Count:
+    """The operations of the layers that have been called so far."""
+
     def __init__(self, model: Any) -> None:
         self._model, self._forward = model, 0.0
         self._counted = {id(w) for layer in all_layers(model) if isinstance(layer, _FREE) for w in layer.weights}
 
     def per_trained_sample(self, rows: int) -> float | None:
-        """None if the model has a matrix whose use is unknown."""
+        """The operations to train on one of the call's `rows`. None if the model has a matrix whose use is unknown."""
         known = all(id(weight) in self._counted for weight in self._model.weights if len(weight.shape) > 1)
         return 3 * self._forward / rows if known and self._forward else None
 
@@ -53,7 +58,7 @@ def _positions(tensor: Any, channel_axis: int) -> int:
 
 @contextmanager
 def counting(model: Any) -> Iterator[Count]:
-    """Watches an eager call of the model in the block."""
+    """A block in which the operations of an eager call of the model are counted."""
     count, call, inside_rnn = Count(model), keras.Layer.__call__, []
 
     def noting(layer: Any, *arguments: Any, **options: Any) -> Any:

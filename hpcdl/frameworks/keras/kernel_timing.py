@@ -1,4 +1,4 @@
-"""Times a step with the kernels that this process does not have, in a child of the chief, and takes the faster."""
+"""Chooses whether to use oneDNN, by timing a step with the other setting in a child process of the chief."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ from hpcdl.train.learner import Setup
 log = logging.getLogger(__name__)
 
 _LEAST_SECONDS, _LEAST_STEPS = 100.0, 50
-"""A shorter training might not win back two more imports of TensorFlow, and the timed steps."""
+"""A shorter training is not timed: it might not win back two more imports of TensorFlow, and the timed steps."""
 _TIME_TO_LOAD = 120.0
 _SLOWER = 5
 # The child has the launcher's variables, with which it would take its parent's place among the ranks.
@@ -42,13 +42,13 @@ class Workload:
     shapes: dict[str, tuple[int, ...]]
     samples: Share
     example: Batch
-    """Of one step, also in a training with rollouts."""
+    """A batch of a single step, also in a training with rollouts."""
     epoch_samples: dict[int, int]
     steps: int
 
 
 def choose(setup: Setup, work: Workload, timed: probes.Timed, state: State, preparing: float) -> None:
-    """Raises on all ranks of the chief's group if the other kernels are clearly faster.
+    """Raises NeedsNewProcesses on all ranks of the chief's group if the other kernels are clearly faster.
 
     `preparing` are the seconds that this process took from its model's function to here.
     """
@@ -105,6 +105,7 @@ def _ask_child(work: Workload, onednn: bool, deadline: float) -> dict[str, Any] 
 
 
 def time_in_child() -> None:
+    """The child's program: it times the `Workload` on its stdin, and writes the answer to the file in its arguments."""
     signal.alarm(int(sys.argv[2]))  # in case the parent is killed
     work: Workload = pickle.load(sys.stdin.buffer)
     model = build_model(work.spec, work.shapes)

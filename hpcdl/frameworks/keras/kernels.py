@@ -1,4 +1,4 @@
-"""Whether TensorFlow computes with oneDNN's kernels. It reads that setting once, so it is made before the import."""
+"""Sets whether TensorFlow uses oneDNN's kernels. It reads that setting once, so it must be made before the import."""
 
 import os
 import sys
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 SETTING = "TF_ENABLE_ONEDNN_OPTS"
 SET_BY_USER = bool(os.environ.get(SETTING))
 _ASKED_FOR = "HPCDL_ONEDNN"
-"""The setting with which new processes start, for those that load TensorFlow before they know their training."""
+"""The variable that passes the setting to new processes, which may load TensorFlow before they know their task."""
 _RECORD = "choices.json"
-"""In a task's `work`, for the launches before the first checkpoint."""
+"""The file in a task's `work` that keeps the choice for the launches before the first checkpoint."""
 
 
 def before_import(onednn: bool | None) -> None:
-    """None leaves it to TensorFlow, which goes by the CPU's features."""
+    """Turns oneDNN on or off, unless it is too late. None leaves it to TensorFlow, which goes by the CPU's features."""
     if onednn is not None and not SET_BY_USER and "tensorflow" not in sys.modules:
         os.environ[SETTING] = _text(onednn)
 

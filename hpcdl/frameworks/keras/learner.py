@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class KerasLearner(Learner):
+    """The `Learner` for a compiled Keras model, whole or as one stage of a pipeline."""
+
     def __init__(self, setup: Setup) -> None:
         spec, group = self._spec, self._group = setup.spec, cast(MpiGroup, setup.group)
         self.device, warnings = device_in_use(spec.device)
@@ -60,7 +62,7 @@ class KerasLearner(Learner):
         if self._sharded:
             self._sharded.adopt()
         self._summed: list[tuple[Gradients, list[np.ndarray]]] = []
-        """From `backward` until they are used: the gradients, and the flat buffers of the dense ones."""
+        """The summed gradients and the flat buffers of the dense ones, from `backward` until they are used."""
         self._is_training = True
 
     @property
@@ -160,7 +162,7 @@ class KerasLearner(Learner):
 
     @contextmanager
     def _own_optimizer(self) -> Iterator[None]:
-        """In the block the model's optimizer is up to date, and afterwards the steps go on from what it then holds."""
+        """A block in which the model's optimizer is up to date. Afterwards the steps go on from what it then holds."""
         if self._sharded:
             self._sharded.settle()
         yield
@@ -168,7 +170,10 @@ class KerasLearner(Learner):
             self._sharded.adopt()
 
     def _changing_weights(self) -> list[Weight]:
-        """Batch norm's decays are known. Any other weight that a layer assigns keeps nothing of its earlier value."""
+        """The weights that training changes.
+
+        Batch norm's decays are known; any other assigned weight has the decay 0.
+        """
         packing, strategy = self.replica.packing, self._spec.strategy
         learned, written = ({id(weight) for weight in kind} for kind in (packing.with_gradients, packing.statistics))
         if strategy in GRADIENT_STRATEGIES and (both := [w for w in packing.statistics if id(w) in learned]):

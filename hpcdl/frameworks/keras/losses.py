@@ -14,11 +14,14 @@ from hpcdl.frameworks.keras.internals import compiled
 ops = keras.ops
 _MEANS = ("sum_over_batch_size", "mean")
 _OTHER_TARGETS = ("sparse", "ctc", "circle", "generalized")
-"""In the names of Keras's losses whose targets are labels."""
+"""The words in the names of those of Keras's losses whose targets are labels."""
 
 
 def corrected(fraction: Tensor, portion: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
-    """`portion` is given each divisor that depends on the data, and returns this rank's part of it over all ranks."""
+    """A block in which Keras's losses are corrected for a share that is this `fraction` of the batch.
+
+    `portion` is given each divisor that depends on the data, and returns this rank's part of it over all ranks.
+    """
 
     def reduce_share(
         reduce: Callable[..., Tensor], values: Tensor, sample_weight: Tensor = None, mask: Tensor = None, **options: Any
@@ -57,7 +60,7 @@ def item_by_item(model: Any) -> list[tuple]:
 
 
 def class_rules(model: Any) -> dict[tuple, float | str]:
-    """For each output that a classifier's loss is on, by its path: "argmax", or the threshold between two classes."""
+    """The rule of each output with a classifier's loss, by its path: "argmax", or a threshold for two classes."""
     rules: dict[tuple, float | str] = {}
     for path, loss in compiled.losses_by_output(model):
         name = f"{type(loss).__name__} {getattr(getattr(loss, 'fn', None), '__name__', '')}".lower()

@@ -23,7 +23,7 @@ _BY_VALUE = {
 
 @contextmanager
 def applied(targets: Any, masks: Any, lengths: Any = None) -> Iterator[None]:
-    """In the block, a loss or a compiled metric that is given one of these targets leaves out what its mask does."""
+    """A block in which a loss or a compiled metric that is given one of these targets leaves out what its mask does."""
     if masks is None:
         yield
         return
@@ -90,7 +90,7 @@ def _is_keras(function: Any) -> bool:
 
 
 def _arranged(function: Any, y_true: Tensor, y_pred: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The arguments of the function, and which values of the first are valid, also by the output's own Keras mask."""
+    """The two arguments for a loss or a metric, and which values are valid, also by the output's own Keras mask."""
     if (own := layers.get_mask(y_pred)) is not None:
         known = ops.logical_and(known, _spread(own, known.shape))
     if not (_is_keras(function) and getattr(function, "__name__", "") in _BY_VALUE):
@@ -103,19 +103,19 @@ def _arranged(function: Any, y_true: Tensor, y_pred: Tensor, known: Tensor) -> t
 
 
 def _by_value(known: Tensor, shape: Any) -> Tensor:
-    """The mask in this shape, if that differs from its own only by axes of length 1."""
+    """The mask in this shape, or None unless that differs from its own only by axes of length 1."""
     is_same = len(shape) and [n for n in known.shape if n != 1] == [n for n in shape if n != 1]
     return ops.reshape(known, shape) if is_same else None
 
 
 def _by_point(known: Tensor, shape: Any) -> Tensor:
-    """Also for what is worked out from all values along the last axis, and needs them all."""
+    """Like `_by_value`, but also for a result over the whole last axis, which is valid only if all of that is."""
     mask = _by_value(known, shape)
     return _by_value(ops.all(known, axis=-1), shape) if mask is None else mask
 
 
 def _spread(weights: Tensor, shape: Any) -> Tensor:
-    """Weights with fewer axes than the values are for their first axes."""
+    """Broadcasts weights to a shape. Weights with fewer axes are for its first axes."""
     own = list(weights.shape)
     while len(own) > len(shape) and own[-1] == 1:
         own.pop()

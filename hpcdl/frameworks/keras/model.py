@@ -64,7 +64,10 @@ def check_trainable(model: Any, reference: str, shares: int) -> None:
 
 
 def load_init(model: Any, source: str, group: MpiGroup, whole: AbstractContextManager[None]) -> None:
-    """Before anything is traced. The leader loads within `whole`, and the other ranks get the variables later."""
+    """Loads the weights of `init`, before anything is traced.
+
+    The leader loads them within `whole`, and the other ranks get the variables later.
+    """
     norms = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Normalization) and layer.built]
     with whole:
         if group.chief or (group.leads and norms):
@@ -76,7 +79,7 @@ def load_init(model: Any, source: str, group: MpiGroup, whole: AbstractContextMa
 
 
 def load_weights(model: Any, source: str) -> None:
-    """Only the weights: Keras would also take over the file's optimizer state and learning rate."""
+    """Loads only the weights of a file, where Keras would also take over its optimizer state and learning rate."""
     path = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
     if not (path.is_file() and path.name.endswith((".keras", ".weights.h5"))):
         raise HpcdlError(f"{source} is not a .keras file, a .weights.h5 file or the output of a train step")
@@ -100,7 +103,7 @@ class Wiring:
     targets: Any = None
     weights: Any = None
     output_shapes: Mapping[tuple, tuple[int | None, ...]] = field(default_factory=dict)
-    """For one sample, by the path of each output."""
+    """The shape of one sample of each output, by its path."""
     masks: Any = None
     rollout: Rollout | None = None
     ragged: Collection[str] = ()
@@ -109,7 +112,10 @@ class Wiring:
     def with_data(
         self, masks: Mapping[str, str], rollout: Rollout | None = None, ragged: Collection[str] = ()
     ) -> "Wiring":
-        """`masks` are those of the targets with missing values, and `ragged` the dataset's fields that are."""
+        """This wiring with what depends on the dataset.
+
+        `masks` are those of the targets with missing values, and `ragged` are the dataset's ragged fields.
+        """
         ragged = [name for name in keras.tree.flatten(self.targets) if name in ragged]
         masks = {**{name: name + SUFFIXES["pad"] for name in ragged}, **masks}
         nested = keras.tree.map_structure(masks.get, self.targets) if masks else None
@@ -144,18 +150,19 @@ class Wiring:
 
 
 def padded(share: Share) -> Share:
-    """With its ragged fields padded to one of a few lengths, since each new shape is compiled."""
+    """A share with its ragged fields padded to one of a few lengths, since each new shape is compiled."""
     return replace(share, arrays=collate(share.arrays, "pad", few_lengths=True))
 
 
 def _for_each_value(mask: Any, target: Any) -> Any:
-    """The mask of padding has one entry for each row."""
+    """Broadcasts a mask of padding, which has one entry for each row, to its target's shape."""
     if mask is None or len(mask.shape) == len(target.shape):
         return mask
     return np.broadcast_to(np.expand_dims(mask, tuple(range(mask.ndim, target.ndim))), target.shape)
 
 
 def fill(names: Any, arrays: Mapping[str, Any]) -> Any:
+    """Replaces the names in a nested structure by their arrays, with floats in Keras's type."""
     if isinstance(names, str):
         array = arrays[names]
         is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"
@@ -166,7 +173,10 @@ def fill(names: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def wire(model: Any, spec: TrainSpec, samples: Share, call: Callable[[Any, Any, Share], Any] | None = None) -> Wiring:
-    """Also builds a model that waits for its first call. `call` stands in for `first_call`."""
+    """Matches the step's fields to the model's inputs and outputs.
+
+    It also builds a model that waits for its first call. `call` is used in place of `first_call`.
+    """
     if spec.inputs is None:
         raise HpcdlError("inputs: a Keras model needs this key")
     expected = input_structure(model)
@@ -213,6 +223,7 @@ def describe_targets(model: Any, wiring: Wiring) -> list[dict[str, Any]]:
 
 
 def first_call(model: Any, inputs: Any, samples: Share) -> Any:
+    """Calls the model on the samples, and leaves its variables as they were."""
     samples = padded(samples)
     x = fill(inputs, samples.arrays)
     before = [(variable, backend.snapshot(variable)) for variable in model.variables]
@@ -225,7 +236,7 @@ def first_call(model: Any, inputs: Any, samples: Share) -> Any:
 
 @contextmanager
 def taking(inputs: Any, samples: Share) -> Iterator[None]:
-    """Explains Keras's complaint about the shape of these fields."""
+    """A block in which Keras's complaint about the shape of an input names these fields."""
     try:
         yield
     except ValueError as error:
@@ -236,7 +247,10 @@ def taking(inputs: Any, samples: Share) -> Iterator[None]:
 
 
 def _arrange(key: str, fields: Any, structure: Any, names: list[str]) -> Any:
-    """Keras matches by position where names do not fit, so a misspelt name would silently swap two fields."""
+    """Nests the fields like the model's inputs or outputs, and refuses unknown names.
+
+    Keras matches by position where names do not fit, so a misspelt name would silently swap two fields.
+    """
     kind = "inputs" if key == "inputs" else "outputs"
     slots = list(structure) if isinstance(structure, dict) else names
     count = len(structure) if keras.tree.is_nested(structure) else 1

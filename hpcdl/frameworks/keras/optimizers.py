@@ -19,7 +19,10 @@ def _is_one_of(optimizer: Any, names: Sequence[str]) -> bool:
 
 
 def divisibility(optimizer: Any, *, shares_norms: bool = False) -> Divisibility:
-    """`shares_norms` if those who hold slices can work out the norms that LARC needs."""
+    """The smallest part of the weights that the optimizer can update alone.
+
+    `shares_norms` is whether those who hold slices can work out the norms that LARC needs.
+    """
     if not _is_one_of(optimizer, _BY_ITEM + _BY_TENSOR) or any(getattr(optimizer, o) for o in _WHOLE_MODEL_OPTIONS):
         return "model"
     tuning, alters_norms = scaling.tuning_of(optimizer), optimizer.clipvalue or optimizer.loss_scale_factor
@@ -31,7 +34,7 @@ def divisibility(optimizer: Any, *, shares_norms: bool = False) -> Divisibility:
 
 
 def twin(optimizer: Any, pairs: Sequence[tuple[Variable, Variable]]) -> Any:
-    """A like optimizer, built on the second of each pair, which is the first or a slice of it."""
+    """A copy of the optimizer, built on the second variable of each pair, which is the first or a slice of it."""
     copy = type(optimizer).from_config(optimizer.get_config())
     copy.exclude_from_weight_decay(
         [mine for whole, mine in pairs if optimizer_steps.is_excluded_from_decay(optimizer, whole)]

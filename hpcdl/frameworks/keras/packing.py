@@ -29,7 +29,10 @@ def wire_type(variable: Variable) -> Literal["float32", "float64"]:
 
 
 class Packing:
-    """`statistics` are the weights that the forward pass writes, as batch norm does. They travel with the gradients."""
+    """Packs gradients into the buffers that ranks sum, and unpacks them.
+
+    `statistics` are the weights that the forward pass writes, as batch norm does. They travel with the gradients.
+    """
 
     def __init__(self, variables: Sequence[Variable], gradients: Sequence[Tensor], statistics: list[Variable]) -> None:
         self.statistics = statistics
@@ -86,7 +89,7 @@ class Packing:
         return values[: self._count]
 
     def zeros(self) -> Gradients:
-        """What a rank without samples adds."""
+        """The gradients of a rank without samples."""
         variables = self._variables
         dense = [ops.zeros(variables[number].shape, wire_type(variables[number])) for number in self.large]
         dense += [ops.zeros((sum(map(self._size, numbers)),), dtype) for dtype, numbers in self._fused.items()]

@@ -1,4 +1,4 @@
-"""Ways to put a function in another's place."""
+"""Patches the functions and the imports of other packages."""
 
 import functools
 import importlib.abc
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 Around = Callable[..., Any]
-"""Is called with the original function, and then its arguments."""
+"""A replacement, which is called with the original function and then its arguments."""
 
 
 def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
@@ -27,7 +27,7 @@ def wrap(owner: Any, name: str, around: Around) -> None:
 
 
 def wrap_everywhere(original: Callable[..., Any], package: str, around: Around) -> None:
-    """For a function that the modules of a package have imported by name."""
+    """Wraps a function in every module of a package that has imported it by name."""
     wrapper = wrapped(original, around)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == package and vars(module).get(original.__name__) is original:
@@ -36,7 +36,7 @@ def wrap_everywhere(original: Callable[..., Any], package: str, around: Around) 
 
 @contextmanager
 def wrapping(*places: tuple[Any, str, Around]) -> Iterator[None]:
-    """For the length of a block."""
+    """A block in which each of these (owner, name) is wrapped."""
     originals = [(owner, name, vars(owner).get(name)) for owner, name, _ in places]
     for place in places:
         wrap(*place)
@@ -51,7 +51,7 @@ def wrapping(*places: tuple[Any, str, Around]) -> Iterator[None]:
 
 
 class ImportWatch(importlib.abc.MetaPathFinder):
-    """Has packages imported through a function of ours, when the script asks for them and has set their variables."""
+    """Runs the imports of some packages through a function, when the script asks for them and no sooner."""
 
     def __init__(self, arounds: Mapping[str, Around]) -> None:
         self._arounds, self._asking = dict(arounds), False

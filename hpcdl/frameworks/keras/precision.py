@@ -20,7 +20,10 @@ _replaced: list[Any] = []
 
 
 def use_policy(name: str | None) -> None:
-    """It stays, for layers that are made in the first call, until the next model of this process is built."""
+    """Sets Keras's dtype policy.
+
+    It stays until this process builds its next model, since a first call may make layers.
+    """
     if _replaced:
         keras.config.set_dtype_policy(_replaced.pop())
     if name:
@@ -39,9 +42,10 @@ def check_policy(model: Any, spec: TrainSpec) -> None:
 
 
 def guard(model: Any) -> Callable[[Tensor, Collection[int]], None]:
-    """Call it before a compiled step's forward pass, and its result afterwards with the loss and what was written.
+    """Notes the metrics and statistics before a forward pass, and returns a function to call after it.
 
-    If the loss has overflowed, that puts back the metrics and the statistics, which would stay NaN for good.
+    That takes the loss and the ids of what was written. If the loss has overflowed, it puts the values back, which
+    would otherwise stay NaN for good.
     """
     if optimizers.dynamic_scale(model.optimizer) is None:
         return lambda loss, written: None
@@ -56,7 +60,10 @@ def guard(model: Any) -> Callable[[Tensor, Collection[int]], None]:
 
 
 def scaled(optimizer: Any, loss: Tensor) -> Tensor:
-    """What to differentiate. An infinite loss can have finite gradients, and its step must be skipped all the same."""
+    """The loss to differentiate.
+
+    It is NaN if the loss is infinite, so that the step is skipped even with finite gradients.
+    """
     if optimizers.dynamic_scale(optimizer) is not None:
         loss = loss * ops.cast(ops.where(ops.isfinite(ops.stop_gradient(loss)), 1.0, math.nan), loss.dtype)
     return optimizer.scale_loss(loss)
@@ -68,5 +75,5 @@ def scale_of(optimizer: Any) -> float | None:
 
 
 def has_only_overflowed(model: Any) -> bool:
-    """Whether the metrics hold no sample, so that they read 0."""
+    """Whether every step has overflowed, so that the metrics hold no sample and read 0."""
     return scale_of(model.optimizer) is not None and not compiled.tracked_samples(model)

@@ -19,6 +19,8 @@ from hpcdl.train.outputs import code_digest
 
 
 class KerasPredictor:
+    """The `Predictor` for a train step's model.keras."""
+
     def __init__(self, folder: Path, card: Mapping[str, Any], samples: Share) -> None:
         trained = TrainSpec.model_validate(card["spec"])
         self.device, self.warnings = device_in_use(trained.device)
@@ -54,7 +56,7 @@ def _is_taken_for_logits(target: Mapping[str, Any]) -> bool:
 
 
 def _load(file: Path, trained: TrainSpec, card: Mapping[str, Any], samples: Share) -> Any:
-    """From its own code where that is unchanged, since Keras cannot load layers that were never registered."""
+    """Builds the model from its code if that is unchanged, since Keras cannot load unregistered layers."""
     if code_digest(trained.model) != card["code"]:
         try:
             return keras.saving.load_model(file, compile=False)

@@ -28,13 +28,15 @@ def example_share(wiring: Wiring, samples: Share, epochs: Epochs, group: MpiGrou
 
 @dataclass(frozen=True)
 class Prepared:
+    """All that a learner needs to take its first step."""
+
     data: TrainingData
     wiring: Wiring
     replica: Replica
     state: State
     warnings: list[str]
     flop: float | None = None
-    """To train on one sample."""
+    """The floating-point operations to train on one sample."""
     cuts: list[int] | None = None
     """Where the later stages of a pipeline begin."""
 

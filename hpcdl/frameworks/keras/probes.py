@@ -1,4 +1,4 @@
-"""Trial runs on a few samples before training: does the model split between ranks, and does XLA pay?"""
+"""Trial runs on a few samples before training, which check losses and metrics, and time a step with and without XLA."""
 
 import logging
 import math
@@ -24,12 +24,13 @@ log = logging.getLogger(__name__)
 _TOO_SHORT_FOR_XLA = 10.0
 """Seconds of training that would not win back the time spent on compiling."""
 MUST_REACH = 0.9
-"""Of the time of a step, for another way to count as faster."""
+"""The share of a step's time that another way of computing it must stay below to count as faster."""
 _ON_EACH_RANK = "each rank works it out on its share, and the result depends on the number of ranks"
 
 
 @contextmanager
 def undone(variables: Sequence[Variable]) -> Iterator[None]:
+    """A block after which these variables have their earlier values again."""
     before = [backend.snapshot(variable) for variable in variables]
     try:
         yield
@@ -115,7 +116,7 @@ def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: State) ->
 def check_padding(
     eager: Replica, wiring: Wiring, samples: Share, shapes: Mapping[str, tuple[Any, ...]], state: State
 ) -> list[str]:
-    """A warning if more padding changes the loss. In `shapes`, those of ragged fields start with None."""
+    """Returns a warning if more padding changes the loss. In `shapes`, those of ragged fields start with None."""
     longer = {
         name: np.concatenate([array, np.zeros_like(array)], axis=1) if None in shapes.get(name, ()) else array
         for name, array in samples.arrays.items()
@@ -149,13 +150,15 @@ def _tolerance(model: Any) -> float:
 
 
 class Timed(NamedTuple):
+    """A replica, with the time that it takes for a step."""
+
     replica: Replica
     seconds: float
-    """Of a step."""
+    """The time of its fastest step."""
 
 
 def faster_of(plain: Replica, example: Batch, steps: int, all_gather: Callable[[float], list[float]]) -> Timed:
-    """`plain`, or its like under XLA if that is clearly faster. All ranks time at once, and the slowest counts."""
+    """Times `plain` and its XLA version, and takes that if it is clearly faster. The slowest rank's time counts."""
     plain_seconds = max(all_gather(seconds_per_step(plain, example)))
     if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not compiled.supports_xla(plain.model):
         return Timed(plain, plain_seconds)
@@ -173,7 +176,7 @@ def faster_of(plain: Replica, example: Batch, steps: int, all_gather: Callable[[
 
 
 def seconds_per_step(replica: Replica, example: Batch) -> float:
-    """The steps change the variables."""
+    """Times a few steps, which change the variables, and returns the shortest."""
     add_up, replica.add_up = replica.add_up, lambda own: own
     times: list[float] = []
     try:

@@ -21,7 +21,7 @@ def _concatenate(sparse: Sequence[tuple], group: MpiGroup) -> list[tuple]:
 
 
 class Reduction:
-    """The statistics that travel with the gradients are never rounded and never late."""
+    """The sum of a group's gradients. The statistics that travel with them are never rounded and never late."""
 
     def __init__(self, spec: TrainSpec, group: MpiGroup, replica: Replica, gpu_aware_mpi: bool) -> None:
         self._group, self._gpu_aware_mpi = group, gpu_aware_mpi
@@ -44,7 +44,10 @@ class Reduction:
             return self._sum_rounded_or_late(gradients)
 
     def sum_all_but(self, gradients: Gradients, skip: list[int]) -> tuple[Gradients, list[np.ndarray]]:
-        """The group's gradients, and the flat buffers of the dense ones. The places in `skip` stay this rank's."""
+        """Sums the gradients, except the dense ones at the places in `skip`.
+
+        Also returns the dense ones' flat buffers.
+        """
         dense, buffers = backend.expose(gradients.dense, gpu_aware_mpi=self._gpu_aware_mpi)
         with self._group.timed():
             for place, buffer in enumerate(buffers):
@@ -76,7 +79,7 @@ class Reduction:
         return {f"{LAG}{number}": np.array(tensor) for number, tensor in enumerate(tensors)}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """`arrays` are the leader's."""
+        """Restores the gradients that are still to be applied, from the leader's `arrays`."""
         if not self._lags:
             return
         shapes = self._group.broadcast([(array.shape, array.dtype) for array in arrays.values()])

@@ -16,17 +16,17 @@ ops = keras.ops
 
 
 class Data(NamedTuple):
-    """Arrays or tensors, nested as the model takes or returns them."""
+    """The arrays or tensors of a batch, nested as the model takes or returns them."""
 
     x: Any
     y: Any
     weights: Any
     masks: Any = None
-    """Of the targets, if any has one."""
+    """The targets' masks, if any has one."""
     steps: tuple[dict[str, Any], ...] = ()
-    """For each step of a rollout, from this one on: the fields that `Advance` needs of it."""
+    """The fields that `Advance` needs of each step of a rollout, from this one on."""
     lengths: Any = None
-    """For each ragged target, if there is one: the length that it is padded to, once for each sample."""
+    """The length that each ragged target is padded to, once for each sample. None without such targets."""
 
 
 Advance = Callable[[Data, Any], Data]
@@ -55,7 +55,7 @@ class Batch:
         return Batch(data, len(range(self.rows)[rows]), self.total)
 
     def pieces(self, count: int) -> list["Batch"]:
-        """At most `count` of about equal size. None is empty, so a share without rows has none."""
+        """Cuts the share into at most `count` of about equal size. None is empty, so a share without rows has none."""
         count = min(count, self.rows)
         if count == 1:
             return [self]
@@ -63,6 +63,8 @@ class Batch:
 
 
 class Replica:
+    """The compiled functions that compute gradients, apply them and evaluate."""
+
     stage = 0
     """In a pipeline, which part of the model this rank has."""
 
@@ -74,14 +76,14 @@ class Replica:
         accumulate: int = 1,
         advance: Advance | None = None,
     ) -> None:
-        """`add_up` sums a vector over those who share the batch. Only losses with masks or such weights need it."""
+        """`add_up` sums a vector over the ranks that share the batch. Only losses with masks or weights need it."""
         self.model = model
         self.mode, self.accumulate, self.advance = mode, accumulate, advance
         self.variables = list(model.trainable_weights)
         self.packing: Packing
         self.add_up = add_up
         self._divisor_count: dict[bool, int] = {}
-        """In each step of a rollout."""
+        """How many divisors depend on the data in each step of a rollout, in training and in evaluation."""
         self._gradients = backend.compiled(self._compute_gradients, mode)
         self._evaluate = backend.compiled(self._compute_metrics, mode)
         self._divisors = backend.compiled(self._compute_divisors, "graph" if mode == "xla" else mode)
@@ -89,12 +91,12 @@ class Replica:
         self._add = backend.compiled(_add, "graph")
 
     def trace_evaluation(self, example: Batch) -> None:
-        """Must come before `evaluate`, so that a rank without samples knows what the others will add up."""
+        """Traces `evaluate`. It must come first, so that a rank without samples knows what the others will add up."""
         example = example.pieces(self.accumulate)[0]
         backend.trace(self._evaluate, example.data, example.fraction, None)
 
     def trace_training(self, example: Batch) -> None:
-        """Likewise for `gradients`. It changes variables only in eager mode."""
+        """Traces `gradients` and `apply`, and must come before them. It changes variables only in eager mode."""
         example = example.pieces(self.accumulate)[0]
         backend.trace(self._gradients, example.data, example.fraction, None)
         zeros = self.packing.zeros()
@@ -102,7 +104,7 @@ class Replica:
 
     @property
     def loss_is_mean_over_samples(self) -> bool:
-        """Known once the training step is traced."""
+        """Whether the loss is a plain mean over samples. It is known once the training step is traced."""
         return not (self._divisor_count[True] or losses.has_sums(self.model))
 
     def gradients(self, batch: Batch) -> tuple[Gradients, float]:
@@ -123,11 +125,11 @@ class Replica:
         self._apply(gradients.dense, gradients.sparse)
 
     def finalize(self) -> None:
-        """What the optimizer does after the last step, such as putting moving averages in place."""
+        """Has the optimizer do what it does after the last step, such as putting moving averages in place."""
         self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
 
     def share_counters(self) -> None:
-        """After the optimizer's have changed. Only a pipeline has stages that make no updates of their own."""
+        """Does nothing here. In a pipeline, it sends the optimizer's counters to the stages that make no updates."""
 
     def of_first_learning_stage(self, value: int) -> int:
         return value
@@ -145,7 +147,7 @@ class Replica:
         return np.array(self._divisors(batch.data, training) if count and batch.rows else np.zeros(count), np.float64)
 
     def _pieces(self, batch: Batch, *, training: bool) -> list[tuple[Any, np.ndarray, np.ndarray | None]]:
-        """For each call of the compiled step: the data, its fraction of the batch, and its portion of each divisor."""
+        """The arguments of each call of the compiled step: data, fraction of the batch, portion of each divisor."""
         pieces = batch.pieces(self.accumulate)
         if not (count := self._divisor_count[training] * batch.steps):
             return [(piece.data, piece.fraction, None) for piece in pieces]
@@ -154,7 +156,7 @@ class Replica:
         return [(piece.data, piece.fraction, portion) for piece, portion in zip(pieces, portions, strict=True)]
 
     def _portions(self, own: np.ndarray) -> np.ndarray:
-        """`own` has a row of divisors for each piece. They become parts of the sums over the whole batch."""
+        """Divides each piece's row of divisors in `own` by their sums over the whole batch."""
         total = self.add_up(own.sum(axis=0))
         return np.divide(own, total, out=np.zeros_like(own), where=total != 0).astype(np.float32)
 
@@ -235,7 +237,7 @@ def update_metrics(model: Any, data: Data, outputs: Any) -> None:
 
 
 def _add(first: Any, second: Any) -> tuple[list, list, Tensor]:
-    """Two results of `_compute_gradients` as one."""
+    """Adds two results of `_compute_gradients`."""
     dense = [one + other for one, other in zip(first[0], second[0], strict=True)]
     return (
         dense,

@@ -21,12 +21,14 @@ _ATTRIBUTE = "_hpcdl_tuning"
 
 
 class Tuning:
+    """The rate scaling and the LARC of one training."""
+
     def __init__(self, spec: TrainSpec, samples: Mapping[int, int], groups: int) -> None:
         self.larc = Larc() if spec.larc is True else spec.larc or None
         self._scaling = spec.lr_scaling
         self._count = UpdateCount(spec, samples, groups)
         self.whole_norms: dict[int, tuple[Tensor, Tensor]] = {}
-        """By the id of a variable that is a slice: the norms of the whole weight and of its gradient."""
+        """The norms of the whole weight and of its gradient, for each variable that is a slice, by its id."""
 
     def rate(self, optimizer: Any, update: Tensor) -> Tensor:
         """The rate of the update with this number, from 0."""
@@ -67,7 +69,7 @@ class Tuning:
 
 
 def tune(optimizer: Any, spec: TrainSpec, samples: Mapping[int, int], groups: int = 1) -> None:
-    """`samples` are as `Epochs` takes them."""
+    """Puts `lr_scaling` and `larc` into an optimizer. `samples` are as `Epochs` takes them."""
     if not (spec.lr_scaling or spec.larc):
         return
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
@@ -107,7 +109,7 @@ def last_rate(optimizer: Any) -> float | None:
 
 
 def norm(tensor: Tensor) -> Tensor:
-    """Of a sparse gradient too, whose repeated rows must first be added up."""
+    """A tensor's Euclidean norm. The repeated rows of a sparse gradient are added up first."""
     whole = backend.as_tensor(backend.storage(tensor))
     return ops.sqrt(ops.sum(ops.square(whole if whole.dtype == "float64" else ops.cast(whole, "float32"))))
 

@@ -26,6 +26,8 @@ ops = keras.ops
 
 
 class KerasShardOptimizer:
+    """The `ShardOptimizer` for a Keras model."""
+
     def __init__(self, spec: TrainSpec, groups: int) -> None:
         dataset, samples = samples_for_server(spec)
         if spec.stages > 1:

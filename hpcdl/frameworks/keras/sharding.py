@@ -14,7 +14,7 @@ from hpcdl.train.mpi_group import MpiGroup
 log = logging.getLogger(__name__)
 
 _MOST_RANKS = 16
-"""Every rank talks to every other one, so beyond this MPI's own reduction is the better bet."""
+"""The most ranks that update slices. Every rank talks to every other, so beyond this MPI's own sum is better."""
 
 
 def shardable(replica: Replica, group: MpiGroup) -> list[int]:
@@ -36,7 +36,7 @@ def shardable(replica: Replica, group: MpiGroup) -> list[int]:
 
 
 class ShardedUpdate:
-    """A twin of the model's optimizer does the work. The model's own is only up to date after `settle`."""
+    """Updates this rank's slices with a copy of the optimizer. The model's own is only up to date after `settle`."""
 
     def __init__(self, replica: Replica, group: MpiGroup, places: list[int]) -> None:
         self._replica, self._group, self.places = replica, group, places
@@ -58,7 +58,7 @@ class ShardedUpdate:
         log.info("each rank updates its own slice of the large weights (%d of them)", len(places))
 
     def apply(self, gradients: Gradients, buffers: list[np.ndarray]) -> None:
-        """Takes gradients that are summed over ranks, except at `places`, and the buffers of the dense ones."""
+        """Makes one update from the gradients, which are summed except at `places`, and the dense ones' buffers."""
         with self._group.timed():
             for place in self.places:
                 self._group.sum_slices(buffers[place])
@@ -86,7 +86,10 @@ class ShardedUpdate:
         self._settled = not only_scalars
 
     def gather(self) -> dict[int, np.ndarray]:
-        """In place of `settle`, before a checkpoint: only the leader gets the sliced variables, and as new arrays."""
+        """Puts the sliced optimizer variables together as new arrays on the leader.
+
+        A checkpoint uses it, not `settle`.
+        """
         gathered = {}
         for whole, mine in () if self._settled else self._slots:
             if whole.shape == mine.shape:
@@ -98,12 +101,13 @@ class ShardedUpdate:
         return gathered
 
     def adopt(self) -> None:
+        """Takes this rank's slices from the model and its optimizer."""
         for whole, mine in [*self._weights, *self._slots]:
             value = backend.snapshot(whole)
             mine.assign(value if whole.shape == mine.shape else np.asarray(value).reshape(-1)[self._own(whole)])
 
     def _norms(self, buffers: list[np.ndarray]) -> np.ndarray:
-        """Of each sliced weight and of its gradient, over all slices."""
+        """The norm of each sliced weight and of its gradient, over all slices."""
         squares = []
         for place, (whole, mine) in zip(self.places, self._weights, strict=True):
             parts = backend.view(backend.snapshot(mine)), buffers[place][self._own(whole)]
@@ -123,5 +127,5 @@ class ShardedUpdate:
 
 
 def _sum_of_squares(flat: np.ndarray) -> float:
-    """In pieces, since a long sum in float32 loses digits."""
+    """The sum of squares, taken in pieces, since a long sum in float32 loses digits."""
     return sum(float(piece @ piece) for piece in np.array_split(flat, flat.size // 2**16 + 1))

@@ -37,6 +37,8 @@ def metric_logs(model: Any) -> dict[str, Any]:
 
 
 class State:
+    """The variables of a Keras training: weights, optimizer, metrics and random states."""
+
     def __init__(self, model: Any, used: Iterable[Variable], group: MpiGroup) -> None:
         """`used` are the variables that the step touches, among them any that the model does not know of."""
         self._model, self.group = model, group
@@ -53,10 +55,10 @@ class State:
             for number, variable in enumerate(variables)
         }
         self.shared = list(self.named.values())
-        """Those that are equal on all ranks. Metrics and random states are each rank's own."""
+        """The variables that are equal on all ranks. Metrics and random states are each rank's own."""
 
     def whole(self) -> AbstractContextManager[None]:
-        """All ranks enter it together. The leader can use all variables in it, even those of a pipeline's stages."""
+        """A block for all ranks together, in which the leader can use all variables, even those of other stages."""
         return nullcontext()
 
     def holds(self, variable: Variable) -> bool:
@@ -87,7 +89,7 @@ class State:
         return logs
 
     def snapshot(self) -> dict[str, Tensor]:
-        """On the leader, the arrays of a checkpoint. Later steps do not change them."""
+        """The arrays of a checkpoint, on the leader. Later steps do not change them."""
         rows = self.group.gather((flatten(self.metrics), flatten(self._random)))
         if not self.group.leads:
             return {}
@@ -95,11 +97,11 @@ class State:
         return {name: backend.snapshot(v) for name, v in self.named.items()} | {"metrics": metrics, "random": random}
 
     def by_name(self, values: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:
-        """From the ids of variables to their names in a checkpoint."""
+        """Replaces the ids of variables by their names in a checkpoint."""
         return {name: values[id(variable)] for name, variable in self.named.items() if id(variable) in values}
 
     def restore(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
-        """`arrays` are the leader's. They may come from any number of ranks."""
+        """Restores a checkpoint from the leader's `arrays`, which may come from any number of ranks."""
         group = self.group
         if group.leads:
             self._check_fit(arrays, source)
@@ -118,7 +120,10 @@ class State:
         return flatten(self._random)
 
     def seed_from(self, leaders: np.ndarray) -> None:
-        """The leader keeps the seeds that one process would have, and the others get their own."""
+        """Sets the random states from the chief's.
+
+        It keeps those that one process would have, and the others get their own.
+        """
         states = leaders.reshape(-1, 2).copy()
         if not self.group.chief:
             states[:, 0] = (states[:, 0] + self.group.job_rank * _SEED_STRIDE) % 2**31

@@ -13,6 +13,8 @@ from hpcdl.train.learner import Arrays, Variables
 
 
 class KerasVariables(Variables):
+    """The `Variables` of a `KerasLearner`."""
+
     def __init__(self, model: Any, state: State) -> None:
         self._state, self._named, self.group = state, state.named, state.group
         # Other weights may be infinite by design, as a mask or a running minimum is.

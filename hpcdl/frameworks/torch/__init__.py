@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def world(first_rank: int = 0, job_size: int | None = None) -> "Group":
-    """On MPI if mpi4py is there and finds its library, and on gloo otherwise."""
+    """The ranks of this launch: on MPI if mpi4py is there and finds its library, and on gloo otherwise."""
     try:
         from hpcdl.train.mpi_group import MpiGroup
 

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 
 Future = Any
 _MOST_RANKS_IN_SLICES = 16
-"""Every rank talks to every other one, so beyond this MPI's own reduction is the better bet."""
+"""The most ranks that sum by slices. Every rank talks to every other, so beyond this MPI's own sum is better."""
 
 
 class AllReduce:
+    """The collectives on tensors of one training."""
+
     def __init__(self, spec: TrainSpec, group: Group, device: Device) -> None:
         self._group, self._compressed = group, spec.gradient_compression != "none" and not group.on_one_node
         self.process_group = process_group(group, device) if group.size > 1 else None
@@ -35,7 +37,7 @@ class AllReduce:
         """Whether the rank can compute while a sum is under way."""
 
     def start(self, flat: Tensor, *, exact: bool = False) -> Future:
-        """In place. Returns a future of the tensor. With `exact` it is never compressed."""
+        """Starts to sum a tensor in place, and returns a future of it. With `exact` it is never compressed."""
         compressed = self._compressed and not exact
         if self._group.size > 1 and not (self._mpi and flat.dtype in (torch.float32, torch.float64)):
             sent = flat.bfloat16() if compressed else flat
@@ -51,7 +53,7 @@ class AllReduce:
         return future
 
     def all_gather(self, flat: Tensor, own: Tensor) -> None:
-        """`own` is this rank's slice of `flat`, and the others are filled."""
+        """Fills `flat` with the slices of all ranks. `own` is this rank's slice of it."""
         with self._group.timed():
             if self._mpi:
                 self._mpi.all_gather_in_place(flat.view(torch.uint8).numpy())

@@ -29,23 +29,26 @@ _UNSAVED = object()
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """A contiguous copy. bfloat16, which NumPy lacks, becomes float32."""
+    """A contiguous copy of a tensor. bfloat16, which NumPy lacks, becomes float32."""
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).resolve_conj().numpy()
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """It shares the array's memory where PyTorch allows that."""
+    """A tensor that shares the array's memory, where PyTorch allows that."""
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """In memory as PyTorch would allocate it. How a product on the CPU rounds depends on where its factors begin."""
+    """The tensor, copied unless it is aligned as PyTorch allocates. How a product on the CPU rounds depends on that."""
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def assign(tensor: Tensor, array: np.ndarray) -> None:
-    """Casts and reshapes. A complex tensor also takes its real and imaginary parts in turns."""
+    """Copies an array into a tensor, cast and reshaped.
+
+    A complex tensor also takes real and imaginary parts in turns.
+    """
     value = as_tensor(array)
     if tensor.is_complex() and not value.is_complex():
         value = torch.complex(*value.reshape(-1, 2).unbind(1))
@@ -61,7 +64,7 @@ def real(tensor: Tensor) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float32, if it is in a type of 16 bits."""
+    """The tensor in float32, if its type has 16 bits."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
@@ -95,7 +98,10 @@ def unpack(packed: np.ndarray) -> dict[str, Any]:
 
 
 def return_freed_tensors() -> None:
-    """Trades speed for memory. New tensors are then paged in, in huge pages if PyTorch has made no tensor yet."""
+    """Has freed tensors returned to the system, which trades speed for memory.
+
+    New tensors are then paged in, in huge pages if PyTorch has made no tensor yet.
+    """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     allocator.return_large_blocks()
 

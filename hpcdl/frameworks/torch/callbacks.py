@@ -9,7 +9,7 @@ from hpcdl.train.rates import DECAYS
 
 
 class EpochSchedules(Callbacks):
-    """Their state is in the optimizer's settings, and so reaches servers, groups and checkpoints as that does."""
+    """Changes the rate between epochs. The state is in the optimizer's settings, so it travels wherever those do."""
 
     def __init__(self, spec: TrainSpec, optimization: Optimization) -> None:
         super().__init__()

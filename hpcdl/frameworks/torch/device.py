@@ -11,7 +11,7 @@ from hpcdl.frameworks.torch.backend import Tensor, aligned, torch
 from hpcdl.train.device import CPU, on_cpu
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}
-"""By the kind of device. AMD's GPUs are `cuda` to PyTorch, and RCCL is `nccl`."""
+"""The back end for collectives on each kind of device. AMD's GPUs are `cuda` to PyTorch, and RCCL is `nccl`."""
 _AUTOCAST = {"mixed_float16": torch.float16, "mixed_bfloat16": torch.bfloat16}
 
 
@@ -23,18 +23,21 @@ class Device:
         self.collectives: str | None = None
         """The back end of torch.distributed that keeps sums on such devices."""
         self.identity = ""
-        """Equal for two ranks that share one accelerator."""
+        """A key that is equal for two ranks that share one accelerator."""
 
     def autocast(self, precision: str | None) -> AbstractContextManager[Any]:
         return torch.autocast(self.torch.type, _AUTOCAST[precision]) if precision in _AUTOCAST else nullcontext()
 
     def put(self, tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
-        """Starts to copy tensors here, from any thread. The result gives them, to the thread that computes."""
+        """Starts to copy tensors to the device, from any thread.
+
+        Returns a function that gives them to the computing one.
+        """
         copies = {name: aligned(tensor) for name, tensor in tensors.items()}
         return lambda: copies
 
     def read_late(self, value: Tensor) -> list[float] | None:
-        """A few numbers. An accelerator gives those of the call before, so as not to wait, and None at first."""
+        """Reads a few numbers. So as not to wait, an accelerator gives those of the call before, and None at first."""
         return value.tolist()
 
     def seed(self, seed: int) -> None:
@@ -48,6 +51,8 @@ class Device:
 
 
 class Accelerator(Device):
+    """A GPU, whose copies run on a stream of their own."""
+
     def __init__(self, kind: str) -> None:
         super().__init__()
         self._api = api = getattr(torch, kind)
@@ -96,7 +101,7 @@ class Accelerator(Device):
 
 
 def own_device(wanted: str) -> Device:
-    """`wanted` is `train.device`."""
+    """This rank's GPU, or else the CPU with any warnings. `wanted` is `train.device`."""
     if wanted == CPU:
         return Device()
     with warnings.catch_warnings(record=True) as complaints:

@@ -11,7 +11,7 @@ from hpcdl.data.ragged import Ragged
 from hpcdl.frameworks.torch.backend import Tensor
 
 Counted = tuple[int, Any]
-"""A step of the rollout, from 0, and the key of a target; or `ROWS` and a ragged field."""
+"""A key of `Microbatch.valid`: a rollout's step, from 0, and a target's key; or `ROWS` and a ragged field."""
 ROWS = -1
 
 Put = Callable[[Mapping[str, Any]], Callable[[], dict[str, Tensor]]]
@@ -24,18 +24,18 @@ class Microbatch:
 
     tensors: Mapping[str, Tensor]
     rows: int
-    """The tensors have two for one, if the model normalizes by batch: PyTorch refuses to do that with one value."""
+    """Its samples. If the model has batch norm, the tensors hold a lone sample twice, since PyTorch refuses one."""
     total: int
     """The rows of the whole batch, on all ranks."""
     index: int
-    """Of the batch in its epoch."""
+    """The number of the batch in its epoch."""
     valid: Mapping[Counted, float]
     """How many valid values the whole batch has, where a named loss leaves some out, and the rows of ragged fields."""
     lengths: Mapping[str, np.ndarray] = field(default_factory=dict)
     """For each ragged field, how many rows it has in each sample of the tensors."""
 
     def counts(self, field: str | None) -> tuple[int, float]:
-        """What a mean over this field averages over, here and in the whole batch: its rows if ragged, else samples."""
+        """The entries of a mean over this field, here and in the whole batch: rows if it is ragged, else samples."""
         if field is None or field not in self.lengths:
             return self.rows, self.total
         return int(self.lengths[field][: self.rows].sum()), self.valid[ROWS, field]
@@ -43,6 +43,8 @@ class Microbatch:
 
 @dataclass(frozen=True)
 class DeviceBatch:
+    """A share whose tensors are on their way to the device."""
+
     share: Share
     put: Put
     tensors: Callable[[], dict[str, Tensor]]
@@ -58,7 +60,7 @@ class DeviceBatch:
         return self.share.total
 
     def piece(self, start: int, stop: int, index: int, valid: Mapping[Counted, float], *, pairs: bool) -> Microbatch:
-        """With `pairs`, a lone sample is taken twice."""
+        """The micro-batch of the samples from `start` to `stop`. With `pairs`, a lone sample is taken twice."""
         rows: Any = [start, start] if pairs and stop - start == 1 else slice(start, stop)
         arrays = self.share.arrays
         lengths = {name: array.counts[rows] for name, array in arrays.items() if isinstance(array, Ragged)}

@@ -18,11 +18,11 @@ from hpcdl.train.group import Group
 dist = torch.distributed
 _LOOPBACK = "127.0.0.1"
 _DEADLINE = timedelta(hours=3)
-"""Longer than a rank waits for a server. The supervisor finds a hang long before."""
+"""The time limit of a collective. It is longer than a rank waits for a server; the supervisor finds a hang sooner."""
 
 
 def _start(rank: int, size: int, port: int, share_port: Callable[[int], int]) -> None:
-    """Once in a process. With port 0 the leader takes a free one, and `share_port` tells the others."""
+    """Starts torch.distributed, once. With port 0 the leader takes a free one, and `share_port` tells the others."""
     if dist.is_initialized():
         return
     host = os.environ.get("MASTER_ADDR", _LOOPBACK) if size > 1 else _LOOPBACK
@@ -39,7 +39,7 @@ def _start(rank: int, size: int, port: int, share_port: Callable[[int], int]) ->
 
 
 def process_group(group: Group, device: Device) -> Any:
-    """For sums of tensors: the device's own library if each rank has a device to itself, and gloo otherwise."""
+    """The group for sums of tensors: on the device's own library if each rank has a device to itself, else on gloo."""
     _start(group.rank, group.size, 0, group.broadcast)
     backends, identities = zip(*group.all_gather((device.collectives, device.identity)), strict=True)
     is_native = device.collectives and len(set(backends)) == 1 and len(set(identities)) == group.size
@@ -62,6 +62,8 @@ def multiply_and_sum(group: Group) -> tuple[str, list[str]]:
 
 
 class GlooGroup(Group):
+    """A `Group` on torch.distributed, for software without MPI."""
+
     def __init__(self, first_rank: int = 0, job_size: int | None = None) -> None:
         """The ranks find each other by the variables that torchrun would set."""
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

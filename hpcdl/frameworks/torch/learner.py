@@ -40,10 +40,12 @@ from hpcdl.train.learner import OPTIMIZER, WEIGHTS, Arrays, FlatWeights, Learner
 from hpcdl.train.rates import UpdateCount
 
 _RANKS = "ranks"
-"""In a checkpoint: each rank's metric sums, and the leader's random state and loss scale."""
+"""The array of a checkpoint that has each rank's metric sums, and the leader's random state and loss scale."""
 
 
 class TorchLearner(Learner):
+    """The `Learner` for a PyTorch module, whole or sharded."""
+
     variables: TorchVariables
 
     def __init__(self, setup: Setup) -> None:
@@ -238,7 +240,10 @@ class TorchLearner(Learner):
         return [batch.piece(start, stop, position.step, valid, pairs=pairs) for start, stop in cuts]
 
     def _seed(self, position: Position) -> None:
-        """The first rank draws as one process would. The others start anew in each step, so they save nothing."""
+        """Seeds all ranks but the first anew for this step, so that they have no state to save.
+
+        The first draws as one process.
+        """
         if self._group.job_rank:
             key = f"{self._spec.seed} {self._group.job_rank} {position} {self._objective.training}"
             seed = xxhash.xxh3_64_intdigest(key.encode()) >> 1
@@ -314,6 +319,6 @@ class TorchLearner(Learner):
 
 
 def _with_steps(samples: Share, count: int) -> Share:
-    """With rollouts of this length, which repeat their last step if they must."""
+    """The samples with rollouts of this length, which repeat their last step if they must."""
     steps = by_step(samples.arrays)
     return replace(samples, arrays=in_one([steps[min(step, len(steps) - 1)] for step in range(count)]))

@@ -1,4 +1,4 @@
-"""What a LightningModule finds of Lightning's Trainer here, and which of its hooks are called. Nothing is imported."""
+"""Stands in for Lightning's Trainer, and finds a LightningModule's hooks. Lightning itself is not imported."""
 
 import inspect
 import os
@@ -17,11 +17,11 @@ _UNSUPPORTED = {
     "backward": "hpcdl differentiates the loss that training_step returns",
 }
 AROUND_UPDATES = ("on_before_zero_grad", "on_before_optimizer_step", "on_train_batch_end")
-"""These need the rank's own optimizer to make the update."""
+"""The hooks that need the rank's own optimizer to make the update."""
 
 
 def own_method(module: Module, name: str) -> Callable[..., Any] | None:
-    """None if the module lacks it, or has only Lightning's default."""
+    """The module's method of this name, or None if it lacks one or has only Lightning's default."""
     method = getattr(module, name, None)
     is_own = callable(method) and str(getattr(method, "__module__", "")).partition(".")[0] not in _LIGHTNING
     return method if is_own else None
@@ -35,19 +35,19 @@ def call_step(step: Callable[..., Any]) -> Callable[[Any, int], Any]:
 
 
 def transferred(module: Module, batch: Any) -> Any:
-    """As the module's hooks around the copy to the device change it. They both find it there already."""
+    """The batch after the module's hooks around the copy to the device. They both find it there already."""
     for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
         batch = hook(batch, 0) if (hook := own_method(module, name)) else batch
     return batch
 
 
 class Trainer:
-    """Stands in as `module.trainer`."""
+    """What a module finds as `self.trainer`."""
 
     def __init__(self, epochs: int, updates: int, rank: int = 0, size: int = 1) -> None:
         self._epochs, self._updates = epochs, updates
         self.length_was_read = False
-        """Then the steps may depend on the number of epochs."""
+        """Whether the module has asked how long the training is, so that its steps may depend on that."""
         self.current_epoch = self.global_step = 0
         self.global_rank, self.world_size, self.is_global_zero = rank, size, rank == 0
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))

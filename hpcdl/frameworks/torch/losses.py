@@ -49,7 +49,10 @@ class Criterion:
     def __init__(
         self, key: str, name: str, field: str, device: Device, *, exclusive_classes: bool = True, ragged: bool = False
     ) -> None:
-        """`key` is the step's. Without `exclusive_classes`, accuracy takes each output for a yes or no of its own."""
+        """`key` is the step's key that names it.
+
+        Without `exclusive_classes`, accuracy takes each output as yes or no.
+        """
         self._key, self._reference, self._field, self._exclusive = key, name, field, exclusive_classes
         self._entries = "rows" if ragged else "samples"
         self._function: Any = load_function(name) if ":" in name else None
@@ -71,7 +74,7 @@ class Criterion:
             )
 
     def valid(self, target: np.ndarray, mask: np.ndarray | None, *, are_labels: bool) -> np.ndarray | None:
-        """Which values `total` counts for a named loss, if not all."""
+        """A mask of the values that `total` counts for a named loss, or None if it counts all."""
         if not self.is_named or self.name != "cross_entropy":
             return mask if self.is_named else None
         if are_labels:
@@ -81,7 +84,7 @@ class Criterion:
         return np.asarray(mask.reshape(len(mask), *_without_ones(mask.shape)).all(1))
 
     def mean(self, output: Any, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
-        """Of the user's function."""
+        """Calls the user's function, which gives the mean over the batch."""
         assert self._function
         if mask is not None:
             weight = mask if weight is None else mask * self._spread(weight, mask)
@@ -95,7 +98,7 @@ class Criterion:
         return widened(value.reshape(()))
 
     def total(self, output: Any, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Any]:
-        """Of a named one: the weighted sum over the valid values, and their number. A negative label is not valid."""
+        """A named criterion's weighted sum over the valid values, and their number. A negative label is not valid."""
         if not torch.is_tensor(output) or output.shape[:1] != target.shape[:1]:
             raise self._misfit(output, target)
         output, valid = widened(output), None
@@ -134,7 +137,10 @@ class Criterion:
         return functional.cross_entropy(output, target, reduction="none")
 
     def _spread(self, weight: Tensor, values: Tensor) -> Tensor:
-        """Weights with fewer axes than the values are for their first or their last axes."""
+        """Reshapes weights to broadcast against the values.
+
+        Those with fewer axes are for the first or the last ones.
+        """
         own, shape = tuple(weight.shape[1:]), tuple(values.shape[1:])
         if _without_ones(weight.shape) == _without_ones(values.shape):
             return weight.reshape(values.shape)

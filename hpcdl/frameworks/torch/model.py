@@ -37,7 +37,7 @@ def build_module(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Modu
 
 
 def set_training(module: Module) -> Callable[[bool], None]:
-    """A function that switches between training and evaluation. A part that the user froze with `eval` stays so."""
+    """Returns a function that switches between training and evaluation. A part that the user set to `eval` stays so."""
     frozen = [part for part in module.modules() if not part.training] if module.training else []
 
     def switch(training: bool) -> None:
@@ -49,7 +49,10 @@ def set_training(module: Module) -> Callable[[bool], None]:
 
 
 def whole_tensors(module: Module, *, keep: bool) -> dict[str, Tensor]:
-    """Those of its `state_dict`, on the CPU. All ranks of a sharded module call it, and only one need `keep` them."""
+    """The tensors of a module's `state_dict`, on the CPU.
+
+    All ranks of a sharded module call it, and only one need `keep` them.
+    """
     state = {name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     copies = {}
     for key, value in {id(value): value for value in state.values()}.items():  # tied weights once
@@ -76,7 +79,7 @@ def save_module(tensors: Mapping[str, Tensor], reference: str, out: Path) -> str
 
 
 def load_weights(module: Module, source: str) -> None:
-    """From a train step's output, a file with a `state_dict`, or a checkpoint that has one under that key."""
+    """Loads weights from a train step's output, a file with a `state_dict`, or a checkpoint with one under that key."""
     path = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
     if not path.is_file():
         raise HpcdlError(f"{source} is neither a file of PyTorch weights nor the output of a PyTorch train step")

@@ -26,6 +26,8 @@ _TORCH = Backend(torch, lambda values, other: torch.as_tensor(values, dtype=othe
 
 
 class Objective(ABC):
+    """Gives a micro-batch's loss, and keeps the sums behind the metrics."""
+
     def __init__(self, spec: TrainSpec, module: Module, device: Device, data: TrainingData) -> None:
         self.spec, self.module, self.device = spec, module, device
         self.wiring, self.sums = ModuleWiring(spec, module, data.masks.values()), MetricSums()
@@ -42,10 +44,10 @@ class Objective(ABC):
     def compile(self) -> None: ...
 
     def check(self, piece: Microbatch) -> None:  # noqa: B027
-        """Before the first `loss`."""
+        """Checks the module on a piece, before the first `loss`."""
 
     def weightings(self, arrays: Mapping[str, Any]) -> list[str | None]:
-        """What `averages_over` may be, with the likeliest first."""
+        """The candidates for `averages_over`, with the likeliest first."""
         return [None]
 
     @abstractmethod
@@ -56,7 +58,7 @@ class Objective(ABC):
         self.training = training
 
     def end(self, metrics: dict[str, float], *, ends_epoch: bool) -> None:  # noqa: B027
-        """After a pass, on all ranks, with its metrics so far. It may add to the sums."""
+        """Called on all ranks after a pass, with its metrics so far. It may add to the sums."""
 
     def call_hook(self, name: str, *arguments: Any) -> None:  # noqa: B027
         """Runs the module's hook of this name from Lightning, if it has one."""
@@ -65,15 +67,15 @@ class Objective(ABC):
         """Clears what the trial steps before training have left outside the sums."""
 
     def before_step(self, tensors: Tensors | None, index: int) -> None:  # noqa: B027
-        """Once for each batch of training, with this rank's share unless that is empty."""
+        """Called once for each batch of training, with this rank's share unless that is empty."""
 
     def after_update(self) -> None:  # noqa: B027
-        """The optimizer has used the batch's gradients."""
+        """Called when the optimizer has used the batch's gradients."""
 
 
 @dataclass(frozen=True)
 class _Term:
-    """What is worked out for one target."""
+    """The loss and the metrics of one target."""
 
     key: Any
     field: str
@@ -105,7 +107,7 @@ class GivenLoss(Objective):
         self._rollout, self._dataset = data.rollout, data.dataset
         self._terms = [self._term(key, field, data.masks.get(field)) for key, field in self.wiring.targets.items()]
         self._classes: dict[Any, int] = {}
-        """By the key of each target that holds labels."""
+        """The number of classes of each target that holds labels, by its key."""
 
     def _term(self, key: Any, field: str, mask: str | None) -> _Term:
         spec, own, ragged = self.spec, self.wiring.for_target, self._dataset.ragged
@@ -135,7 +137,7 @@ class GivenLoss(Objective):
         )
 
     def check(self, piece: Microbatch) -> None:
-        """Also finds the targets that are labels, whose valid ones must be counted before each step."""
+        """Checks the call, and finds the targets that are labels, whose valid ones must be counted before each step."""
         tensors = by_step(piece.tensors)[0]
         self.wiring.check_call(tensors)
         with self.device.autocast(self.spec.precision), self.wiring.explaining(tensors):

@@ -25,13 +25,15 @@ SETTINGS = f"{OPTIMIZER}settings"
 _BY_ITEM = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "ASGD", "Rprop")
 _BY_TENSOR = ("Adagrad", "Adafactor", "Muon")
 _NOT_STATE = ("params", "param_names", "fused", "foreach", "capturable")
-"""They depend on the device, which may be another after a resume."""
+"""The settings that are not saved. They depend on the device, which may be another after a resume."""
 
 # Under loss scaling, and on the chief of a training whose servers make the updates, that order is right.
 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
 
 
 class Optimization:
+    """A module's optimizer and schedulers, with the step's keys that act on an update."""
+
     def __init__(self, spec: TrainSpec, module: Module, count: UpdateCount, trainer: Trainer) -> None:
         self._spec, self._count, self._trainer = spec, count, trainer
         self.optimizer, self.schedules = make_optimizer(spec, module)
@@ -45,7 +47,7 @@ class Optimization:
         self._larc = Larc() if spec.larc is True else spec.larc or None
         self._step_scheduler = own_method(module, "lr_scheduler_step")
         self.momentum_groups = 1
-        """The momentum is corrected for so many groups that push in turn."""
+        """The number of groups that push in turn, for which the momentum is corrected."""
         self.decay = 1.0
         """What `lr_decay` leaves of the rate."""
         self.updates = self._scheduled = 0
@@ -59,7 +61,7 @@ class Optimization:
         return "item" if kind in _BY_ITEM and not self._larc else "tensor"
 
     def update(self, step: Callable[[], object]) -> None:
-        """From the parameters' unscaled gradients. `step` runs the optimizer, or skips it."""
+        """Makes one update from the parameters' unscaled gradients. `step` runs the optimizer, or skips it."""
         learning = [parameter for parameter in self.parameters.values() if parameter.grad is not None]
         if self._spec.clip_norm:
             _clip(learning, self._spec.clip_norm)
@@ -83,7 +85,7 @@ class Optimization:
         self._advance("epoch", epoch + 1, logs)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The optimizer's, by the names `optimizer/KEY/PARAMETER`."""
+        """The optimizer's tensors, by the names `optimizer/KEY/PARAMETER`."""
         return {
             f"{OPTIMIZER}{key}/{name}": value
             for name, parameter in self.parameters.items()
@@ -130,7 +132,7 @@ class Optimization:
         )
 
     def _take_settings(self, saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        """Returns the optimizer's state that is not in tensors, by parameter."""
+        """Restores the `SETTINGS`. Returns the optimizer's state that is not in tensors, by parameter."""
         for schedule, state in zip(self.schedules, saved["schedulers"], strict=True):
             schedule.scheduler.load_state_dict(state)
         for group, settings in zip(self.optimizer.param_groups, saved["groups"], strict=True):
@@ -150,7 +152,7 @@ class Optimization:
 
     @contextmanager
     def _tuned(self) -> Iterator[None]:
-        """The rate and momentum are changed only in the block, so that schedulers go on from their own values."""
+        """A block in which the rate and the momentum are scaled. Outside it, schedulers go on from their own values."""
         groups, scaling = self.optimizer.param_groups, self._spec.lr_scaling
         own = [{key: group[key] for key in ("lr", "betas", "momentum") if key in group} for group in groups]
         factor = self.decay * (self._count.factor(scaling, self.updates) if scaling else 1)

@@ -20,6 +20,8 @@ from hpcdl.train.outputs import NOT_METRICS
 
 
 class OwnSteps(Objective):
+    """The `Objective` of a module that has a `training_step`, with Lightning's hooks and `self.log`."""
+
     def __init__(
         self, spec: TrainSpec, module: Module, device: Device, data: TrainingData, trainer: Trainer, group: Group
     ) -> None:
@@ -45,10 +47,10 @@ class OwnSteps(Objective):
         validation = own_method(module, "validation_step")
         self._validation_step = validation and call_step(validation)
         self._prefix: str | None = ""
-        """Of the names that are logged now. None drops them."""
+        """The prefix of the names that are logged now. None drops them."""
         self._rows, self._has_logged_loss = 1, False
         self._copies = 0
-        """Of each sample in the tensors of a step on ragged fields. 0 at other times."""
+        """How often each sample is in the tensors, during a step on ragged fields. It is 0 at other times."""
         self._logged: dict[str, str] = {}
         """The torchmetrics objects that were logged in this pass: where each is in the module, by its name in logs."""
         self._metric_paths = {id(part): path for path, part in module.named_modules() if _is_metric(part)}
@@ -163,7 +165,10 @@ class OwnSteps(Objective):
             self.module.get_submodule(path).reset()
 
     def _log(self, name: str, value: Any, *_: Any, reduce_fx: Any = "mean", batch_size: Any = None, **__: Any) -> None:
-        """`self.log`. A value is averaged over the epoch on all ranks, weighted like the loss or by `batch_size`."""
+        """Serves as `self.log`.
+
+        A value is averaged over the epoch on all ranks, weighted like the loss or by `batch_size`.
+        """
         how = getattr(reduce_fx, "__name__", reduce_fx)
         if self._prefix is None or (self.training and name == "loss"):
             return

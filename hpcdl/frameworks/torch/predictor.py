@@ -23,6 +23,8 @@ from hpcdl.spec.train import TrainSpec
 
 
 class TorchPredictor:
+    """The `Predictor` for a train step's model.pt."""
+
     def __init__(self, folder: Path, card: Mapping[str, Any], samples: Share) -> None:
         model = card["model"] if is_installed(card["model"]) else str(folder / card["model"])
         self._spec = spec = TrainSpec.model_validate(card["spec"] | {"model": model})
@@ -52,7 +54,10 @@ class TorchPredictor:
         return {path: backend.as_array(backend.widened(tensor)) for path, tensor in outputs.items()}
 
     def _outputs(self, arrays: Mapping[str, Any]) -> dict[tuple, Tensor]:
-        """With targets, each one's output by its key: the first tensor, if the model returns several for it."""
+        """Runs the module.
+
+        With targets, it gives each one's output by its key: the first tensor, if there are several.
+        """
         wiring, rows = self._wiring, len(next(iter(arrays.values())))
         tensors = self._device.put(wiring.tensors(copy.deepcopy(dict(arrays))))()
         with self._device.autocast(self._spec.precision):
@@ -75,7 +80,10 @@ class TorchPredictor:
         return outputs
 
     def _target(self, key: Any, field: str, output: Tensor, card: Mapping[str, Any]) -> dict[str, Any]:
-        """A loss of the user's own is taken for a classifier's if the target is a whole number for a row of scores."""
+        """Describes a target for `targets`.
+
+        A loss of the user's own is taken for a classifier's if the target is a whole number for a row of scores.
+        """
         loss, shape = self._wiring.for_target(self._spec.loss, key, ":"), self._shapes[field]
         if shape[:1] == (None,):
             shape, output = shape[1:], output.flatten(0, 1) if self._spec.collate == "pad" else output

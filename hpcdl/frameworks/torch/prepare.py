@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def prepare_module(
     spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share, device: Device, trainer: lightning.Trainer
 ) -> Module:
-    """On the device, and with the weights of lazy layers made."""
+    """Builds the module on the device, and makes the weights of its lazy layers."""
     module = build_module(spec, shapes)
     lightning.attach(module, spec.model, trainer)
     module.to(device.torch)

@@ -24,17 +24,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Findings:
+    """What the trial steps have shown about a module."""
+
     used: list[Tensor]
     """The parameters that had gradients."""
     written: list[str]
     """The buffers that the step has changed."""
     assigned: list[str]
-    """The parameters that it has changed, which only the optimizer should."""
+    """The parameters that the step has changed, which only the optimizer should do."""
     is_reentrant: bool
-    """Its backward pass starts another, as the older kind of activation checkpointing does."""
+    """Whether the backward pass starts another, as the older kind of activation checkpointing does."""
     validates_with_gradients: bool
     flop: float | None
-    """To train on one sample, taken as three forward passes."""
+    """The floating-point operations to train on one sample, taken as three forward passes."""
 
 
 def probe(
@@ -45,7 +47,7 @@ def probe(
     validates: bool,
     sharding: "Sharding | None",
 ) -> Findings:
-    """`piece` makes the samples anew, and `begin` starts a pass of training or of validation."""
+    """Runs the trial steps. `piece` makes the samples anew, and `begin` starts a pass of training or of validation."""
     module = objective.module
     forward, backward = (sharding.forward, sharding.backward) if sharding else (operator.call, operator.call)
 
@@ -74,7 +76,7 @@ def probe(
 
 
 def random_state(device: Device) -> dict[str, Any]:
-    """Of PyTorch, Python and NumPy, since a module may draw from any of them."""
+    """The random states of PyTorch, Python and NumPy, since a module may draw from any of them."""
     return {"torch": device.random_state(), "python": random.getstate(), "numpy": np.random.get_state()}
 
 
@@ -86,7 +88,10 @@ def set_random_state(device: Device, state: dict[str, Any]) -> None:
 
 @contextmanager
 def state_kept(module: Module, optimizer: Any, device: Device) -> Iterator[Callable[[str, Tensor], bool]]:
-    """Puts back what a checkpoint would hold. Gives a function that tells whether a named tensor has changed."""
+    """A block after which all that a checkpoint would hold is put back.
+
+    It gives a function that tells whether a named tensor has changed.
+    """
     drawn, groups = random_state(device), [dict(group) for group in optimizer.param_groups]
     tensors = {name: shards.local(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
     before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
@@ -101,7 +106,7 @@ def state_kept(module: Module, optimizer: Any, device: Device) -> Iterator[Calla
 
 @contextmanager
 def attributes_kept(module: Module, *others: Any) -> Iterator[None]:
-    """Puts back the attributes of the module, its parts and `others`, and what the lists and dicts among them hold."""
+    """A block that restores the attributes of the module, its parts and `others`, and their lists and dicts."""
     containers = [vars(part) for part in (*module.modules(), *others)]
     containers += [value for own in containers for value in own.values() if isinstance(value, list | dict)]
     contents = [(container, copy(container)) for container in containers]
@@ -112,7 +117,7 @@ def attributes_kept(module: Module, *others: Any) -> Iterator[None]:
 
 
 def _has_changed(before: Tensor | None, buffer: Tensor) -> bool:
-    """One that is new, or has another shape, is a cache."""
+    """Whether a tensor's values have changed. One that is new, or has another shape, is a cache and does not count."""
     if before is None or before.shape != buffer.shape or buffer.is_sparse:
         return False
     return not bool(((before == buffer) | ((before != before) & (buffer != buffer))).all())
@@ -128,7 +133,7 @@ def _is_reentrant(loss: Tensor) -> bool:
 
 
 def _forward_flop(forward: Callable[[], object]) -> float | None:
-    """None for a model that the counter cannot follow, such as one that differentiates within its forward pass."""
+    """The operations of a forward pass. None if the counter cannot follow it, as when it differentiates."""
     from torch.utils.flop_counter import FlopCounterMode
 
     with suppress(RuntimeError, TypeError, AssertionError), FlopCounterMode(display=False) as counter:

@@ -13,6 +13,8 @@ from hpcdl.spec.collate import Collate
 
 
 class TargetRows:
+    """The rows of one ragged target in one micro-batch."""
+
     def __init__(self, field: str, lengths: np.ndarray, how: Collate, device: Any) -> None:
         self._field, self._lengths, self._how, self._device = field, lengths, how, device
         self._places = None
@@ -25,7 +27,10 @@ class TargetRows:
         return tensor if self._places is None else tensor[self._places]
 
     def of_output(self, output: Any) -> Any:
-        """A loss of the user's own may be given several tensors, such as means and variances."""
+        """The rows of the model's output.
+
+        For a loss of the user's own, that may be several tensors, such as two moments.
+        """
         if isinstance(output, Mapping):
             return {key: self.of_output(part) for key, part in output.items()}
         if isinstance(output, list | tuple):
@@ -40,6 +45,6 @@ class TargetRows:
         return self.of(output)
 
     def repeated(self, tensor: Tensor) -> Tensor:
-        """From an entry for each sample to one for each row."""
+        """Repeats each sample's entry for all its rows."""
         samples = np.repeat(np.arange(len(self._lengths)), self._lengths)
         return tensor[torch.as_tensor(samples, device=self._device)]

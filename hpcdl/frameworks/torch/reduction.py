@@ -21,7 +21,7 @@ LAG = "lag/"
 
 
 class _Loss(torch.nn.Module):
-    """DistributedDataParallel only looks after what happens in a `forward`, and a training_step is none."""
+    """The objective as a module. DistributedDataParallel only sees a `forward`, and a training_step is none."""
 
     def __init__(self, objective: Objective, touched: list[Tensor]) -> None:
         """A rank without samples gives the `touched` parameters gradients of zero."""
@@ -52,7 +52,7 @@ class GradientSum:
     def backward(
         self, pieces: Sequence[Microbatch | None], differentiate: Callable[[Tensor], None], after: Callable[[], None]
     ) -> Tensor:
-        """Returns this rank's part of the loss. `after` is called when each piece is through."""
+        """Runs the pieces' passes and the sum, and returns this rank's part of the loss. `after` follows each piece."""
         for parameter in self._all:
             parameter.grad = None
         losses = []
@@ -65,16 +65,16 @@ class GradientSum:
         return sum(losses[1:], losses[0])
 
     def evaluate(self, pieces: Sequence[Microbatch]) -> None:
-        """Only their forward passes."""
+        """Runs only the forward passes of the pieces."""
         for piece in pieces:
             self._objective.loss(piece)
 
     def snapshot(self) -> Arrays:
-        """What a checkpoint must hold."""
+        """The arrays that a checkpoint must hold of it."""
         return {}
 
     def restore(self, arrays: Mapping[str, np.ndarray], group: Group) -> None:
-        """`arrays` are the leader's."""
+        """Restores a `snapshot` from the leader's `arrays`."""
 
     def _around(self, *, is_last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -84,7 +84,7 @@ class GradientSum:
 
 
 class DuringBackward(GradientSum):
-    """DistributedDataParallel starts the sum of each bucket of gradients as soon as it is full."""
+    """Sums with DistributedDataParallel, which starts on each bucket of gradients as soon as it is full."""
 
     def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
         super().__init__(objective, findings, all_reduce)
@@ -109,7 +109,7 @@ class DuringBackward(GradientSum):
 
 
 class AfterBackward(GradientSum):
-    """For ranks that cannot sum while they compute. It spares DDP's copy: large gradients are summed where they are."""
+    """Sums after the backward pass, for ranks that cannot do it while they compute. Large gradients are not copied."""
 
     def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
         super().__init__(objective, findings, all_reduce)
@@ -124,7 +124,10 @@ class AfterBackward(GradientSum):
         self._unpack([future.wait() for future in self._start()])
 
     def _start(self) -> list[Any]:
-        """Futures of each buffer's gradients end to end, and lastly of how many ranks have used each parameter."""
+        """Starts the sums.
+
+        Returns a future of each buffer, and lastly one of how many ranks have used each parameter.
+        """
         flats, storages = [], set()
         for parameters in self._buffers:
             parts = [real(torch.zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in parameters]
@@ -144,7 +147,7 @@ class AfterBackward(GradientSum):
 
 
 class OneStepLate(AfterBackward):
-    """`gradient_lag`. As in Keras, the first update is made from gradients of zero."""
+    """Sums during the next step, for `gradient_lag`. As in Keras, the first update is made from gradients of zero."""
 
     def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
         super().__init__(objective, findings, all_reduce)

@@ -15,7 +15,7 @@ from hpcdl.spec.train import TrainSpec
 from hpcdl.usercode import load_function
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW)
-"""SGD has a fused form too, which fails once a parameter has been unused."""
+"""The optimizers that are fused by default. SGD has a fused form too, which fails once a parameter has been unused."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def make_optimizer(spec: TrainSpec, module: Module) -> tuple[Any, list[Schedule]
 
 
 def _can_fuse(options: dict[str, Any], parameters: list[Any]) -> bool:
-    """Unless the user has chosen how the update is made."""
+    """Whether a group's update can be fused: its parameters allow it, and the user has not chosen how it is made."""
     is_open = options.get("fused") is None and options.get("foreach") is None and not options.get("differentiable")
     return is_open and all(
         p.is_floating_point() and p.is_contiguous() and p.device.type in ("cpu", "cuda", "xpu") for p in parameters
@@ -93,7 +93,7 @@ def _named(wanted: OptimizerSpec, module: Module) -> Any:
 
 
 def _configured(returned: Any, source: str) -> tuple[Any, list[Schedule]]:
-    """Takes each of the forms that Lightning does, and a plain pair."""
+    """Parses what `configure_optimizers` has returned: any of the forms that Lightning takes, or a plain pair."""
     optimizers, schedules = [], []
     for entry in (entry for part in as_list(returned) for entry in as_list(part)):
         if isinstance(entry, dict) and "optimizer" in entry:

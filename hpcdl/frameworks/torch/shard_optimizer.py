@@ -21,6 +21,8 @@ from hpcdl.train.rates import UpdateCount, momentum_groups
 
 
 class TorchShardOptimizer:
+    """The `ShardOptimizer` for a PyTorch module."""
+
     def __init__(self, spec: TrainSpec, groups: int) -> None:
         dataset, samples = samples_for_server(spec)
         count = UpdateCount(spec, epoch_samples(spec, dataset), groups)
@@ -35,7 +37,7 @@ class TorchShardOptimizer:
         self._pieces: dict[str, WeightPiece] = {}
 
     def take_on(self, spans: Sequence[Span]) -> None:
-        """Each parameter shrinks to this server's piece of it, and keeps its place in the optimizer's groups."""
+        """Shrinks each parameter to this server's piece of it. It keeps its place in the optimizer's groups."""
         pieces = {piece.name: piece for span in spans for piece in span.pieces}
         for name, piece in pieces.items():
             if name not in self._parameters or piece.stop > _size(self._parameters[name]):

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 class ShardedPasses(AfterBackward):
-    """FSDP2 sums each piece's gradients into the ranks' rows. Those of parameters that stay whole are summed last.
+    """The `GradientSum` of a sharded model.
+
+    FSDP2 sums each piece's gradients into the ranks' rows. Those of parameters that stay whole are summed last.
 
     A rank with fewer pieces than another makes up for them with padding: other samples, which count for nothing.
     """
@@ -75,7 +77,7 @@ class ShardedPasses(AfterBackward):
 
     @contextmanager
     def _without_effect(self) -> Iterator[None]:
-        """The block works on copies of the buffers and other tensors that the module keeps, and on sums of its own."""
+        """A block that works on copies of the module's buffers and other tensors, and on metric sums of its own."""
         objective = self._objective
         drawn = probe.random_state(objective.device)
         with probe.attributes_kept(objective.module, objective):

@@ -52,6 +52,8 @@ class _Collective:
 
 
 class Sharding:
+    """A module under FSDP2. All calls of the module must go through it."""
+
     def __init__(
         self, module: Module, units: dict[str, Module], group: Group, device: Device, all_reduce: AllReduce
     ) -> None:
@@ -105,7 +107,7 @@ class Sharding:
             differentiate()
 
     def refuse_assigned(self) -> None:
-        """After the first steps: a gathered parameter is a copy, so what the forward pass writes to it is lost."""
+        """Raises if the first steps have written to a parameter. A gathered one is a copy, so that would be lost."""
         for name, (parameter, version) in self._gathered.items():
             if parameter._version != version:
                 raise HpcdlError(f"shard: the forward pass changes the parameter {name}; keep such a value in a buffer")
@@ -147,7 +149,10 @@ class Sharding:
         return _Collective(partial(self._meet, len(self._meetings) - 1), run)
 
     def _meet(self, number: int) -> None:
-        """Ranks that are at different units would hang, or mix up the weights of two that have one size."""
+        """Raises unless all ranks are at this collective.
+
+        Otherwise they would hang, or mix up two units of one size.
+        """
         with self.group.timed():
             least, most = map(abs, self.group.all_reduce_min([number, -number]))
         if least != most:
@@ -189,7 +194,10 @@ class Sharding:
 
 
 def _unshardable(parameters: list[Tensor]) -> set[Tensor]:
-    """FSDP2 takes no scalars, and one type in a unit. Those of the type with the most bytes are made contiguous."""
+    """The parameters that FSDP2 cannot take: scalars, and all but those of a unit's main type.
+
+    It also makes the others contiguous.
+    """
     plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
     sizes: Counter[Any] = Counter()
     for parameter in plain:

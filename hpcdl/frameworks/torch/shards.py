@@ -14,12 +14,12 @@ from hpcdl.train.checkpoint_arrays import OwnRows, rows_of
 
 
 def is_distributed(tensor: Any) -> bool:
-    """Whether it is a DTensor. That class takes long to import, and only a sharded model needs it."""
+    """Whether a tensor is a DTensor. That class takes long to import, and only a sharded model needs it."""
     return hasattr(tensor, "device_mesh")
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """By rows. An optimizer may keep other distributed tensors, such as the sums of a matrix's columns."""
+    """Whether a tensor is sharded by rows. An optimizer may keep other distributed ones, such as sums of columns."""
     return is_distributed(tensor) and tensor.placements[0].is_shard(0)
 
 
@@ -32,12 +32,12 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """On all ranks together."""
+    """The whole tensor. All ranks call it together."""
     return tensor.detach().full_tensor() if is_distributed(tensor) else tensor
 
 
 def as_stored(tensor: Tensor, parameter: Tensor) -> Any:
-    """A parameter, or a tensor of its optimizer state: `OwnRows` if it has a sharded parameter's shape, or an array."""
+    """A parameter or its optimizer state for a checkpoint: `OwnRows` if it is sharded like that, else an array."""
     if is_sharded(parameter) and tensor.shape == parameter.shape:
         if not is_sharded(tensor):
             rows = rows_of(parameter.device_mesh.get_local_rank(), parameter.device_mesh.size(), len(tensor))
@@ -67,7 +67,7 @@ def is_about_sharding(error: Exception) -> bool:
 
 @contextmanager
 def explaining(cause: str) -> Iterator[None]:
-    """Gives such an error of the block as one of `shard`, with this cause."""
+    """A block in which such a refusal becomes an error about `shard`, with this cause."""
     try:
         yield
     except RuntimeError as error:
@@ -77,7 +77,7 @@ def explaining(cause: str) -> Iterator[None]:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Of each whole tensor. All ranks call it together, and it makes one collective."""
+    """The norm of each whole tensor. All ranks call it together, and it makes one collective."""
     found = [backend.widened(local(tensor).detach()).norm() for tensor in tensors]
     if numbers := [number for number, tensor in enumerate(tensors) if is_distributed(tensor)]:
         squares = torch.stack([found[number] for number in numbers]).square()

@@ -18,10 +18,10 @@ _MIXING = "the loss is a mean, and no sample's output depends on another sample"
 def settle_weighting(
     objective: Objective, samples: Callable[[], DeviceBatch], forward: Callable[..., Tensor], group: Group
 ) -> None:
-    """Gives the objective the weighting under which they do, or a warning if there is none.
+    """Gives the objective the weighting under which the pieces' losses add up, or a warning if there is none.
 
-    The module must be set to give its training loss without dropout or the batch's statistics, and the caller
-    must put its weights back afterwards.
+    The module must be set to give its training loss without dropout or the batch's statistics, and the caller must put
+    its weights back afterwards.
     """
 
     def loss(start: int, stop: int) -> float:

@@ -21,12 +21,15 @@ def decay_of(module: Module, name: str) -> float:
 
 
 def _or_zero(values: Tensor) -> Tensor:
-    """What a change is counted from. A running minimum begins as infinite."""
+    """The values from which a change is counted, with 0 for those that are not finite, as a running minimum begins."""
     return values.nan_to_num(0, 0, 0)
 
 
 class Statistics:
-    """Each piece of a batch starts from the same values, and their results are averaged by their samples."""
+    """Averages the buffers over the pieces of a batch on all ranks, by their samples.
+
+    Each starts from the same values.
+    """
 
     def __init__(self, module: Module, names: Sequence[str], all_reduce: AllReduce) -> None:
         self._module, self._names, self._all_reduce = module, names, all_reduce
@@ -38,7 +41,10 @@ class Statistics:
             self._sum = torch.zeros_like(self._before)
 
     def add(self, fraction: float) -> None:
-        """After a piece with this fraction of the batch. A value that has overflowed in float16 is left as it was."""
+        """Adds what a piece with this fraction of the batch has written.
+
+        A value that has overflowed is left as it was.
+        """
         if self._names and fraction:
             before, now = self._before, self._read()
             now = torch.where(before.isfinite() & ~now.isfinite(), before, now)
@@ -50,7 +56,7 @@ class Statistics:
             self._write(_or_zero(self._before) + self._all_reduce.start(self._sum, exact=True).wait())
 
     def _buffers(self) -> list[Tensor]:
-        """Looked up each time, as a module may put a new tensor in a buffer's place."""
+        """The buffers, looked up anew, as a module may put a new tensor in one's place."""
         buffers = map(self._module.get_buffer, self._names)
         return [torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers]
 

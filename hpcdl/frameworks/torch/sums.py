@@ -15,11 +15,13 @@ Reduce = Literal["mean", "root", "sum"]
 
 
 class MetricSums:
+    """This rank's sum and count for each metric."""
+
     def __init__(self) -> None:
         self._sums: dict[str, list[Any]] = {}
-        """By `REDUCE/NAME`: the sum and the count, as numbers or tensors."""
+        """The sum and the count, as numbers or tensors, by `REDUCE/NAME`."""
         self.skips_overflows = False
-        """Values that are not finite are left out, as loss scaling leaves out their step."""
+        """Whether values that are not finite are left out, as loss scaling leaves out their step."""
 
     def add(self, name: str, value: Any, count: Any, *, factor: float = 1.0, reduce: Reduce = "mean") -> None:
         """Adds `value` times `factor` to the sum."""

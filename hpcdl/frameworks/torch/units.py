@@ -11,7 +11,7 @@ _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
 def choose_units(module: Module, shard: bool | list[str]) -> dict[str, Module]:
-    """By their paths, the inner before the outer. What is in none of them is gathered for the whole step."""
+    """The units by their paths, the inner before the outer. What is in none of them is gathered for the whole step."""
     candidates = _candidates(module)
     if isinstance(shard, list):
         chosen = {part for name in shard for part in _named(module, name, candidates)}
@@ -34,7 +34,10 @@ def _named(module: Module, name: str, candidates: set[Module]) -> list[Module]:
 
 
 def _blocks(part: Module, total: int, candidates: set[Module]) -> list[Module]:
-    """A block is left whole where that costs little memory, as it may use its layers' weights without calling them."""
+    """The units in a submodule.
+
+    It stays whole if that costs little memory, as it may use its layers' weights directly.
+    """
     if (size := _size(part)) < LARGE:
         return []
     own = [part] if part in candidates else []

@@ -14,7 +14,10 @@ from hpcdl.train.learner import OPTIMIZER, WEIGHTS, Variables
 
 
 class TorchVariables(Variables):
-    """Parameters and the buffers that steps write are `weights/NAME`, and the other saved buffers `other/NAME`."""
+    """The `Variables` of a `TorchLearner`.
+
+    Parameters and the buffers that steps write are `weights/NAME`, and the other saved buffers `other/NAME`.
+    """
 
     def __init__(self, module: Module, optimization: Optimization, written: Collection[str], group: Group) -> None:
         self._module, self._optimization, self.group = module, optimization, group
@@ -43,7 +46,7 @@ class TorchVariables(Variables):
         return {name: v.kept() if isinstance(v, OwnRows) else v for name, v in self.for_checkpoint(names).items()}
 
     def for_checkpoint(self, names: Iterable[str]) -> dict[str, Any]:
-        """As `read`, but the rows of sharded variables are only read when they are written, one at a time."""
+        """Like `read`, but the rows of sharded variables are only read when they are written, one at a time."""
         names = list(names)
         state = [name for name in names if name.startswith(OPTIMIZER)]
         values = self._optimization.read(state) if state else {}
@@ -56,7 +59,7 @@ class TorchVariables(Variables):
                 backend.assign(shards.local(self.tensor(name)), np.asarray(value))
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        """From a checkpoint. Each rank reads its rows of the sharded variables, and the leader reads the others."""
+        """Restores a checkpoint. Each rank reads its rows of the sharded variables, and the leader reads the others."""
         group = self.group
         rows = {n: OwnRows.of(a, group.rank, group.size) for n, a in stored.items() if self.is_sharded(n, a.shape)}
         shared = {name: np.asarray(array) for name, array in stored.items() if group.leads and name not in rows}
@@ -65,7 +68,7 @@ class TorchVariables(Variables):
         self.write(shared | rows)
 
     def tensor(self, name: str) -> Tensor:
-        """A buffer is looked up each time, as a module may put a new tensor in its place."""
+        """A parameter or a buffer. A buffer is looked up each time, as a module may put a new tensor in its place."""
         return self._parameters[name] if name in self._parameters else self._module.get_buffer(self._buffers[name])
 
     def _stored(self, name: str) -> Any:

@@ -17,6 +17,8 @@ Tensors = Mapping[str, Tensor]
 
 
 class ModuleWiring:
+    """How the step's `inputs`, `targets` and `weights` reach one module."""
+
     def __init__(self, spec: TrainSpec, module: Module, masks: Iterable[str] = ()) -> None:
         self._spec, self._module = spec, module
         floats = (p.dtype for p in module.parameters() if p.is_floating_point() or p.is_complex())
@@ -30,7 +32,7 @@ class ModuleWiring:
         """Each target's field, by the key or index of its output."""
 
     def tensors(self, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Collated. Floats get the model's type, and whole numbers wider than a byte that of labels and indices."""
+        """Collates arrays into tensors. Floats get the model's type, and integers wider than a byte become int64."""
         tensors = {}
         for name, array in collate(arrays, self._spec.collate).items():
             if array.dtype.kind in "iu" and array.dtype != np.uint8:
@@ -42,7 +44,7 @@ class ModuleWiring:
         return tensors
 
     def batch(self, tensors: Tensors) -> Any:
-        """What a module's own steps are given. A target that prediction's data lacks is None."""
+        """The batch that a module's own steps are given. A target that prediction's data lacks is None."""
         spec = self._spec
         if spec.inputs is None:
             return dict(tensors)
@@ -54,14 +56,14 @@ class ModuleWiring:
         return self.call_on(self.batch(tensors))
 
     def call_on(self, batch: Any) -> Any:
-        """The module's outputs. A list of inputs is passed by position, and a mapping by keyword."""
+        """Calls the module. A list of inputs is passed by position, and a mapping by keyword."""
         if self._spec.inputs is None:
             return self._module(batch)
         arguments, keywords = _arguments(batch[0])
         return self._module(*arguments, **keywords)
 
     def check_call(self, tensors: Tensors) -> None:
-        """Says so if `forward` does not take the `inputs`."""
+        """Raises unless `forward` takes the `inputs`."""
         forward, name = self._module.forward, type(self._module).__name__
         if getattr(forward, "__func__", None) is torch.nn.Module.forward:
             raise HpcdlError(f"{self._spec.model}: {name} has no forward method")
@@ -75,7 +77,7 @@ class ModuleWiring:
 
     @contextmanager
     def explaining(self, tensors: Tensors) -> Iterator[None]:
-        """Adds the inputs' shapes to PyTorch's complaint about a shape or a type."""
+        """A block in which PyTorch's complaint about a shape or a type also names the inputs' shapes."""
         try:
             yield
         except (RuntimeError, ValueError) as error:
@@ -106,7 +108,7 @@ class ModuleWiring:
         return dict(enumerate(outputs))
 
     def for_target(self, setting: Any, key: Any, default: Any = None) -> Any:
-        """Its entry in a key such as `loss`, which has one value for all targets, or a list or mapping of them."""
+        """A target's entry in a key such as `loss`, which has one value for all, or a list or a mapping of them."""
         if isinstance(setting, dict):
             return setting.get(key, setting.get(self.targets[key], default))
         if isinstance(setting, list):
@@ -134,6 +136,7 @@ def leaves(outputs: Any, path: tuple = ()) -> Iterator[tuple[tuple, Tensor]]:
 
 
 def described(value: Any) -> str:
+    """A few words about a value, for an error."""
     if torch.is_tensor(value):
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, list | tuple | dict):
@@ -142,7 +145,7 @@ def described(value: Any) -> str:
 
 
 def needs_gradients(run: Callable[[], object]) -> bool:
-    """Whether it fails without autograd, as code does that differentiates with respect to its inputs."""
+    """Whether `run` fails without autograd, as code does that differentiates with respect to its inputs."""
     try:
         with torch.no_grad():
             run()

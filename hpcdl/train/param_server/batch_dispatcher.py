@@ -13,36 +13,39 @@ Index = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class SyncInterval(Fields):
-    """What lies between two meetings of all groups. It always covers the batches from `start` on without a gap."""
+    """The batches between two meetings of all groups. They always run from `start` on without a gap."""
 
     number: Index
-    """Counts the sync intervals of training and of validation."""
+    """Its number among all sync intervals, of training and of validation."""
     start: Index
     pause_at: Index
-    """No round begins at or after this batch."""
+    """The batch from which on no round begins."""
     end: Index
     period: Annotated[Index, Field(ge=1)]
-    """Batches in one group's round."""
+    """The number of batches in one group's round."""
     max_lead: Index | None
     own_batches: Index = 0
-    """If the data is shared out over the nodes: the batches that each group has, and that no other can take."""
+    """If the data is shared out over the nodes, how many batches each group has that no other can take."""
 
 
 @dataclass(frozen=True)
 class Turn:
+    """The coordinator's answer to a group that asks for work: the batches of its next round."""
+
     batches: range
-    """Empty when the sync interval is over, and then `batches.start` is how far it got."""
+    """The round's batches. It is empty when the sync interval is over, and then its `start` is how far that got."""
     likely_next: int | None = None
+    """The batch that the group will probably get next, and may read ahead."""
     lead: int = 0
-    """Rounds that the group has finished more than the slowest."""
+    """How many more rounds the group has finished than the slowest."""
     together: int = 0
-    """In lockstep, the groups with lower numbers than this take part in the round, if they are present. Otherwise 0."""
+    """In lockstep, the groups with numbers below this take part in the round, if they are present. Otherwise 0."""
     peers: int = 0
-    """In lockstep, how many those are."""
+    """In lockstep, how many groups take part in the round."""
     waited: bool = False
-    """It was held back, so its weights have aged."""
+    """Whether the group was held back, so that its weights are stale."""
     step: int | None = None
-    """If `batches` are the group's own: the number of the first among those of all groups."""
+    """If `batches` are the group's own, the number of the first among the batches of all groups."""
 
 
 class _Rounds:
@@ -70,7 +73,10 @@ class _Rounds:
 
 
 class Dispatcher:
-    """The time of a call grows with the turns that it gives, and not with the number of groups."""
+    """Hands out the rounds of one sync interval.
+
+    The time of a call grows with the turns that it gives, and not with the number of groups.
+    """
 
     def __init__(self, groups: Iterable[int], sync_interval: SyncInterval) -> None:
         self.sync_interval = sync_interval
@@ -85,22 +91,22 @@ class Dispatcher:
 
     @property
     def awaits_absent(self) -> bool:
-        """After `dispatch`: whether all groups wait for batches that only a lost group can do."""
+        """Whether, after `dispatch`, all groups wait for batches that only a lost group can do."""
         return False
 
     def begin_again(self, groups: Iterable[int]) -> None:
-        """With these groups, none of which is in a round or waits for one."""
+        """Goes on with these groups, none of which is in a round or waits for one."""
         self._members = dict.fromkeys(sorted(groups))
         self._rounds = _Rounds(self._members)
         self._waiting: set[int] = set()
         self._ready: OrderedDict[int, None] = OrderedDict()
-        """Those of the waiting that may begin a round, in the order in which they came."""
+        """The waiting groups that may begin a round, in the order in which they came."""
         self._held: dict[int, None] = {}
-        """Those that are one round too far ahead, until the slowest have finished more than `_held_at` rounds."""
+        """The groups that are one round too far ahead. They wait until the slowest have more than `_held_at` rounds."""
         self._held_at = 0
 
     def ask(self, group: int) -> dict[int, Turn]:
-        """The group has finished its round, if it had one. Returns the turns of those who may go on now."""
+        """Ends a group's round, if it had one, and returns the turns of all groups that may go on now."""
         self.finish(group)
         self._waiting.add(group)
         self._release()
@@ -134,7 +140,10 @@ class Dispatcher:
         return self._give(turns)
 
     def empty_rounds(self, groups: Iterable[int]) -> dict[int, Turn]:
-        """For those of these groups that wait while the others work through their own data, which may take hours."""
+        """Rounds without samples for those of these groups that are idle.
+
+        They wait while the others work through their own data, which may take hours.
+        """
         return {}
 
     @property

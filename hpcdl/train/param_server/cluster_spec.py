@@ -13,10 +13,10 @@ from hpcdl.store.atomic import read_record, write_record
 
 GROUP_VARIABLE = "HPCDL_GROUP"
 INCARNATION_VARIABLE = "HPCDL_GROUP_INCARNATION"
-"""How often the group has been lost before this launch of it."""
+"""The variable that says how often the group has been lost before this launch of it."""
 COORDINATOR = "coordinator"
 PATIENCE = 3600.0
-"""Seconds to wait for another process. One that dies is noticed by the supervisor long before."""
+"""The seconds to wait for another process. One that dies is noticed by the supervisor long before."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,19 @@ class MembershipStatus:
     overdue: list[list[int]] = field(default_factory=list)
     """The group and incarnation of each launch that has been silent for too long, and for how many seconds."""
     deserted: bool = False
-    """No group that knows the state of the training is left."""
+    """Whether no group is left that knows the state of the training."""
     idle_incarnations: dict[str, int] = field(default_factory=dict)
-    """By group: how many of its launches in a row were lost before they had finished a round."""
+    """For each absent group, how many of its launches in a row were lost before they had finished a round."""
     someone_starts: bool = False
-    """A member is loading or compiling, and has not used up its time for that."""
+    """Whether a member is loading or compiling, and has not used up its time for that."""
 
 
 @dataclass(frozen=True)
 class ClusterSpec:
+    """The groups, servers and relays of one launch across groups."""
+
     folder: Path
-    """Belongs to this launch alone, and all nodes see it."""
+    """A folder that belongs to this launch alone, and that all nodes see."""
     group_sizes: list[int]
     servers: int = 1
     relays: int = 0
@@ -48,9 +50,9 @@ class ClusterSpec:
     hang_timeout: float | None = None
     start_timeout: float = PATIENCE
     shared: Key = field(default_factory=lambda: Key(""))
-    """Below it lie the addresses, the losses and the coordinator's status."""
+    """The key below which the supervisor keeps the addresses, the lost groups and the coordinator's status."""
     _losses: list[dict[int, int]] = field(default_factory=list, init=False, compare=False)
-    """Those that this process has announced or heard of."""
+    """The announcements of lost groups that this process has made or read."""
 
     @property
     def groups(self) -> int:
@@ -58,12 +60,12 @@ class ClusterSpec:
 
     @property
     def helpers(self) -> list[str]:
-        """Relays come first, since they need their servers."""
+        """The names of the relays and the servers. Relays come first, since they need their servers to the end."""
         return [f"relay {n}" for n in range(self.relays)] + [f"server {n}" for n in range(self.servers)]
 
     @property
     def patience(self) -> float:
-        """Seconds to wait for an answer: long enough for the supervisor to have found any hang."""
+        """The seconds to wait for an answer, which are enough for the supervisor to have found any hang."""
         return 2 * max(PATIENCE, self.start_timeout, self.hang_timeout or 0)
 
     def ranks_of(self, group: int) -> range:
@@ -77,7 +79,7 @@ class ClusterSpec:
         return group * self.relays // self.groups
 
     def groups_of(self, relay: int) -> list[int]:
-        """Groups are numbered along the switches, so these are close to each other."""
+        """The groups that use a relay. Groups are numbered along the switches, so these are close to each other."""
         return list(range(-(-relay * self.groups // self.relays), -(-(relay + 1) * self.groups // self.relays)))
 
     def create(self) -> None:
@@ -107,12 +109,12 @@ class ClusterSpec:
         return str(address)
 
     def announce_losses(self, incarnations: dict[int, int]) -> None:
-        """By the supervisor: groups that it has given up, each with the incarnation of its next launch."""
+        """Tells the coordinator which groups the supervisor has given up, each with its next incarnation."""
         (self.shared / "lost" / len(self._losses)).put(list(incarnations.items()))
         self._losses.append(incarnations)
 
     def lost_groups(self) -> dict[int, int]:
-        """The losses that have been announced since the last call."""
+        """The groups that were announced as lost since the last call, each with its next incarnation."""
         lost: dict[int, int] = {}
         while (pairs := (self.shared / "lost" / len(self._losses)).get()) is not None:
             self._losses.append(dict(pairs))

@@ -1,7 +1,7 @@
-"""Where the groups' leaders get their batches and meet. It never sees a gradient.
+"""The coordinator, at which the groups' leaders get their batches and meet. It never sees a gradient.
 
-A lost group is removed, and the rest notice nothing. When the chief is lost, or a group has come back, the groups
-are told to regroup instead: they assemble, and go on from the chief's last snapshot. The servers' weights and the
+A lost group is removed, and the rest notice nothing. When the chief is lost, or a group has come back, the groups are
+told to regroup instead: they assemble, and go on from the chief's last snapshot. The servers' weights and the
 dispatching of batches never go back. If the data is shared out over the nodes, a lost group's batches wait for it.
 
 The time that a request takes does not grow with the number of groups, unless it ends a wait of all of them.
@@ -20,25 +20,33 @@ from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 REGROUP = "regroup"
 _LOOK_EVERY = 0.1
 _WAKE_CHIEF_EVERY, _WAKE_ALL_EVERY = 1.0, 60.0
-"""Seconds. Groups that are done with their own data get empty rounds: the chief's to report progress and ask for
-checkpoints, and the others so that they do not give up waiting."""
+"""The seconds between the empty rounds of groups that are done with their own data.
+
+The chief's group needs them to report progress and ask for checkpoints, and the others so that they do not time out.
+"""
 
 
 class Next(Fields):
+    """A group's request for its next round."""
+
     sync_interval: SyncInterval
     pause: bool
     scalar_overrides: dict[str, float]
-    """Variables that callbacks have set in this sync interval, to be passed on."""
+    """The variables that callbacks have set in this sync interval, to be passed on to the other groups."""
     tally: dict[str, int]
-    """Of the round that the group has finished."""
+    """The counts of the round that the group has finished."""
 
 
 class Meet(Fields):
+    """A group's arrival at a collective of all groups."""
+
     way: Literal["gather", "broadcast", "welcome", "adjourn"]
     value: Any
 
 
 class Coordinator:
+    """Serves the groups' leaders, on a thread of the first server."""
+
     def __init__(self, cluster: ClusterSpec, listener: Listener) -> None:
         self._cluster, self._listener, self._membership = cluster, listener, Membership(cluster)
         listener.incarnations = self._membership.incarnations
@@ -48,13 +56,13 @@ class Coordinator:
         """Each group's request that has not been answered."""
         self._met: set[int] = set()
         self._way = ""
-        """Of the meeting that those have come to."""
+        """The kind of the meeting that the groups in `_met` have come to."""
         self._assembled: set[int] = set()
         self._regrouping = False
         self._unassembled: set[int] = set()
         """The members that a regrouping still waits for."""
         self._rewinds = False
-        """The regrouping did not begin at a snapshot, so even a chief that stays has to go back to the last."""
+        """Whether the regrouping began between snapshots, so that even a chief that stays must go back."""
         self._helpers = HelperConnections(cluster)
         self._next_look = self._wake_chief_at = self._wake_all_at = 0.0
 
@@ -94,7 +102,7 @@ class Coordinator:
         return self._chief_state is not None and sync_interval.number == self._chief_state.sync_interval
 
     def _let_in_the_awaited(self) -> None:
-        """When the members can do no more without a group that has come back. A validation then begins again."""
+        """Regroups if the members can do no more without a group that has come back. A validation then begins again."""
         for account in self._accounts.values() if self._assembled and not self._regrouping else ():
             dispatcher = account.dispatcher
             if dispatcher.awaits_absent and self._is_training(dispatcher.sync_interval):
@@ -168,7 +176,7 @@ class Coordinator:
         self._listener.reply(message.sender, {"choices": self._chief_state and self._chief_state.state.get("choices")})
 
     def _close_accounts(self) -> None:
-        """All but the one that a regrouping would go on with."""
+        """Forgets all sync intervals but the one that a regrouping would go on with."""
         kept = self._chief_state.sync_interval if self._chief_state else None
         self._accounts = {number: account for number, account in self._accounts.items() if number == kept}
 

@@ -17,27 +17,27 @@ from hpcdl.train.param_server.rpc import Connection, Message, Speaker
 
 
 class Regroup(Exception):
-    """Raised on every rank of every group, by its next request: the chief is lost, or a group has come back."""
+    """The chief is lost, or a group has come back. It is raised on every rank of every group, by its next request."""
 
 
 @dataclass(frozen=True)
 class Handover:
-    """The chief's last snapshot."""
+    """The chief's last snapshot, as the groups get it after a regrouping."""
 
     sync_interval: int
     state: dict[str, Any]
     history: list[dict[str, Any]]
     overwritten: list[str]
-    """The variables that callbacks have changed since."""
+    """The variables that callbacks have changed since the snapshot."""
     arrays: Mapping[str, np.ndarray]
-    """Only on the chief: the earlier values of those, and the snapshot's own arrays."""
+    """The earlier values of those variables, and the snapshot's own arrays. Only the chief gets them."""
     newcomers: list[int]
     rewinds: bool
-    """The groups had gone on from the snapshot, so the chief takes it up as a new chief would."""
+    """Whether the groups had gone on from the snapshot, so that the chief restores it as a new chief would."""
 
 
 class CoordinatorClient:
-    """Values are plain JSON."""
+    """The requests that a group can make of the coordinator. All values must be plain JSON."""
 
     def __init__(self, cluster: ClusterSpec, number: int, group: Group, incarnation: int = 0) -> None:
         self.cluster, self.number, self._group = cluster, number, group
@@ -46,18 +46,21 @@ class CoordinatorClient:
         self._count = 0
         self._peers = group
         self.is_member = not incarnation
-        """A group that comes back gets ready alone, and only then asks to be let in."""
+        """Whether the group takes part. One that comes back gets ready alone, and only then asks to be admitted."""
         self._follow_chief(0 if self.is_member else None)
 
     def line(self, name: str) -> Connection:
         return Connection(self.cluster, name, self._speaker)
 
     def mark_chief_of(self, peers: Group) -> None:
-        """Keeps `chief` true of the leader of these ranks, which hold one stage, while this is the chief's group."""
+        """Keeps `chief` set on the leader of `peers`, the ranks of one stage, while this group has the chief."""
         self._peers, peers.chief = peers, self.has_chief and peers.leads
 
     def next_turn(self, request: Next, metrics: Mapping[str, np.ndarray]) -> tuple[Turn, Message]:
-        """With the last turn, the chief's answer has the sync interval's sums."""
+        """Reports a round and asks for the next.
+
+        With the last turn, the chief's answer has the sync interval's sums.
+        """
         answer = self._ask(Message("next", request.model_dump(), named=metrics))
         turn = answer.fields["turn"]
         return Turn(**turn | {"batches": range(*turn["batches"])}), answer
@@ -65,22 +68,22 @@ class CoordinatorClient:
     def broadcast(
         self, value: Any = None, arrays: Mapping[str, np.ndarray] | None = None
     ) -> tuple[Any, Mapping[str, np.ndarray]]:
-        """When all groups have come: the chief's value on every rank, and its arrays on the other leaders."""
+        """Waits for all groups. Returns the chief's value on every rank, and its arrays on the other leaders."""
         if not self.is_member:
             return self._group.broadcast(value), {}
         answer = self._meet("broadcast", *((value, arrays) if self._group.chief else (None, None)))
         return answer.fields["value"], answer.named
 
     def gather(self, value: Any) -> list[Any]:
-        """All leaders' values in the chief's group, and nothing elsewhere."""
+        """Returns all leaders' values in the chief's group, and an empty list elsewhere."""
         return list(self._meet("gather", value).fields["value"])
 
     def end_welcome(self) -> None:
-        """The groups that have come back now know the state of the training."""
+        """Tells the coordinator that the groups which have come back now know the state of the training."""
         self._meet("welcome", None)
 
     def adjourn(self) -> None:
-        """The last meeting, after which the servers and relays end."""
+        """Holds the last meeting, after which the servers and relays end."""
         self._meet("adjourn", None)
         if self._line:
             self._line.close()
@@ -91,7 +94,7 @@ class CoordinatorClient:
         return choices
 
     def assemble(self) -> Handover | None:
-        """After `Regroup`, or to be let in. None if the training had not begun."""
+        """Joins a regrouping, after `Regroup` or to be admitted. Returns None if the training had not begun."""
         answer = self._ask(Message("assemble", {}))
         self.is_member = True
         self._follow_chief(answer.fields["chief"])
@@ -121,7 +124,7 @@ class CoordinatorClient:
         return self._ask(Message("meet", {"way": way, "value": value}, named=arrays or {}))
 
     def _ask(self, request: Message) -> Message:
-        """Only the leader's answer has arrays."""
+        """Sends a request from the leader, and gives all ranks the answer. Only the leader's has the arrays."""
         answer = self._line.ask(request) if self._line else Message("", {})
         kind, fields = self._group.broadcast((answer.kind, answer.fields))
         if kind == REGROUP:

@@ -19,12 +19,15 @@ def add_tally(total: dict[str, int], tally: dict[str, int]) -> None:
 
 
 def add_sums(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A metric that one of them lacks counts as zero there."""
+    """Adds two sets of metric sums. A metric that one of them lacks counts as zero there."""
     return {**first, **{name: first.get(name, 0.0) + value for name, value in second.items()}}
 
 
 class Account:
-    """Of one sync interval. A round enters it in the message that ends the round, so each batch counts exactly once."""
+    """The dispatcher and the totals of one sync interval.
+
+    A round is added by the message that ends it, so each batch counts exactly once.
+    """
 
     def __init__(
         self, groups: int, members: Iterable[int], sync_interval: SyncInterval, finished: Sequence[int] = ()
@@ -42,7 +45,7 @@ class Account:
         self._seconds = 0.0
 
     def enter(self, group: int, tally: dict[str, int], metrics: Mapping[str, np.ndarray]) -> None:
-        """`metrics` holds what the round has added to the metrics' sums, if there was a round."""
+        """Adds a group's round, if it had one. `metrics` is what the round has added to the metrics' sums."""
         known = next(iter(self._metrics.values()), {})
         if tally.keys() - NO_TALLY.keys() or any(known.get(n, a).shape != a.shape for n, a in metrics.items()):
             raise Malformed("its sums do not fit those of the other rounds")
@@ -60,14 +63,16 @@ class Account:
 
 
 class Snapshot(Fields):
+    """The chief's state, as it sends it to the coordinator."""
+
     sync_interval: Index
-    """The number of the one that comes next."""
+    """The number of the sync interval that comes next."""
     admits: bool
-    """Groups may join here."""
+    """Whether groups may join at this point."""
     state: dict[str, Any]
     first_line: Index
     lines: list[Any]
-    """Those of the history that are new."""
+    """The lines of the history from `first_line` on."""
 
 
 class ChiefState:
@@ -86,12 +91,16 @@ class ChiefState:
         self._overwritten = {**values, **self._overwritten}
 
     def handover(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """For the chief."""
+        """The fields and the arrays of the chief's `Handover`."""
         fields = {"sync_interval": self.sync_interval, "state": self.state, "history": self._history}
         return fields | {"overwritten": list(self._overwritten)}, {**self._overwritten, **self._arrays}
 
     def handover_for_others(self) -> dict[str, Any]:
-        """Without the figures of each group, which only the chief uses, and which would cost groups times groups."""
+        """The fields of the other groups' `Handover`.
+
+        It lacks the figures for each group, which only the chief uses, and whose sending would be quadratic in the
+        groups.
+        """
         history = [{key: value for key, value in line.items() if key != "group_samples"} for line in self._history]
         state = self.state | {"loop": self.state["loop"] | {"groups": [], "own_batches": []}}
         return self.handover()[0] | {"state": state, "history": history}

@@ -22,7 +22,7 @@ from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 log = logging.getLogger(__name__)
 
 _VALIDATION_ROUNDS = 8
-"""For each group: enough to even out their speeds."""
+"""The rounds of a validation for each group, which are enough to even out their speeds."""
 
 
 class _Pass:
@@ -44,6 +44,8 @@ class _Pass:
 
 
 class DispatchedBatches(BatchSource):
+    """The `BatchSource` of a training across groups."""
+
     def __init__(
         self, context: Context, coordinator: CoordinatorClient, strategy: ParameterServerStrategy, stop: StopRequest
     ) -> None:
@@ -52,10 +54,13 @@ class DispatchedBatches(BatchSource):
         self._ahead: dict[int, Future[LoadedBatch]] = {}
         self._wants_pause = False
         self._tally: dict[str, int] = {}
-        """Of the round under way."""
+        """The counts of the round under way."""
         self._reached = 0
         self._summary: dict[str, Any] = {}
-        """These two are of the last sync interval that ended. Only the chief's group has a summary."""
+        """The totals of the last sync interval, which ended at the batch `_reached`.
+
+        Only the chief's group has them.
+        """
 
     def training(self) -> Iterator[LoadedBatch]:
         context, strategy, spec = self._context, self._strategy, self._context.spec
@@ -121,7 +126,10 @@ class DispatchedBatches(BatchSource):
         self._reader.shutdown(cancel_futures=True)
 
     def _turns(self, keys: dict[str, int], max_lead: int | None) -> Iterator[Turn]:
-        """Of the next sync interval. Afterwards the chief's metrics hold all groups' sums, and all others' nothing."""
+        """Yields this group's turns in the next sync interval.
+
+        Afterwards the chief's metrics hold the sums of all groups, and those of all other ranks are zero.
+        """
         context, learner = self._context, self._context.learner
         failover, replication = self._strategy.failover, self._strategy.replication
         self._strategy.from_chief(None)  # until all have come, some may be reading the servers' copy
@@ -160,7 +168,10 @@ class DispatchedBatches(BatchSource):
             yield data.step(turn, number), batch
 
     def _sit_out(self, turn: Turn, since: int) -> None:
-        """In a round without samples, does what the loop does after a step. The sync interval began at step `since`."""
+        """Does what the loop does after a step, for a round without samples.
+
+        The sync interval began at step `since`.
+        """
         context, self._tally = self._context, {}
         if turn.together:
             with context.clock.during("waiting"):
@@ -171,7 +182,7 @@ class DispatchedBatches(BatchSource):
         self._wants_pause |= is_due or self._stop.asked(leader=context.group.leads)
 
     def _follow_parts(self, data: _Pass) -> None:
-        """If the epoch began on other parts of the data, all groups go on as if they had come equally far."""
+        """Adapts the counts if the epoch began with the data shared out otherwise. All groups count as equally far."""
         context, loop = self._context, self._context.loop
         (epoch, step), groups = context.position, self._coordinator.cluster.groups if data.own_batches else 0
         sizes = self._coordinator.cluster.group_sizes if groups else []

@@ -24,13 +24,15 @@ _METRICS = "metrics/"
 
 
 class Failover:
+    """Sends the chief's snapshots, and restores the last one after a regrouping."""
+
     def __init__(self, context: Context, coordinator: CoordinatorClient, strategy: "ParameterServerStrategy") -> None:
         self._context, self._coordinator, self._strategy = context, coordinator, strategy
         self._was_chief, self._lines_sent = coordinator.has_chief, 0
         self.sync_interval = 0
-        """The number of the next."""
+        """The number of the next sync interval."""
         self.epoch_has_begun = False
-        """The training was taken up after `on_epoch_begin`, but before the epoch's first sync interval had ended."""
+        """Whether the training was restored between `on_epoch_begin` and the end of the first sync interval."""
 
     def store_snapshot(self, *, is_within_epoch: bool) -> None:
         context, learner = self._context, self._context.learner

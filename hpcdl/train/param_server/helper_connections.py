@@ -9,7 +9,7 @@ from hpcdl.train.param_server.rpc import Connection, Message
 
 
 class HelperConnections:
-    """News of a group goes to its own relay and to all servers. Each call returns when they have acted on it."""
+    """Tells a group's own relay, and all servers, of each change. A call returns when they have acted on it."""
 
     def __init__(self, cluster: ClusterSpec) -> None:
         self._cluster = cluster
@@ -22,7 +22,7 @@ class HelperConnections:
         self._update(groups, lambda own: {"admitted": own})
 
     def held_up(self, groups: Collection[int]) -> set[int]:
-        """Those of these groups that have pushed, and wait for the rest of their round."""
+        """Which of these groups have pushed, and only wait for the rest of their round."""
         answers = self._update(groups, lambda own: {"silent": own})
         return {group for answer in answers for group in answer.fields["waiting"]}
 

@@ -9,12 +9,12 @@ from hpcdl.train.learner import LARGE, Divisibility, Weight, aligned_empty
 from hpcdl.train.param_server.pushes import Rule, Span, WeightPiece
 
 _SMALLEST_CUT = 1024
-"""Smaller weights stay whole."""
+"""A weight of fewer items is never cut between servers."""
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """One large weight, or many small ones."""
+    """One flat array, which holds one large weight or many small ones."""
 
     rule: Rule
     weights: list[Weight]
@@ -34,6 +34,8 @@ class Part:
 
 
 class BufferLayout:
+    """The buffers of a model. Weights share one only if they have the same rule and type."""
+
     def __init__(self, weights: Sequence[Weight], weight_rule: Rule, statistics_rule: Rule) -> None:
         kinds: dict[tuple[Rule, str, str], list[Weight]] = {}
         for weight in weights:
@@ -47,13 +49,13 @@ class BufferLayout:
             for place, buffer in enumerate(self.buffers)
             if buffer.rule == "decay"
         }
-        """Of each value, by the place of its buffer."""
+        """The decay of each item, for the buffers with the rule `decay`, by their numbers."""
 
     def empty(self) -> list[np.ndarray]:
         return [aligned_empty(size, dtype) for size, dtype in self._forms]
 
     def cut(self, servers: int, divisibility: Divisibility) -> list[list[Part]]:
-        """About equal shares, for as many of the servers as can be given one."""
+        """Cuts the buffers into about equal shares, for as many of the servers as can be given one."""
         total = sum(buffer.size for buffer in self.buffers)
         each = total if divisibility == "model" else -(-total // servers)
         shares: dict[int, list[Part]] = {}

@@ -44,6 +44,7 @@ class Member:
 
 
 def take_part(framework: Framework, setup: Setup, stop: StopRequest, cluster: ClusterSpec, number: int) -> None:
+    """Trains as the group with this number, and joins each regrouping on the way."""
     incarnation = int(os.environ.get(INCARNATION_VARIABLE, 0))
     fault_point("group.start", rank=setup.group.job_rank, incarnation=incarnation)
     coordinator = CoordinatorClient(cluster, number, setup.group, incarnation)

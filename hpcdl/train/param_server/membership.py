@@ -12,7 +12,7 @@ _State = Literal["working", "starting", "absent"]
 
 
 class Membership:
-    """Only `status` takes longer with more groups."""
+    """The coordinator's record of the groups. Only `status` takes longer with more of them."""
 
     def __init__(self, cluster: ClusterSpec) -> None:
         groups = range(cluster.groups)
@@ -21,18 +21,18 @@ class Membership:
         self.members = set(groups)
         self.absent: set[int] = set()
         self.newcomers: set[int] = set()
-        """Members that have yet to be given the state of the training."""
+        """The members that have yet to be given the state of the training."""
         self.chief: int | None = 0
         self.needs_absent = False
-        """The data is shared out, so the training waits for lost groups, and their start is no hang."""
+        """Whether the data is shared out. The training then waits for lost groups, and their start is no hang."""
         self._overdue: dict[int, int] = {}
-        """With the seconds of their silence."""
+        """The groups that have been silent for too long, with the seconds."""
         self._silent_since: dict[_State, OrderedDict[int, float]] = {name: OrderedDict() for name in get_args(_State)}
-        """Of the groups that are neither overdue nor waiting for the coordinator, the longest silence first."""
+        """When each group fell silent, earliest first, except those that are overdue or wait for the coordinator."""
         self._last_loss = 0.0
-        """No member's silence counts from before this, since it may have been waiting for the lost group."""
+        """When a group was last lost. No member's silence counts from before, since it may have waited for that one."""
         self._starting = set(groups)
-        """Those that may be loading or compiling."""
+        """The groups that may be loading or compiling."""
         self._has_done: dict[int, set[bool]] = {group: set() for group in groups}
         self._last_working_incarnation = [-1] * cluster.groups
         self._has_changed = self._someone_started = False
@@ -60,7 +60,7 @@ class Membership:
         return status
 
     def lose(self, group: int, incarnation: int) -> None:
-        """`incarnation` is that of its next launch."""
+        """Removes a group. `incarnation` is that of its next launch."""
         self._end_silence(group)
         self.incarnations[group] = incarnation
         self.members.discard(group)
@@ -76,7 +76,7 @@ class Membership:
         self.excuse([group])
 
     def admit(self, groups: set[int]) -> None:
-        """These wait for the coordinator. Also fills the chief's place, if it is empty."""
+        """Makes these waiting groups members, and chooses a chief if there is none."""
         self.newcomers |= groups
         self.members |= groups
         self.absent -= groups
@@ -85,11 +85,13 @@ class Membership:
         self._has_changed = True
 
     def put_to_work(self, group: int, *, training: bool) -> None:
+        """Notes that a group was given a round. Its first of training, and of validation, may need compiling."""
         if training not in self._has_done[group]:
             self._has_done[group].add(training)
             self._starting.add(group)
 
     def hear(self, group: int, *, ends_a_round: bool = False) -> None:
+        """Notes a request from a group, which ends its silence."""
         since = self._end_silence(group)
         seconds = self._overdue.pop(group, None)
         self._has_changed |= seconds is not None
@@ -101,7 +103,7 @@ class Membership:
             self._starting.remove(group)
 
     def excuse(self, groups: Iterable[int]) -> None:
-        """Their silence counts from now."""
+        """Lets the silence of these groups count from now."""
         now = self._clock.now()
         for group in groups:
             if group not in self._overdue:
@@ -109,7 +111,7 @@ class Membership:
                 self._silent_since[self._state(group)][group] = now
 
     def too_silent(self) -> dict[int, int]:
-        """Those that are not yet known to be overdue, with their seconds."""
+        """The groups that have newly passed their time limit, with the seconds of their silence."""
         usual = self._watchdog.limit("working")[0]
         starting = max(usual, self._watchdog.limit("starting")[0])
         return {
@@ -127,7 +129,7 @@ class Membership:
         return "absent" if group in self.absent else "starting" if group in self._starting else "working"
 
     def _end_silence(self, group: int) -> float | None:
-        """When it began."""
+        """Stops timing a group's silence, and returns when that began."""
         return self._silent_since[self._state(group)].pop(group, None)
 
     def _silent_for_over(self, limit: float, state: _State) -> Iterator[tuple[int, float]]:

@@ -7,7 +7,9 @@ from hpcdl.train.param_server.batch_dispatcher import Dispatcher, SyncInterval, 
 
 
 class OwnDataDispatcher(Dispatcher):
-    """A turn's `batches` are numbered among the group's own. One beyond the last makes a round without samples.
+    """Hands each group rounds of its own batches.
+
+    A turn's `batches` are numbered among the group's own. One beyond the last makes a round without samples.
 
     A lost group's batches wait for its return. Until then the sync interval can be paused, but not completed.
     """
@@ -51,7 +53,7 @@ class OwnDataDispatcher(Dispatcher):
         return self._give({group: self._turn(group) for group in idle})
 
     def _in_lockstep(self) -> dict[int, Turn]:
-        """Those that are done take part too, since the servers wait for all groups."""
+        """The turns of one round for all groups. Those that are done take part too, since the servers wait for all."""
         if self._dispatched >= self._pause_at or not self._rounds.of:
             return {}
         together = max(self._members) + 1
@@ -84,6 +86,6 @@ class OwnDataDispatcher(Dispatcher):
         return len(batches) if batches.start < self._each else 0
 
     def _retire_if_done(self, group: int) -> None:
-        """So that no group is held back for it."""
+        """Takes a group that is done out of the count of rounds, so that no other is held back for it."""
         if self.finished[group] == self._each:
             self._rounds.remove(group)

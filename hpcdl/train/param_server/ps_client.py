@@ -13,6 +13,8 @@ from hpcdl.train.param_server.rpc import Connection, Message
 
 
 class ServerClient:
+    """Pushes and pulls the flat buffers of one stage, through the group's relay if there is one."""
+
     def __init__(
         self, coordinator: CoordinatorClient, group: Group, layout: BufferLayout, shares: list[list[Part]], first: int
     ) -> None:
@@ -27,7 +29,7 @@ class ServerClient:
         self._asked = list(self._shares) if group.leads else []
         self._direct: list[Connection] = []
         self.news: dict[str, Any] = {"updates": 0, "scalars": {}}
-        """What the first server said with its last answer."""
+        """What the first server said with its last answer: its count of updates, and scalars such as the loss scale."""
 
     def pull(self) -> list[np.ndarray]:
         return self._collect([Message("pull", {"server": server}) for server in self._asked])
@@ -35,7 +37,7 @@ class ServerClient:
     def push(
         self, buffers: Sequence[np.ndarray], together: int, *, weight: float, share: float, unused: Sequence[str] = ()
     ) -> list[np.ndarray]:
-        """The servers' answers, as buffers. Only the leader's `buffers` are read."""
+        """Sends the leader's buffers, and returns the servers' answers as buffers on all ranks."""
         fields: dict[str, Any] = {
             "groups": [self._number],
             "together": together,
@@ -91,7 +93,10 @@ class ServerClient:
         self._ask_each([Message("put", {"server": n}, self._parts(buffers, n)) for n in self._shares if self._direct])
 
     def get_optimizer(self, *, only_settings: bool) -> dict[str, np.ndarray]:
-        """Its variables, put together from the servers' pieces. Where all have a whole one, the first's counts."""
+        """The optimizer's variables, put together from the servers' pieces.
+
+        Of one that all hold, the first's counts.
+        """
         values: dict[str, np.ndarray] = {}
         request = Message("get optimizer", {"only_settings": only_settings})
         for answer in reversed(self._ask_each([request] * len(self._direct))):

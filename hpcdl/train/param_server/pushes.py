@@ -22,7 +22,7 @@ elastic    the same, but the answer is x as it was before
 
 
 class WeightPiece(Fields):
-    """Of a weight in its flat form."""
+    """A range of the items of a flattened weight."""
 
     name: str
     start: Index
@@ -30,7 +30,7 @@ class WeightPiece(Fields):
 
 
 class Span(Fields):
-    """One array of a server's: consecutive pieces of the model's weights."""
+    """One array on a server, which holds consecutive pieces of the model's weights."""
 
     rule: Rule
     dtype: Literal["float32", "float64"]
@@ -42,31 +42,37 @@ class Span(Fields):
 
 
 class ServerSetup(Fields):
+    """Tells a server which spans it holds."""
+
     server: Index
     spans: list[Span]
 
 
 class Pull(Fields):
+    """A request for a server's values."""
+
     server: Index
 
 
 class Push(Pull):
+    """An update for a server's values, from one group or merged from several."""
+
     groups: Annotated[list[Index], Field(min_length=1)]
-    """Those that it speaks for."""
+    """The groups that it comes from."""
     together: Index
-    """As in `Turn`."""
+    """The groups that take part in the round, as in `Turn.together`."""
     weight: Annotated[float, Field(ge=0)]
-    """In a mean with other pushes. In lockstep, a group without samples in a round pushes with 0."""
+    """Its weight in a mean with other pushes. In lockstep, a group without samples in a round pushes with 0."""
     share: Annotated[float, Field(gt=0, le=1.001)]
     unused: list[str] = Field(default=[])
     """Weights that had no gradient, and that the optimizer must therefore leave as they are."""
 
 
 class MembershipUpdate(Fields):
-    """From the coordinator: what has changed since its last. The answer names the `silent` that wait for a round."""
+    """What has changed since the coordinator's last update. The answer names the `silent` that wait for a round."""
 
     lost: list[Annotated[list[Index], Field(min_length=2, max_length=2)]] = Field(default=[])
-    """Groups, each with the incarnation of its next launch."""
+    """The groups that are lost, each with the incarnation of its next launch."""
     admitted: list[Index] = Field(default=[])
     silent: list[Index] = Field(default=[])
 
@@ -85,15 +91,15 @@ def check_arrays(arrays: Sequence[np.ndarray], spans: Sequence[Span]) -> None:
 
 
 class Gathering:
-    """Pushes for one server that wait to become one."""
+    """The pushes for one server that wait to be merged."""
 
     def __init__(self, groups: Sequence[int]) -> None:
         self._served, self._in_order = set(groups), sorted(groups)
         self.spans: Sequence[Span] = ()
         self._absent: set[int] = set()
-        """No round waits for these."""
+        """The lost groups, for which no round waits."""
         self._awaited: set[int] = set()
-        """Those of a round in lockstep that have yet to push."""
+        """The groups of a round in lockstep that have yet to push."""
         self._pushes: list[tuple[Push, Message]] = []
         self.heard: set[int] = set()
 
@@ -115,7 +121,7 @@ class Gathering:
         self._awaited -= groups
 
     def follow(self, update: MembershipUpdate) -> None:
-        """Groups are admitted only between rounds."""
+        """Applies a change of membership. Groups are admitted only between rounds."""
         lost = {group for group, _ in update.lost}
         self._absent.difference_update(update.admitted)
         self._absent |= lost
@@ -126,7 +132,10 @@ class Gathering:
         return bool(self._pushes) and not self._awaited
 
     def take(self) -> tuple[Push, Sequence[np.ndarray], list[bytes]]:
-        """One push, its arrays, and those who wait for the answer. The order of arrival changes no bit of it."""
+        """Merges the pushes. Returns the result, its arrays, and the senders that wait for the answer.
+
+        The order in which they arrived does not change a bit of it.
+        """
         pushes = sorted(self._pushes, key=lambda entry: entry[0].groups)
         self._pushes, self.heard = [], set()
         senders = [message.sender for _, message in pushes]

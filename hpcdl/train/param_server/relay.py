@@ -1,4 +1,4 @@
-"""A sub-master: to its groups it is every server, and to the servers it is one worker."""
+"""A relay, which merges the pushes of some groups. To them it acts as every server, and to the servers as one group."""
 
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
 from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, Push, ServerSetup
@@ -6,7 +6,7 @@ from hpcdl.train.param_server.rpc import Connection, Listener, Malformed, Messag
 
 
 class _Lane:
-    """To one server, with one request under way at a time. What arrives meanwhile goes on as one."""
+    """A relay's link to one server, with one request under way at a time. What arrives meanwhile is merged."""
 
     def __init__(self, line: Connection, listener: Listener, number: int, groups: list[int]) -> None:
         self.line, self._listener, self._number = line, listener, number
@@ -33,6 +33,8 @@ class _Lane:
 
 
 class Relay:
+    """The process of one relay."""
+
     def __init__(self, cluster: ClusterSpec, listener: Listener, number: int) -> None:
         self._listener, groups = listener, cluster.groups_of(number)
         self._lanes = [_Lane(Connection(cluster, f"server {n}"), listener, n, groups) for n in range(cluster.servers)]

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 _ITEMS_AT_ONCE = 2**24
-"""A pipeline's leader has no room for all variables."""
+"""The items that are sent together, since a pipeline's leader has no room for all variables."""
 
 
 class Replication:
+    """Keeps the servers and the other groups equal to the chief's group when callbacks change variables."""
+
     def __init__(self, context: Context, coordinator: CoordinatorClient, strategy: "ParameterServerStrategy") -> None:
         self._group, self._coordinator, self._strategy = context.group, coordinator, strategy
         self._variables, self._callbacks = context.learner.variables, context.learner.callbacks
@@ -31,7 +33,7 @@ class Replication:
 
     @property
     def shared_hooks(self) -> list[str]:
-        """Those for which all groups meet."""
+        """The hooks for which all groups meet, which are those that are not called for each batch."""
         return [hook for hook in self._callbacks.hooks if "batch" not in hook]
 
     def start(self) -> None:
@@ -73,7 +75,7 @@ class Replication:
         self._coordinator.end_welcome()
 
     def assign(self, values: Mapping[str, np.ndarray]) -> None:
-        """Only the leader has `values`, and only the leaders of the stages take them."""
+        """Writes the leader's `values` to the variables. Only the leaders of the stages take them."""
         with self._variables.whole():
             self._variables.write(values)
 
@@ -86,7 +88,7 @@ class Replication:
         return variables.read(filter(variables.holds, variables.shapes())) if variables.group.chief else {}
 
     def _portions(self, names: Sequence[str]) -> list[list[str]]:
-        """In the chief's group: those of the variables that no stage's servers hold, a few at a time."""
+        """Those of the variables that no stage's servers hold, a few at a time. Only the chief gets them."""
         if not self._coordinator.has_chief:
             return []
         shapes = self._variables.shapes()

@@ -29,14 +29,16 @@ _LINGER_MS = 5000
 _TICK_MS = 50
 _LOGGED_REFUSALS = 10
 _SLICE = 60
-"""Seconds. A wait is counted in these, so that a suspension of the job costs only one."""
+"""The seconds of one attempt to receive. A wait is counted in these, so that a suspended job loses only one."""
 
 
 class Malformed(Exception):
-    """Raised before a request has changed anything."""
+    """A request is refused. It is raised before the request has changed anything."""
 
 
 class Fields(BaseModel):
+    """The base of the fields of a request, which are checked strictly."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
@@ -52,14 +54,16 @@ class Speaker(NamedTuple):
 
 @dataclass(frozen=True)
 class Message:
+    """A request or an answer."""
+
     kind: str
     fields: dict[str, Any]
     arrays: Sequence[np.ndarray] = ()
-    """They arrive flat. Large ones are sent from where they are, so they must not change afterwards."""
+    """Arrays that arrive flat. Large ones are sent from where they are, so they must not change afterwards."""
     sender: bytes = b""
     speaker: Speaker | None = None
     named: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Like `arrays`, but they arrive with their names and shapes."""
+    """Arrays that arrive with their names and shapes."""
 
     def parse(self, form: type[F]) -> F:
         try:
@@ -97,7 +101,7 @@ class Message:
 
 
 def password(cluster: ClusterSpec, name: str) -> bytes:
-    """The secret itself never travels, and one listener's password opens no other."""
+    """The password of one listener. It opens no other, and the secret that it is derived from never travels."""
     return hmac.new(cluster.secret(), name.encode(), "sha256").hexdigest().encode()
 
 
@@ -137,12 +141,15 @@ class Connection:
 
 
 class Listener:
-    """Peers without the secret are turned away in ZeroMQ's handshake, so nothing that they send is ever read."""
+    """The socket on which a server, a relay or the coordinator takes requests.
+
+    Peers without the secret are turned away in ZeroMQ's handshake, so nothing that they send is ever read.
+    """
 
     def __init__(self, cluster: ClusterSpec, name: str) -> None:
         self.name, self.is_open, self._refusals = name, True, 0
         self.incarnations = [0] * cluster.groups
-        """Of each group. What its earlier launches still send is refused."""
+        """The present incarnation of each group. What its earlier launches still send is refused."""
         self._context = zmq.Context()
         gate = self._context.socket(zmq.REP)
         gate.bind("inproc://zeromq.zap.01")
@@ -166,7 +173,7 @@ class Listener:
         lines: Mapping[Connection, Callable[[], None]] | None = None,
         tick: Callable[[], object] = bool,
     ) -> None:
-        """Until it is told to quit, or the process that started it is gone. `lines` are watched for answers."""
+        """Handles requests until it is told to quit, or its parent process is gone. `lines` are watched for answers."""
         handlers = {**handlers, "quit": self._quit}
         actions = {self._socket: lambda: self._take(handlers)} | {line.socket: f for line, f in (lines or {}).items()}
         poller, parent = zmq.Poller(), os.getppid()

@@ -14,20 +14,26 @@ from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
 
 
 class GetOptimizer(Fields):
+    """A request for a server's pieces of the optimizer's variables."""
+
     only_settings: bool
 
 
 class OfferOptimizer(Fields):
+    """Asks a server which pieces of these variables it holds."""
+
     shapes: dict[str, list[Index]]
 
 
 class Server:
+    """The process of one parameter server."""
+
     def __init__(self, cluster: ClusterSpec, listener: Listener, optimizer: ShardOptimizer | None) -> None:
         self._listener, self._optimizer = listener, optimizer
         self._spans: list[Span] = []
         self._gathering = Gathering(range(cluster.groups))
         self._values: list[np.ndarray] = []
-        """Replaced and never changed, since an answer may still be on its way out of them."""
+        """The spans' values. They are replaced and never changed, since an answer may still be being sent from them."""
         self._decays: dict[int, np.ndarray] = {}
         self._updates = 0
 

@@ -19,13 +19,15 @@ from hpcdl.train.predict.reporter import Reporter
 from hpcdl.train.predict.stores import PredictionStore
 
 _LEAST_BLOCK, _LARGEST_BLOCK, _BLOCKS = 1 << 16, 1 << 25, 8
-"""A column is cut into so many blocks, as far as their bytes stay within these bounds."""
+"""A column is cut into `_BLOCKS` blocks, as far as their bytes stay within the two bounds."""
 
 
 class _ArrayBlock(NamedTuple):
+    """The part of one column that a rank copies at a time."""
+
     column: str
     rows: range
-    """Of the file's array."""
+    """The rows in the file's array."""
     leads: range
 
 
@@ -53,7 +55,10 @@ class Assembly:
         samples: int,
         steps: int | None,
     ) -> None:
-        """On all ranks. `create` makes the `store` in `folder`, with its arrays reserved."""
+        """Copies the parts into the store, on all ranks.
+
+        `create` makes the `store` in `folder`, with its arrays reserved.
+        """
         group, reporter = self._group, self._reporter
         layout = group.broadcast(self._layout(create) if group.leads else None)
         blocks, copier = list(_blocks(parts, layout, samples, steps or 1)), _Copier(parts, layout, store, bool(steps))
@@ -70,11 +75,17 @@ class Assembly:
                 raise Stopped
 
     def finish(self, names: Iterable[str]) -> None:
-        """On the leader, with the files that it has added to `folder`."""
+        """Records the output as complete, with the further files that were added to `folder`.
+
+        Only the leader calls it.
+        """
         self._save(_sizes(self.folder / name for name in names), finished=True)
 
     def publish(self, out: Path) -> None:
-        """On the leader. By hard links, so that a kill before the step's commit loses nothing."""
+        """Links the output into `out`, so that a kill before the step's commit loses nothing.
+
+        Only the leader calls it.
+        """
         self._reporter.progress.expect("saving")
         names = [name for name in self._inventory.files if name != self._order.name]
         for folder in {(out / name).parent for name in names}:
@@ -110,6 +121,8 @@ class Assembly:
 
 
 class _Copier:
+    """Copies blocks from the parts to the store."""
+
     def __init__(self, parts: PartReader, layout: FileLayout, store: PredictionStore, has_leads: bool) -> None:
         self._parts, self._layout, self._store, self._has_leads = parts, layout, store, has_leads
         self._offsets = {
@@ -119,7 +132,7 @@ class _Copier:
         }
 
     def copy(self, block: _ArrayBlock) -> list[Path]:
-        """Returns the files that this adds to the store."""
+        """Copies one block, and returns the files that this adds to the store."""
         (column, rows, leads), order = block, self._layout.order
         start, stop, skipped = rows.start, rows.stop, 0
         if (offsets := self._offsets.get(column)) is not None:
@@ -137,7 +150,10 @@ def _sizes(files: Iterable[Path]) -> dict[Path, int]:
 
 
 def _blocks(parts: PartReader, layout: FileLayout, samples: int, leads: int) -> Iterator[_ArrayBlock]:
-    """They do not depend on the ranks. A block has whole rows, or some leads of the fewest rows that go together."""
+    """Cuts all columns into blocks, in a way that does not depend on the number of ranks.
+
+    A block has all leads of its rows, or some leads of the fewest rows that must be written together.
+    """
     for name, column in parts.columns.items():
         total = samples if column.lengths is None else int(column.lengths.sum())
         together = layout.arrays[name].chunk_rows

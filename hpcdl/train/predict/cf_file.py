@@ -29,6 +29,8 @@ class _Axes:
 
 
 class CfFile:
+    """Lays out a NetCDF file or a Zarr store for the predictions."""
+
     def __init__(
         self,
         store: PredictionStore,
@@ -37,7 +39,7 @@ class CfFile:
         model: TrainedModel,
         geometry: Mapping[str, Geometry],
     ) -> None:
-        """`geometry` is by the name of a target's predictions."""
+        """`geometry` has that of each target, by the name of its predictions."""
         self._store, self._samples, self._rollout = store, samples, forecaster.rollout
         self._model, self._geometry, self._steps = model, geometry, forecaster.steps
         self._ends = ("_class", SPREAD) if forecaster.gives_spread else ("_class",)
@@ -68,7 +70,7 @@ class CfFile:
         return FileLayout(arrays, self._order if self._by_time else None)
 
     def _reserve(self, name: str, column: OutputColumn) -> ReservedArrays:
-        """Stacked sources get a variable each, for their units."""
+        """Reserves the arrays of one column. Stacked sources get a variable each, since their units may differ."""
         end = "" if name in self._model.targets else next(filter(name.endswith, self._ends), "")
         target = name.removesuffix(end)
         geometry, shape = self._geometry.get(target), column.shape
@@ -108,7 +110,7 @@ class CfFile:
         return ReservedArrays(list(parts), chunk_rows[0])
 
     def _ragged_axes(self, target: str, samples: _Axes, lengths: np.ndarray) -> _Axes:
-        """Those of a contiguous ragged array, whose count variable tells how many rows each sample has."""
+        """The axes of a CF contiguous ragged array. It writes the variable that counts each sample's rows."""
         if (key := (target, "rows")) not in self._shared:
             self._shared[key] = rows = self._free(f"{target}_row")
             about = {"sample_dimension": rows, "long_name": f"number of the sample's rows along {rows}"}
@@ -129,7 +131,7 @@ class CfFile:
         return names
 
     def _leading_axes(self, shift: int) -> _Axes:
-        """Those of the samples and the leads. A target that is valid at other times than the first has its own."""
+        """The axes of the samples and the leads. A target that is valid at other times than the first has its own."""
         key = shift if self._has_times else None
         if key not in self._leading:
             is_first, dataset = not self._leading, self._samples.datasets[0]
@@ -156,7 +158,7 @@ class CfFile:
         return np.concatenate([each.times(indices, rows) for each, indices in pairs])
 
     def _field_axes(self, target: str, geometry: Geometry, without_channels: bool) -> _Axes:
-        """Writes the coordinates, unless another target has the same."""
+        """The axes of one sample of a target. It writes their coordinates, unless another target has the same."""
         values = geometry.values(int(self._files[0]), int(self._rows[0]))
         shape, axes = geometry.shape[: -1 if without_channels else None], _Axes()
         for axis, length in enumerate(shape):
@@ -192,13 +194,13 @@ class CfFile:
         return self._shared[key]
 
     def _dimension(self, name: str, length: int, beside: Mapping[str, int] | None = None) -> str:
-        """One without a coordinate."""
+        """The name of a dimension without a coordinate."""
         if self._shared.get((name, length)) in (None, *(beside or {})):
             self._shared[name, length] = self._free(name)
         return self._shared[name, length]
 
     def _free(self, wanted: str) -> str:
-        """Takes this name, or the first like it that is free."""
+        """Reserves a name: the wanted one, or else the first like it that is free."""
         wanted = re.sub(r"[^\w.-]+", "_", wanted).strip("_") or "_"
         names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
         self._taken.add(name := next(name for name in names if name not in self._taken))

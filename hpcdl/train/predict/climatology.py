@@ -23,24 +23,29 @@ _HOUR, _DAY = 3600, 86400
 
 
 class Climatology:
-    """Of one target, on one split. The ranks share the reading, and hold only a few mean fields at a time."""
+    """The climatology of one target, scored on one split.
+
+    The ranks share the reading, and hold only a few mean fields at a time.
+    """
 
     def __init__(self, training: Dataset, dataset: Dataset, field: str, reporter: Reporter, file: Path) -> None:
-        """On all ranks. `training` gives raw samples. The leader keeps in `file` how far the work has come."""
+        """All ranks call it. `training` gives raw samples. The leader keeps in `file` how far the work has come."""
         self._training, self._dataset, self._field, self._file = training, dataset, field, file
         self._reporter, self._group = reporter, reporter.group
         axis = read_manifest(training.path).get("time")
         self._by_hour = bool(axis and "seconds" in axis and axis.get("step", _DAY) * axis["seconds"][0] < 0.99 * _DAY)
         self._bins = self._bins_of(training)
         self._state: dict[str, np.ndarray] = self._group.broadcast(self._load() if self._group.leads else None)
-        """For a mean over tile, hour and month, or over the first one or two: its bin, sums and samples read."""
+        """The bin, sums and samples read of each mean under way: by tile, by hour too, and by month too."""
         self._errors = self._state.pop("errors", np.zeros(0)) * self._group.leads
-        """Of the samples that this rank has scored. The leader also has those from earlier launches."""
+        """The errors of the samples that this rank has scored. The leader also has those from earlier launches."""
         self._scored = self._state.pop("scored", np.zeros(len(dataset), bool))
         self._saved_at, self._reads = time.monotonic(), 0
 
     def errors(self, shape: tuple[int, ...], score: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
-        """For each sample, in `shape`: what `score` gives for some samples and the one forecast that they all get.
+        """The errors of each sample, in `shape`.
+
+        `score` works them out for some samples and the forecast that they share.
 
         Where the training split has no value in a sample's month and hour, the hour counts alone, and then neither.
         """
@@ -60,7 +65,7 @@ class Climatology:
         return self._group.sum(self._errors)
 
     def _bins_of(self, dataset: Dataset) -> np.ndarray:
-        """For each sample: its tile, and the hour and the month of its target."""
+        """The bin of each sample: its tile, and the hour and the month of its target."""
         manifest, everyone = read_manifest(dataset.path), np.arange(len(dataset))
         bins = np.zeros((len(dataset), 3), np.int64)
         tiling = manifest.get("series") or manifest.get("time")
@@ -86,7 +91,7 @@ class Climatology:
         return np.where(count > 0, total / np.maximum(count, 1), np.nan)
 
     def _batches(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each with this rank's share. After each, the ranks report, and save if that is due."""
+        """Yields batches of the indices, each with this rank's share. After each, the ranks report and save if due."""
         group, reporter = self._group, self._reporter
         size = group.size * max(1, _VALUES_PER_READ // math.prod(self._training.shapes[self._field]))
         for start in range(0, len(indices), size):
@@ -114,7 +119,7 @@ class Climatology:
 
 
 def _months_and_hours(times: np.ndarray, axis: StoredTime) -> np.ndarray:
-    """Both are 0 where there is no date."""
+    """The month and the hour of the day of each time. Both are 0 where there is no date."""
     found, known = np.zeros((2, len(times)), np.int64), np.isfinite(times)
     if "seconds" in axis and known.any():
         import cftime

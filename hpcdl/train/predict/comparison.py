@@ -26,7 +26,10 @@ def add_values(
     values: tuple[np.ndarray, ...],
     counts: np.ndarray | None,
 ) -> None:
-    """`values` are the prediction, the truth and the weights. With `counts`, they have the rows of ragged samples."""
+    """Adds a batch of a numeric target to its panels.
+
+    `values` are the prediction, the truth and the weights. With `counts`, they have the rows of ragged samples.
+    """
     size = math.prod(values[1].shape[1:])
     predicted, truth, weights = (each.reshape(len(each), size) for each in values)
     lengths = np.ones(len(indices), np.int64) if counts is None else counts
@@ -53,7 +56,7 @@ def add_values(
 def add_classes(
     totals: Totals, name: str, dataset: Dataset, field: str, size: int, labelled: tuple[np.ndarray, ...]
 ) -> None:
-    """`labelled` is as `scores.labelled` gives it, for `size` classes."""
+    """Adds a batch to a classifier's confusion matrix. `labelled` is from `scores.labelled`, for `size` classes."""
     if size <= _MOST_CLASSES:
         names = (dataset.normalization[field] or {}).get("classes", [])
         classes = [names[number] if number < len(names) else str(number) for number in range(size)]
@@ -87,14 +90,14 @@ def describe_panels(totals: Totals) -> tuple[list[dict[str, Any]], dict[Any, dic
 
 @cache
 def _drawn(samples: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each point of a panel: its sample, its place in a row, and how far into a ragged sample that row lies."""
+    """Picks a panel's points. Each is a sample, a place in its row, and how far into a ragged sample that row lies."""
     rng = np.random.default_rng(0)
     places = np.sort(rng.choice(samples * size, min(samples * size, _POINTS), replace=False))
     return (*np.divmod(places, max(size, 1)), rng.random(len(places)))
 
 
 def _add_moments(totals: Totals, key: Key, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> None:
-    """Σw, Σw·y, Σw·y² and Σw·error². With more digits than a float has, as a large mean cancels in the variance."""
+    """Adds Σw, Σw·y, Σw·y² and Σw·error² for R², with extra digits, since a large mean cancels in the variance."""
     factors = weights[known := scores.counted(truth, weights)]
     if count := factors.sum():
         values = truth[known].astype(np.float64)

@@ -21,12 +21,12 @@ Arrays = dict[str, Any]
 
 @dataclass(frozen=True)
 class Lead:
-    """One step from some samples."""
+    """The outputs of one step of a forecast from some samples, with its truth."""
 
     number: int
-    """From 0."""
+    """The step's number, from 0."""
     rows: int
-    """How much later than the first step it is."""
+    """How many rows later than the first step it is."""
     outputs: list[ModelOutput]
     indices: np.ndarray
     """For each start, the sample that has the step's truth, or -1."""
@@ -38,25 +38,30 @@ class Lead:
 
 
 class Forecaster:
+    """Runs one model on the samples of one dataset."""
+
     gives_spread = False
 
     def __init__(self, model: TrainedModel, dataset: Dataset, steps: int | None) -> None:
-        """Without `steps` it is no rollout, and any model will do."""
+        """With `steps` the model is rolled out. Without, it makes one step, and any model will do."""
         self._model, self._dataset, self.steps = model, dataset, steps
         self._recipe = read_manifest(dataset.path)["recipe"]["fields"]
         self._targets = [each["field"] for each in model.targets.values()]
         self._masks = {name: dataset.masks[name] for name in self._targets if name in dataset.masks}
         self.rollout = self._plan_rollout() if steps else None
         self._feeding = dict.fromkeys(self._masks, self.rollout) if self.rollout else self._find_feeding()
-        """For each masked target, what tells where its input is missing."""
+        """For each masked target, the rollout that tells where its input is missing."""
         masks = [mask for each in (self.rollout, *self._feeding.values()) if each for mask in each.masks.values()]
         known = dataset.sources_of([name for name in model.fields if name in dataset.shapes])
         self.fields = [*known, *self._masks.values(), *masks, *(self.rollout.from_data if self.rollout else [])]
-        """Those that `leads` needs of a sample."""
+        """The fields that `leads` needs of a sample."""
         self._given = model.inputs if steps else known
 
     def leads(self, indices: np.ndarray, arrays: Arrays) -> Iterator[Lead]:
-        """`arrays` has the `fields` of the samples to start from. Its other fields are read for later steps too."""
+        """Yields each step of the forecasts from these samples.
+
+        `arrays` has the `fields` of the samples to start from. Its other fields are read for later steps too.
+        """
         rollout, current, later, truth = self.rollout, arrays, indices, arrays
         last_masks = self._last_masks(arrays)  # the model must not learn where later values will be missing
         can_run = np.ones(len(indices), bool)
@@ -83,7 +88,7 @@ class Forecaster:
         return Lead(0, 0, masked, np.full(count, -1), {})
 
     def _last_masks(self, arrays: Arrays) -> Arrays:
-        """Where each target's last input is valid. For an input that is filled with a number, the target tells."""
+        """For each masked target, where its last input is valid. If that is filled with a number, the target tells."""
         found = {}
         for name, rollout in self._feeding.items():
             mask = self._masks[name]
@@ -94,7 +99,7 @@ class Forecaster:
         return found
 
     def persistence(self, arrays: Arrays) -> Arrays:
-        """By target: its last input in the source's units, and NaN where that is missing."""
+        """Each target's persistence forecast: its last input in the source's units, NaN where that is missing."""
         assert self.rollout
         found = self.rollout.persistence(arrays)
         values = {name: self._model.in_source_units(name, found[name]) for name in self._targets}
@@ -163,7 +168,7 @@ class Forecaster:
     def _masked(
         self, output: ModelOutput, truth: Arrays, has_truth: np.ndarray, last: Mapping[str, np.ndarray], ran: np.ndarray
     ) -> ModelOutput:
-        """Missing where the truth is. Where there is no truth at all, missing where the last input was."""
+        """Marks an output as missing where the truth is. Where there is no truth at all, it goes by the last input."""
         mask = self._masks.get(output.field or "")
         if not mask and ran.all():
             return output

@@ -12,10 +12,12 @@ from hpcdl.spec.feedback import content_of
 
 
 class Geometry:
+    """What a dataset's manifest says about the axes of one field."""
+
     def __init__(self, folder: Path, manifest: Manifest, field: str) -> None:
         self._folder, self._manifest, self._stored = folder, manifest, manifest["fields"][field]
         self.ragged = bool(self._stored.get("ragged"))
-        """If so, all else describes one of its rows, which has no coordinates."""
+        """Whether the field is ragged. All else then describes one of its rows, which has no coordinates."""
         if self.ragged:
             row: Any = {key: value for key, value in self._stored.items() if "coordinates" not in key}
             self._stored = row | {"shape": row["shape"][1:], "dims": (row.get("dims") or [])[1:]}
@@ -37,7 +39,7 @@ class Geometry:
         """The sources that are stacked on its last axis."""
 
     def units(self, channel: int | None = None) -> str:
-        """Empty if they are unknown, or differ between its values."""
+        """The units of the field or of one channel. Empty if they are unknown, or differ between its values."""
         units = self._stored.get("units", "")
         return units if isinstance(units, str) else "" if channel is None else units[channel]
 
@@ -50,7 +52,7 @@ class Geometry:
         return sorted(self.coordinates[coordinate]["axes"])
 
     def values(self, file: int = 0, index: int = 0) -> dict[str, np.ndarray]:
-        """The coordinates of the sample with this origin."""
+        """The coordinates of the sample with this file and index."""
         return sample_coordinates(self._stored, self._arrays, file, index)
 
     @cached_property
@@ -63,7 +65,7 @@ def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def geometry_of(field: str, data: Path, training: Path | None) -> Geometry | None:
-    """From the data, or from the description of the training's dataset if the data lacks the field."""
+    """A field's geometry in the data, or in the description of the training's dataset if the data lacks the field."""
     manifest = read_manifest(data)
     if field in manifest["fields"]:
         return Geometry(data, manifest, field)

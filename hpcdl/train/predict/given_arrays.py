@@ -32,7 +32,10 @@ def are_samples(data: Mapping[str, Any], like: Dataset, manifest: Manifest, inpu
 
 
 def write_sources(data: Mapping[str, Any], manifest: Manifest, folder: Path) -> Path:
-    """As a file. Plain arrays get the dimensions and units that their sources had, and `time` may hold their dates."""
+    """Writes the caller's sources to a file.
+
+    Plain arrays get the dimensions and units that their sources had, and `time` may hold their dates.
+    """
     if data and all(hasattr(each, "to_netcdf") for each in data.values()):
         import xarray
 
@@ -65,7 +68,7 @@ def write_sources(data: Mapping[str, Any], manifest: Manifest, folder: Path) -> 
 
 
 def load_samples(data: Mapping[str, Any], like: Dataset, inputs: Sequence[str]) -> dict[str, Any]:
-    """As the loader would give them, with the masks."""
+    """Normalizes the caller's samples and adds their masks, as the loader would."""
     arrays: dict[str, Any] = {}
     owners = {mask: name for name, mask in like.masks.items()}
     for name in dict.fromkeys(owners.get(name, name) for name in like.sources_of(inputs)):
@@ -116,7 +119,7 @@ def _numbered(name: str, texts: np.ndarray, classes: list[str]) -> np.ndarray:
 
 
 def _filled(values: Any) -> np.ndarray:
-    """With NaN for the masked values that netCDF4 gives."""
+    """An array with NaN in place of the masked values that netCDF4 gives."""
     return (
         values.astype(np.result_type(values, np.float32)).filled(np.nan)
         if np.ma.is_masked(values)

@@ -17,13 +17,15 @@ class ReservedArrays(NamedTuple):
 
     names: list[str]
     chunk_rows: int
-    """So many rows must be written together."""
+    """How many rows must be written together."""
 
 
 @dataclass(frozen=True)
 class FileLayout:
+    """The reserved arrays of a prediction's file, and the order of its rows."""
+
     arrays: dict[str, ReservedArrays]
-    """By column."""
+    """The arrays of each column."""
     order: np.ndarray | None = None
     """The rows of the prediction in the order of the file, if that is another."""
 
@@ -36,7 +38,7 @@ def check_names(targets: Sequence[str], *, has_ragged: bool) -> None:
 def create_hdf5(
     store: PredictionStore, samples: PredictedSamples, columns: Mapping[str, OutputColumn], steps: int | None
 ) -> FileLayout:
-    """A row for each sample, the splits one after another. Ragged samples lie end to end."""
+    """Creates predictions.h5, with a row for each sample and one split after another. Ragged samples lie end to end."""
     datasets = samples.datasets
     origins = [dataset.origins(samples.indices(split)) for split, dataset in enumerate(datasets)]
     known = {

@@ -18,7 +18,7 @@ FORECASTS = ("rmse", "persistence", "climatology")
 
 
 class LeadScores:
-    """For each forecast, target, split and lead it sums the weighted squares and the weights, channel by channel."""
+    """The sums of weighted squares and of weights, for each forecast, target, split, lead and channel."""
 
     def __init__(self, scoring: Scoring, steps: int) -> None:
         self._scoring, self._steps = scoring, steps
@@ -39,7 +39,7 @@ class LeadScores:
             totals.add(("starts", *key), model[:, 1].any(axis=1).sum())
 
     def errors_of(self, climatology: Climatology, dataset: Dataset, name: str) -> np.ndarray:
-        """On all ranks: its sums for each sample. They are the same from whichever start a rollout gets there."""
+        """The climatology's sums for each sample, on all ranks. They do not depend on where a rollout has started."""
 
         def score(indices: np.ndarray, mean: np.ndarray) -> np.ndarray:
             arrays = dataset.take(indices, self._scoring.fields)
@@ -57,7 +57,7 @@ class LeadScores:
             reached = (later := rollout.later(reached))[later >= 0]
 
     def add_to_results(self, results: dict[str, Any], totals: Totals) -> list[str]:
-        """The `leads` of all splits together, and of each. Returns warnings."""
+        """Adds `leads` to the results of all splits together, and of each. Returns warnings."""
         for entry, splits in [(results, list(results["splits"])), *((of, [s]) for s, of in results["splits"].items())]:
             entry["leads"] = {name: self._describe(totals, name, splits) for name in self._shapes}
         return [

@@ -78,7 +78,7 @@ class LoadedModel:
             return self._from_dataset(dataset, "the mapping" if is_mapping else str(data), rollout)
 
     def _convert(self, files: Sequence[str | os.PathLike[str]], keys: dict[str, Any], scratch: Path) -> Dataset:
-        """The files are one series if those of the training were."""
+        """Converts files like the training's dataset. They are joined to one series if the files of that were."""
         runs = self._manifest["series"]["runs"] if "series" in self._manifest else []
         keys = {"join": any(len(run) > 1 for run in runs), **keys, "like": str(self._like.path)}
         keys["files"] = [os.fspath(file) for file in files]
@@ -139,7 +139,7 @@ class LoadedModel:
 
 
 def _collect(samples: int, steps: int | None, leads: Iterable[tuple[np.ndarray, Lead]]) -> Columns:
-    """From consecutive batches, each with its rows. A ragged output becomes a list with an array for each sample."""
+    """Joins the outputs of consecutive batches, each given with its rows. A ragged one becomes a list of arrays."""
     found: Columns = {}
     for rows, lead in leads:
         for name, values in lead.columns().items():
@@ -153,7 +153,10 @@ def _collect(samples: int, steps: int | None, leads: Iterable[tuple[np.ndarray, 
 
 
 def _as_dates(times: np.ndarray, time: StoredTime) -> np.ndarray:
-    """NumPy's in the usual calendar, and cftime's in another. Times that are no dates stay numbers."""
+    """Times as NumPy's dates in the usual calendar, and as cftime's in another.
+
+    Those that are no dates stay numbers.
+    """
     if "seconds" not in time:
         return times
     factor, offset = time["seconds"]
@@ -172,7 +175,7 @@ def _warn(texts: Sequence[str]) -> None:
 
 @contextmanager
 def _keeping_global_state() -> Iterator[None]:
-    """Building a model seeds the global generators and may hide the GPUs, but here both are the caller's."""
+    """A block that restores the caller's random state and visible GPUs, which building a model changes."""
     states, environment = (random.getstate(), np.random.get_state()), dict(os.environ)
     try:
         yield

@@ -15,7 +15,7 @@ _MOST_CELLS, _MOST_CHANNELS, _LEAST_SIDE = 8192, 4, 3
 def describe_maps(
     name: str, geometry: Geometry, origin: tuple[int, int], predicted: np.ndarray, truth: np.ndarray
 ) -> Iterator[dict[str, Any]]:
-    """One for a target with two axes, or for each of its first channels. NaN is left blank."""
+    """Yields the map of a target with two axes, or one for each of its first channels. NaN is left blank."""
     shape = geometry.shape[: -1 if geometry.channels else None]
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     if len(axes) != 2 or min(shape[axis] for axis in axes) < _LEAST_SIDE or predicted.size != math.prod(geometry.shape):
@@ -80,6 +80,6 @@ def _ends(side: dict[str, Any], stride: int) -> dict[str, Any] | None:
 
 
 def _encoded(values: np.ndarray) -> str:
-    """Little-endian float32, row by row, in Base64."""
+    """A map's values as little-endian float32, row by row, in Base64."""
     with np.errstate(over="ignore"):
         return base64.b64encode(values.real.astype("<f4").tobytes()).decode()

@@ -11,11 +11,11 @@ from hpcdl.train.predict.forecaster import Arrays, Forecaster, Lead
 from hpcdl.train.predict.trained_model import SPREAD, ModelOutput, TrainedModel
 
 _ROUNDING = 0.02
-"""Of probabilities in bfloat16."""
+"""How far the sum of probabilities may be from 1, which allows for bfloat16."""
 
 
 class EnsembleForecaster(Forecaster):
-    """In a rollout each member is fed its own outputs, and never the mean."""
+    """A `Forecaster` for all members. In a rollout each member is fed its own outputs, and never the mean."""
 
     gives_spread = True
 
@@ -61,7 +61,10 @@ def _shapes(lead: Lead) -> str:
 
 
 def _to_average(output: ModelOutput, member: str, *, is_logits: bool) -> ModelOutput:
-    """A classifier's scores become probabilities, since logits can differ between members that agree."""
+    """A member's output, ready to be averaged.
+
+    A classifier's scores become probabilities, since logits can differ between members that agree.
+    """
     values, axis = output.values, output.class_axis
     if not np.issubdtype(values.dtype, np.inexact):
         raise HpcdlError(f"model: member {member} gives '{output.name}' as {values.dtype}, which has no mean")

@@ -24,6 +24,8 @@ _SHARED: dict[str, Callable[[Mapping[str, Any]], object]] = {
 
 
 class ModelSource:
+    """The folders and cards of the models that predict together. One training is an ensemble's only member here."""
+
     def __init__(self, folder: Path) -> None:
         """Raises HpcdlError unless the members can be run on the same batches."""
         members = members_in(folder)
@@ -31,7 +33,7 @@ class ModelSource:
         self.folders = {name: folder / name for name in members or [""]}
         self._cards = {name: read_card(str(each)) for name, each in self.folders.items()}
         self.folder, self.card = next(iter(self.folders.values())), next(iter(self._cards.values()))
-        """Of the first member, which stands for all."""
+        """The folder and the card of the first member, which stands for all."""
         self.batch_size = min(map(batch_size_of, self._cards.values()))
         self._loaded: dict[str, TrainedModel] = {}
         for what, of_card in _SHARED.items():
@@ -67,7 +69,7 @@ class ModelSource:
         return next(iter(loaded.values()))
 
     def forecaster(self, dataset: Dataset, steps: int | None) -> Forecaster:
-        """After `load`."""
+        """A forecaster for the models, which must have been loaded."""
         if self.is_ensemble:
             return EnsembleForecaster(self._loaded, dataset, steps)
         return Forecaster(self._loaded[""], dataset, steps)

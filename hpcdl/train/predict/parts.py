@@ -29,6 +29,8 @@ _CHUNK_BYTES = 1 << 18
 
 
 class PredictedPart(NamedTuple):
+    """The rows of a finished part, and the bytes of its file."""
+
     start: int
     stop: int
     size: int
@@ -44,16 +46,16 @@ class OutputColumn:
 
     dtype: np.dtype
     shape: tuple[int, ...]
-    """Of a sample at one lead, or of one row of a ragged sample."""
+    """The shape of a sample at one lead, or of one row of a ragged sample."""
     lengths: np.ndarray | None = None
-    """If it is ragged: of each sample."""
+    """The rows of each sample, if the column is ragged."""
 
 
 class PartWriter:
-    """Takes consecutive batches, lead by lead. Nothing counts as done before `close`."""
+    """Writes one part from consecutive batches, lead by lead. Nothing counts as done before `close`."""
 
     def __init__(self, folder: Path, start: int, most: int, leads: int) -> None:
-        """It will be given `most` samples at most."""
+        """The part begins at row `start`, and gets no more than `most` samples."""
         self._path, self._most, self._leads = temporary_beside(folder / str(start)), most, leads
         self._file, self.rows, self.totals = h5py.File(self._path, "w", locking=False), range(start, start), Totals()
         self._arrays: dict[str, Any] = {}
@@ -100,7 +102,10 @@ class PartWriter:
 
 
 def find_parts(folder: Path, group: Group) -> list[PredictedPart]:
-    """On all ranks: the whole ones, in order. A rank of an earlier launch may have left one that overlaps another."""
+    """Lists the whole parts in order, on all ranks, and removes the cut ones.
+
+    A rank of an earlier launch may have left a part that overlaps another. That one is ignored.
+    """
     if group.leads:
         folder.mkdir(parents=True, exist_ok=True)
     whole = []
@@ -121,7 +126,7 @@ class PartReader:
     """Reads any rows from the parts of a whole prediction."""
 
     def __init__(self, folder: Path, parts: Sequence[PredictedPart], group: Group) -> None:
-        """On all ranks, which share the reading of what the parts say about themselves."""
+        """All ranks call it, and share the reading of the parts' descriptions."""
         self._folder, self._parts, self._starts = folder, parts, np.array([part.start for part in parts])
         totals, described = Totals(), []
         for part in parts[len(parts) * group.rank // group.size : len(parts) * (group.rank + 1) // group.size]:
@@ -130,7 +135,7 @@ class PartReader:
                 totals.merge(about["totals"])
                 described.append({name: _describe(file, number) for number, name in enumerate(about["columns"])})
         self.totals = Totals()
-        """Of all parts, on the leader."""
+        """The totals of all parts, on the leader."""
         for dump in group.gather(totals.dump()):
             self.totals.merge(dump)
         self.columns = _joined([each for each in group.all_gather(_joined(described)) if each])
@@ -139,7 +144,10 @@ class PartReader:
         }
 
     def read(self, name: str, rows: np.ndarray, leads: slice) -> np.ndarray:
-        """These samples in the given order, with the leads on the second axis. Ragged ones lie end to end."""
+        """Reads these samples of a column in the given order, with the leads on the second axis.
+
+        Ragged ones lie end to end.
+        """
         order, lengths, key = np.argsort(rows), self.columns[name].lengths, f"values{list(self.columns).index(name)}"
         ascending, pieces = rows[order], []
         numbers = np.searchsorted(self._starts, ascending, "right") - 1

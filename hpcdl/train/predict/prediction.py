@@ -43,18 +43,20 @@ from hpcdl.train.task import Task
 log = logging.getLogger(__name__)
 
 _PARTS_OF_A_RANK = 32
-"""So a kill costs about 3% of the samples at most."""
+"""The parts that a rank cuts its samples into, so that a kill costs about 3% of them at most."""
 _REPORT_INTERVAL = 1.0
 _BYTES_PER_READ, _BATCHES_PER_READ = 4 << 20, 64
 
 
 class Prediction:
+    """One rank of a predict step."""
+
     def __init__(self, framework: Framework, task: Task, group: Group, stop: StopRequest) -> None:
         self._out, self._group = task.out, group
         self._spec = spec = PredictSpec.model_validate(task.spec)
         self._source = source = ModelSource(Path(spec.model))
         self._batch_size = -(-(spec.batch_size or source.batch_size) // group.size)
-        """Of one rank."""
+        """The samples in one call of the model on one rank."""
         self._work = task.work / group.broadcast(_name_of_work(spec, source) if group.leads else None)
         self._samples, self._warnings = _open_samples(spec, source, data_folder(spec.data))
         datasets = self._samples.datasets
@@ -98,7 +100,10 @@ class Prediction:
             self._reporter.progress.show(log_results(read_record(self._out / "results.json") or {}), total, now=True)
 
     def _predict(self, folder: Path, done: list[PredictedPart]) -> list[PredictedPart]:
-        """On all ranks: this rank's new parts. The ranks wait for each other only to report, about once a second."""
+        """Predicts what is left, and returns this rank's new parts.
+
+        All ranks call it. They wait for each other only to report, about once a second.
+        """
         group, reporter = self._group, self._reporter
         before = [range(part.start, part.stop) for part in done]
         runs = self._samples.share(before, self._batch_size, group.rank, group.node_of_rank)
@@ -118,7 +123,10 @@ class Prediction:
         return parts
 
     def _write_parts(self, folder: Path, runs: list[range], parts: list[PredictedPart]) -> Iterator[tuple[int, int]]:
-        """Adds to `parts`. After each call of the model, it yields the lead and the samples that this has finished."""
+        """Predicts the runs of rows, and adds the finished parts to `parts`.
+
+        After each call of the model, it yields the lead and how many samples that call has finished.
+        """
         size, leads = self._batch_size, self._spec.rollout or 1
         most = size * max(1, self._samples.total // (self._group.size * _PARTS_OF_A_RANK * size))
         for run in runs:
@@ -164,7 +172,7 @@ class Prediction:
         return read_ahead(read, range(len(reads)))
 
     def _score_climatology(self, leads: LeadScores) -> Totals:
-        """On all ranks."""
+        """The climatology's sums for all targets and splits. All ranks call it."""
         data, totals = self._samples.datasets[0], Totals()
         if not self._source.has_one_training_set:
             self._warnings.append(
@@ -187,7 +195,10 @@ class Prediction:
         return totals
 
     def _create(self, store: PredictionStore, reader: PartReader) -> FileLayout:
-        """On the leader, which needs every sample's origin, and whose node may hold only some of the shards."""
+        """Creates the file, on the leader.
+
+        It opens the whole dataset, since its node may hold only some of the shards.
+        """
         spec, data = self._spec, Path(self._spec.data)
         samples, _ = _open_samples(spec, self._source, data)
         if spec.format == "hdf5":
@@ -198,7 +209,7 @@ class Prediction:
         return CfFile(store, samples, self._forecasters[0], self._model, known).create(reader.columns)
 
     def _write_results(self, folder: Path, totals: Totals) -> list[str]:
-        """Returns the names of the files."""
+        """Writes results.json and comparison.json, and returns their names."""
         results, comparison = self._scoring.describe(totals)
         warnings = [*(str(text) for (text,), _ in totals.noted("warning")), *self._scoring.warnings, *self._warnings]
         if self._leads and (rollout := self._forecasters[0].rollout):
@@ -213,7 +224,10 @@ class Prediction:
 
 
 def _open_samples(spec: PredictSpec, source: ModelSource, folder: Path) -> tuple[PredictedSamples, list[str]]:
-    """With the samples that have no target yet, unless that would add rows to a plain predictions.h5. And warnings."""
+    """The samples to predict, and warnings.
+
+    Those that have no target yet are included, unless that would add rows to a plain predictions.h5.
+    """
     splits = [spec.split] if spec.split else list(read_manifest(folder)["splits"])
     datasets = [open_dataset(folder, split, forecasts=True) for split in splits]
     fields = source.checked_fields(datasets[0], spec.data)
@@ -233,7 +247,10 @@ def _open_samples(spec: PredictSpec, source: ModelSource, folder: Path) -> tuple
 
 
 def _name_of_work(spec: PredictSpec, source: ModelSource) -> str:
-    """After `--keep`, a step may resume with another model, data or keys, and must not mix its parts with the old."""
+    """A name for the work folder that changes with the model, the data and the keys.
+
+    After `--keep`, a step may resume with others, and must not mix its parts with the old ones.
+    """
     read_manifest(Path(spec.data))
     own = (sorted([*model.glob("model.*"), *model.glob("code/**/*.py")]) for model in source.folders.values())
     files = [Path(spec.data, MANIFEST), *chain(*own)]

@@ -10,17 +10,25 @@ from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError
 
 Outputs = dict[tuple, np.ndarray]
-"""By their paths in what the model returns."""
+"""A model's outputs, by their paths in what it returns."""
 
 
 class RaggedOutputs:
+    """Undoes the collation of one model's outputs."""
+
     def __init__(self, card: Mapping[str, Any]) -> None:
         self._card, self._how = card, card["spec"].get("collate", "pad")
         self._followed: dict[tuple, list[str]] | None = None
-        """For a model without targets, by output: the fields whose rows it may follow. None of them if it is dense."""
+        """For each output of a model without targets, the ragged fields whose rows it may have.
+
+        A dense one has none.
+        """
 
     def of_target(self, field: str, output: np.ndarray, arrays: Mapping[str, Any]) -> np.ndarray | Ragged:
-        """A ragged target has the lengths of the input that had them in training, or else those of its truth."""
+        """A target's output, as a `Ragged` if the target is.
+
+        It then has the lengths of the input that had them in training, or else those of its truth.
+        """
         if self._card["shapes"][field][:1] != [None]:
             return output
         known = self._card.get("rows", {}).get(field, field)
@@ -38,7 +46,10 @@ class RaggedOutputs:
             ) from None
 
     def probe(self, predict: Callable[[Mapping[str, Any]], Outputs], arrays: Mapping[str, Any]) -> None:
-        """For a model without targets. A shape may fit by chance in one batch, so it tries several."""
+        """Finds out which outputs of a model without targets are ragged.
+
+        A shape may fit by chance, so it tries 3 batches.
+        """
         if not (ragged := {name: each for name, each in arrays.items() if isinstance(each, Ragged)}):
             return
         count = len(next(iter(ragged.values())))
@@ -85,7 +96,7 @@ class RaggedOutputs:
 
 
 def output_name(path: tuple) -> str:
-    """Of an output that has no target."""
+    """The name of an output that has no target."""
     return "_".join(["output", *map(str, path)])
 
 

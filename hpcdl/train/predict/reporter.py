@@ -8,6 +8,8 @@ SAVE_INTERVAL = 60.0
 
 
 class Reporter:
+    """A prediction's progress reports, which are also where its ranks learn that they are to stop."""
+
     def __init__(self, group: Group, progress: Progress, stop: StopRequest) -> None:
         self.group, self.progress, self._stop = group, progress, stop
         self.done = 0
@@ -22,12 +24,15 @@ class Reporter:
         return not self.stopping and self._stop.asked(leader=self.group.leads)
 
     def count_saved(self) -> None:
-        """The supervisor learns of the leader's work at once, and of another rank's at the next `report`."""
+        """Notes saved work.
+
+        The supervisor learns of the leader's at once, and of another rank's at the next `report`.
+        """
         self._saved = not self.group.leads
         self.progress.count_checkpoint()
 
     def report(self, text: str, *, flag: bool = False) -> bool:
-        """On all ranks. Returns whether any has set `flag`."""
+        """Shows the progress, and shares any request to stop. All ranks call it. Returns whether any has set `flag`."""
         stop, saved, flags = self.group.sum([self.has_news, self._saved, flag])
         self.stopping, self._saved = self.stopping or bool(stop), False
         self.progress.show(text, self.done)

@@ -29,7 +29,7 @@ class PredictedSamples:
         return int(np.searchsorted(self._firsts, row, "right")) - 1
 
     def indices(self, split: int, rows: range | None = None) -> np.ndarray:
-        """In the split's dataset, of some of its rows or of all."""
+        """The indices in a split's dataset of some of its rows, or of all."""
         rows, complete = self.rows(split) if rows is None else rows, self.datasets[split].complete
         indices = np.arange(rows.start, rows.stop) - self._firsts[split]
         indices[indices >= complete] = self._last[split][indices[indices >= complete] - complete]
@@ -69,13 +69,13 @@ class PredictedSamples:
 
 
 def batches_of(run: range, size: int) -> Iterator[range]:
-    """They end at the multiples of `size`."""
+    """Cuts a run of rows into batches that end at the multiples of `size`."""
     for start in range(run.start - run.start % size, run.stop, size):
         yield range(max(start, run.start), min(start + size, run.stop))
 
 
 def _without(runs: Iterable[range], done: Sequence[range]) -> Iterator[range]:
-    """Both are in ascending order."""
+    """Yields the parts of `runs` that are not in `done`. Both must be in ascending order."""
     at = 0
     for run in runs:
         start = run.start

@@ -12,6 +12,8 @@ from hpcdl.train.predict.geometry import Geometry, without_ones
 
 @dataclass(frozen=True)
 class ScoreWeights:
+    """The weights of one target: a field, the cosine of a latitude, or their product."""
+
     target: Geometry
     field: str | None = None
     layout: tuple[int, ...] = ()
@@ -23,7 +25,7 @@ class ScoreWeights:
         return " times ".join(filter(None, [self.field, self.latitude and f"cos({self.latitude})"]))
 
     def of(self, dataset: Dataset, indices: np.ndarray, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """In the shape of these samples of the target. A weight that is missing counts as 0."""
+        """The weights of these samples, in the target's shape. A weight that is missing counts as 0."""
         weights = np.ones(())
         if self.field:
             weights = arrays[self.field].reshape(len(indices), *self.layout).astype(np.float64)
@@ -41,7 +43,10 @@ class ScoreWeights:
 
 
 def lay_weights(dataset: Dataset, field: str, target: Geometry) -> tuple[int, ...]:
-    """Weights with fewer axes than the target are for its first or its last ones, as in the losses."""
+    """The shape in which a field of weights broadcasts against the target.
+
+    Weights with fewer axes than the target are for its first or its last ones, as in the losses.
+    """
     is_ragged = field in dataset.ragged
     if is_ragged and not target.ragged:
         raise HpcdlError(f"the weights '{field}' are ragged, and it is not")
@@ -61,7 +66,10 @@ def lay_weights(dataset: Dataset, field: str, target: Geometry) -> tuple[int, ..
 def choose_weights(
     dataset: Dataset, name: str, target: Geometry, field: str | None, area: bool, warnings: list[str]
 ) -> ScoreWeights | None:
-    """`field` has the training's weights. What cannot be used adds to the `warnings`."""
+    """The weights for a target's scores, if any.
+
+    `field` has the training's weights. If they cannot be used, that is added to the `warnings`.
+    """
     layout: tuple[int, ...] = ()
     try:
         if field and field not in dataset.shapes:

@@ -17,7 +17,10 @@ def classes_of(outputs: np.ndarray, rule: float | str) -> np.ndarray:
 def tally(
     predicted: np.ndarray, truth: np.ndarray, rule: float | str | None, weights: np.ndarray | None = None
 ) -> Counter:
-    """Sums for `errors`. With a `rule`, `predicted` are class scores. A target that is NaN is left out."""
+    """The sums from which `errors` are worked out.
+
+    With a `rule`, `predicted` are class scores. NaN truths are left out.
+    """
     if rule is None:
         known = counted(truth, weights)
         distances = distance(predicted.reshape(truth.shape)[known], truth[known])
@@ -29,12 +32,12 @@ def tally(
 
 
 def distance(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """As float64, also between complex numbers."""
+    """The absolute differences as float64, also between complex numbers."""
     return np.abs(np.subtract(predicted, truth, dtype=np.result_type(predicted, truth, np.float64)))
 
 
 def counted(truth: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Where there is a truth and a weight. Elsewhere a prediction may be anything, even NaN."""
+    """A mask of where there is a truth and a weight. Elsewhere a prediction may be anything, even NaN."""
     return ~np.isnan(truth) if weights is None else ~np.isnan(truth) & (weights != 0)
 
 

@@ -24,6 +24,8 @@ from hpcdl.train.predict.trained_model import ModelOutput, TrainedModel
 
 
 class Scoring:
+    """The comparison of one prediction with the targets that its data has."""
+
     def __init__(self, spec: PredictSpec, model: TrainedModel, samples: PredictedSamples) -> None:
         self._model, self._samples, self._datasets, dataset = model, samples, samples.datasets, samples.datasets[0]
         self.warnings: list[str] = []
@@ -35,10 +37,10 @@ class Scoring:
         weights = [each.field for each in self._weights.values() if each.field]
         self._masks = {field: dataset.masks[field] for field in self.targets.values() if field in dataset.masks}
         self.fields = list(dict.fromkeys([*self.targets.values(), *self._masks.values(), *weights]))
-        """Those that `truth` and `weights` read."""
+        """The fields that `truth` and `weights` read."""
 
     def truth(self, name: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """In the source's units, and NaN where it is missing."""
+        """A target's true values in the source's units, with NaN where they are missing."""
         field, is_class = self.targets[name], self._model.targets[name]["classes"] is not None
         truth = arrays[field] if is_class else self._model.in_source_units(field, arrays[field])
         return np.where(arrays[self._masks[field]], truth, np.nan) if field in self._masks else truth
@@ -49,7 +51,10 @@ class Scoring:
         return self._weights[name].of(dataset, indices, arrays) if name in self._weights else None
 
     def add(self, totals: Totals, dataset: Dataset, starts: np.ndarray, lead: Lead) -> None:
-        """The errors are those of the first step. The maps are of the last split's first sample."""
+        """Adds one step of a batch to the totals.
+
+        The errors are of the first step, the maps of the last split's first sample.
+        """
         for output in (output for output in lead.outputs if output.field and output.name in self.targets):
             if not lead.number:
                 self._compare(totals, dataset, starts, lead.arrays, output)
@@ -57,7 +62,7 @@ class Scoring:
                 self._add_maps(totals, dataset, lead, output)
 
     def _add_maps(self, totals: Totals, dataset: Dataset, lead: Lead, output: ModelOutput) -> None:
-        """Of the first lead, and of the last that has a truth, if any has."""
+        """Keeps the maps of the first lead, and of the last that has a truth, if any has."""
         name, arrays = output.name, {field: array[:1] for field, array in lead.arrays.items()}
         truth, columns = self.truth(name, arrays)[0].real.astype(np.float64), output.columns()
         has_truth = lead.indices[0] >= 0 and not np.isnan(truth).all()

@@ -20,6 +20,8 @@ _CHUNK_BYTES, _CHUNK_ROWS = 1 << 20, 4096
 
 
 class PredictionStore(Protocol):
+    """A file or a folder of named arrays."""
+
     path: Path
     across_nodes: bool
     """Whether ranks on several nodes may write. On NFS, they would overwrite each other within a page of one file."""
@@ -27,18 +29,24 @@ class PredictionStore(Protocol):
     def put(self, name: str, dims: Mapping[str, int], values: np.ndarray, attributes: dict[str, Any]) -> None: ...
 
     def reserve(self, name: str, dims: Mapping[str, int], dtype: np.dtype, attributes: dict[str, Any]) -> int:
-        """Returns how many rows must be written together. A `_FillValue` attribute marks missing values."""
+        """Creates an array for `write`, and returns how many of its rows must be written together.
+
+        A `_FillValue` attribute marks missing values.
+        """
 
     def close(self, attributes: dict[str, str]) -> None: ...
 
     def write(self, name: str, start: int, lead: int | None, values: np.ndarray) -> list[Path]:
-        """After `close`, on any rank: the rows from `start` of a reserved array. Returns the new files, all synced.
+        """Writes rows of a reserved array from `start` on, and returns the new files, all synced.
 
-        With a `lead`, the second axis of `values` has the leads from that on. Those of several rows must be all.
+        Any rank may call it after `close`. With a `lead`, the second axis of `values` has the leads from that one on;
+        if there are several rows, it must have all leads.
         """
 
 
 class Hdf5Store:
+    """An HDF5 file whose reserved arrays are contiguous, and are written by their byte offsets."""
+
     across_nodes = False
 
     def __init__(self, path: Path) -> None:
@@ -80,7 +88,7 @@ class Hdf5Store:
 
 
 class NetcdfStore(Hdf5Store):
-    """A NetCDF-4 file is an HDF5 file with a dataset for each variable."""
+    """A NetCDF-4 file, which is an HDF5 file with a dataset for each variable."""
 
     def __init__(self, path: Path) -> None:
         import netCDF4  # so that software without it fails before anything is predicted
@@ -115,7 +123,7 @@ class NetcdfStore(Hdf5Store):
 
 
 class ZarrStore:
-    """In version 2 of the format and with consolidated metadata, which the most programs read."""
+    """A Zarr store in version 2 of the format and with consolidated metadata, which the most programs read."""
 
     across_nodes = True
 
@@ -156,7 +164,7 @@ class ZarrStore:
     def _create(
         self, name: str, dims: Mapping[str, int], dtype: np.dtype, attributes: dict[str, Any], rest: tuple[int, ...]
     ) -> Any:
-        """`rest` is the shape of a chunk after its first axis."""
+        """Creates an array. `rest` is the shape of a chunk after its first axis."""
         shape, own = tuple(dims.values()), {key: value for key, value in attributes.items() if key != "_FillValue"}
         rows = min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, dtype.itemsize * math.prod(rest)), *shape[:1])
         return self._zarr.open_group(self.path, mode="a", zarr_format=2).create_array(
@@ -171,14 +179,14 @@ class ZarrStore:
 
 
 def store_in(folder: Path, kind: str) -> PredictionStore:
-    """For a `format` of `predict`."""
+    """The store for a `format` of `predict`."""
     if kind == "zarr":
         return ZarrStore(folder / "predictions.zarr")
     return NetcdfStore(folder / "predictions.nc") if kind == "netcdf" else Hdf5Store(folder / "predictions.h5")
 
 
 def _allocate(array: Any, dtype: np.dtype) -> None:
-    """HDF5 gives a contiguous dataset its place in the file when the first value is written."""
+    """Writes a contiguous dataset's last value, since HDF5 only gives it a place in the file with the first write."""
     if all(array.shape):
         array[tuple(length - 1 for length in array.shape)] = np.zeros((), dtype)
 

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def log_results(results: Mapping[str, Any]) -> str:
-    """Returns the line for `status`."""
+    """Logs the results, and returns their line for `status`."""
     for warning in results.get("warnings", []):
         log.warning("%s", warning)
     summary, weights = f"{results['samples']:,} samples predicted", results.get("weights", {})
@@ -36,7 +36,7 @@ def _lead_table(name: str, leads: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _lead_summary(name: str, leads: Mapping[str, Any]) -> str:
-    """Of the first and the last lead that has a truth."""
+    """The RMSE and the baselines at the first and the last lead that has a truth."""
     scored, parts = np.flatnonzero(leads["starts"]).tolist(), []
     for at in sorted({scored[0], scored[-1]}):
         model, *others = ("none" if leads[key][at] is None else f"{leads[key][at]:.3g}" for key in FORECASTS)

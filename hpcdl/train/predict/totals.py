@@ -19,10 +19,10 @@ class Totals:
     def __init__(self) -> None:
         self._sums: dict[Key, tuple[np.ndarray, np.ndarray]] = {}
         self.notes: dict[Key, Any] = {}
-        """Values that JSON can hold. A later one replaces an earlier one."""
+        """Values by key that JSON can hold. A later one replaces an earlier one."""
 
     def add(self, key: Key, values: Any, error: Any = 0.0) -> None:
-        """`error` is what `values` have lost to rounding."""
+        """Adds to a sum. `error` is what `values` have already lost to rounding."""
         values = np.asarray(values, np.float64)
         before, lost = self._sums.get(key, (0.0, 0.0))
         with np.errstate(all="ignore"):
@@ -41,7 +41,7 @@ class Totals:
         return total + np.where(np.isfinite(total), lost, 0.0)
 
     def fractions(self, key: Key) -> list[Fraction] | None:
-        """A list of sums with twice the usual digits. None if there is none, or one is not finite."""
+        """A key's sums with twice the usual digits. None if there are none, or one is not finite."""
         pairs = np.transpose(self._sums.get(key, ([math.nan], [math.nan])))
         return [Fraction(total) + Fraction(lost) for total, lost in pairs] if np.isfinite(pairs).all() else None
 

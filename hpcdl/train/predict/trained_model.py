@@ -23,7 +23,7 @@ from hpcdl.train.predict.ragged_outputs import RaggedOutputs, output_name
 Columns = dict[str, Any]
 """Predictions by name: an array with a row for each sample, or a `Ragged`."""
 SPREAD = "_spread"
-"""Follows an output's name in that of its standard deviation over an ensemble's members."""
+"""The suffix after an output's name for its standard deviation over an ensemble's members."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,16 @@ class ModelOutput:
     field: str | None = None
     """The target that it can be compared with."""
     rule: float | str | None = None
-    """For a classifier: "argmax", or the threshold between two classes."""
+    """How a classifier's scores give a class: "argmax", or the threshold between two classes."""
     class_axis: int = -1
     normalized: np.ndarray | None = None
-    """For a target of numbers: the values as the model gave them, in the target's shape."""
+    """The values as the model gave them, in the target's shape, if the target is numbers."""
     valid: np.ndarray | None = None
-    """In the target's shape. Elsewhere, `columns` has NaN, or the class -1."""
+    """A mask in the target's shape. Outside it, `columns` has NaN, or the class -1."""
     counts: np.ndarray | None = None
-    """If it is ragged: the rows of each sample. The arrays then have these rows in the place of samples."""
+    """The rows of each sample, if the output is ragged. The arrays then have these rows in the place of samples."""
     spread: np.ndarray | None = None
-    """If `values` are the mean of an ensemble: the standard deviation."""
+    """The standard deviation, if `values` are the mean of an ensemble."""
 
     def columns(self) -> Columns:
         counts = self.counts
@@ -73,7 +73,7 @@ class ModelOutput:
 
 
 def input_fields(card: Mapping[str, Any]) -> list[str]:
-    """Those from which its inputs are collated. Empty for a model with its own steps that takes all fields."""
+    """The fields from which a model's inputs are collated. Empty for one with its own steps that takes all fields."""
     shapes = card["shapes"]
     added = {name + suffix: name for name in shapes if shapes[name][:1] == [None] for suffix in SUFFIXES.values()}
     names = (name if name in shapes else added.get(name, name) for name in field_names(card["spec"].get("inputs")))
@@ -104,13 +104,15 @@ def checked_fields(card: Mapping[str, Any], dataset: Dataset, label: str) -> lis
 
 
 class TrainedModel:
+    """A model that has been loaded, with its card."""
+
     def __init__(self, framework: Framework, folder: Path, card: Mapping[str, Any], samples: Share) -> None:
         self._card, self._predictor = card, framework.make_predictor(folder, card, samples)
         self.device, self.warnings = self._predictor.device, list(self._predictor.warnings)
         self.inputs, self.fields = input_fields(card), list(card["normalization"])
-        """The latter are the inputs and the targets."""
+        """The names of the input fields, and those of the inputs and the targets together."""
         self.targets: dict[str, dict[str, Any]] = {}
-        """By the name of their predictions, which is the field's unless two outputs share it."""
+        """The targets by the name of their predictions, which is the field's unless two outputs share it."""
         for target in self._predictor.targets:
             field = target["field"]
             name = "_".join([field, *map(str, target["output"])]) if field in self.targets else field
@@ -120,7 +122,10 @@ class TrainedModel:
             self._ragged.probe(self._predictor.predict, samples.arrays)
 
     def predict(self, arrays: Mapping[str, Any], shapes: Mapping[str, tuple[Any, ...]]) -> list[ModelOutput]:
-        """`shapes` are those of the data's fields. A target that they lack has the shape that it had in training."""
+        """Runs the model on one batch.
+
+        `shapes` are those of the data's fields. A target that they lack has the shape that it had in training.
+        """
         result = self._predictor.predict(arrays)
         if not self.targets:
             found = self._ragged.without_targets(result, arrays).items()
@@ -146,7 +151,7 @@ class TrainedModel:
         )
 
     def in_source_units(self, field: str, values: np.ndarray) -> np.ndarray:
-        """By the model's own statistics, as the dataset may lack the field."""
+        """Undoes a field's normalization by the model's own statistics, as the dataset may lack the field."""
         encoding = self._card["normalization"][field] or {}
         return Normalizer(encoding, self._card["shapes"][field]).undo(values) if "normalize" in encoding else values
 
@@ -155,7 +160,10 @@ class TrainedModel:
         return Normalizer(encoding, values.shape[1:]).apply(values) if "normalize" in encoding else values
 
     def _fits(self, field: str, given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-        """Warns unless the shapes differ only in axes of length 1. Only a flat side leaves one way to pair values."""
+        """Whether an output can be reshaped to its target. Warns unless the shapes differ only in axes of length 1.
+
+        With other shapes, the values can be paired in only one way if one of the two is flat.
+        """
         if without_ones(given) == without_ones(wanted):
             return True
         is_flat = math.prod(given) == math.prod(wanted) and 1 in map(len, map(without_ones, (given, wanted)))

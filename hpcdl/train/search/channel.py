@@ -1,4 +1,4 @@
-"""How a search's supervisor and its workers talk. The supervisor imports this."""
+"""The messages between a search's supervisor and its workers. The supervisor imports this."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -13,36 +13,43 @@ _SLICE = 0.2
 
 @dataclass(frozen=True)
 class Assignment:
+    """The order to run one trial."""
+
     trial: int
     task: str
     log: str
     metric: str
-    """Empty for a training that is compared with no other."""
+    """The metric by which trials are compared, or "" for a training that is compared with no other."""
     rungs: list[int]
     """The epochs after which the trial must still ask whether it may go on."""
 
 
 @dataclass(frozen=True)
 class TrialEvent:
+    """What a worker reports of its trial: that it has reached a rung, or how it has ended."""
+
     event: Literal["rung", "complete", "stopped", "nan", "no metric"]
     curve: list[float | None] = field(default_factory=list)
-    """The metric, up to the rung."""
+    """The metric after each epoch up to the rung."""
     message: str = ""
     replace_worker: bool = False
-    """The worker should be replaced."""
+    """Whether the worker should be replaced by new processes."""
 
 
 class Mailbox:
-    """One worker's orders, notes and verdicts. Each end has its own, and counts for itself."""
+    """One worker's orders, its notes about them, and the verdicts at the rungs.
+
+    The supervisor and the worker each have one, and each counts the orders by itself.
+    """
 
     def __init__(self, key: Key) -> None:
         self.key = key
         self.orders = 0
         self._notes: list[dict[str, Any]] = []
-        """Those about the present order that this end has sent or read."""
+        """The notes about the present order that this end has sent or read."""
 
     def give(self, order: Assignment | None) -> None:
-        """None dismisses the worker."""
+        """Gives the worker its next order. None tells it to exit."""
         self.orders, self._notes = self.orders + 1, []
         (self.key / self.orders).put(asdict(order) if order else {})
 

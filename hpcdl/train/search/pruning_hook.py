@@ -10,7 +10,10 @@ from hpcdl.train.search.channel import Assignment, Mailbox, TrialEvent
 
 
 class PruningHook(StopRequest):
-    """To the loop, a trial that is stopped early looks like one whose time is up. So every strategy can do it."""
+    """A stop request that is also set when a trial is pruned.
+
+    To the loop, a pruned trial looks like one whose time is up, so every strategy can be pruned.
+    """
 
     def __init__(self, key: Key, mailbox: Mailbox) -> None:
         super().__init__(key)
@@ -20,7 +23,7 @@ class PruningHook(StopRequest):
     def begin(self, order: Assignment) -> None:
         self._order, self._rungs, self._is_out = order, list(order.rungs), False
         self.complaint = ""
-        """Why the trial's metric cannot be used."""
+        """Why the trial's metric cannot be used, or ""."""
 
     def is_warned(self) -> bool:
         return super().asked(leader=True)

@@ -22,7 +22,7 @@ from hpcdl.train.task import EXIT_RELAUNCH, EXIT_STOPPED, Task
 
 
 def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: str) -> int:
-    """`framework` is loaded for `device` before the first trial is known."""
+    """Trains the trials that arrive, and returns the exit code. `framework` is loaded before the first is known."""
     gc.disable()
     group = load_framework(framework).world()
     pruning_hook.listen()
@@ -52,7 +52,7 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
 
 
 def _train(task: Task, pruning_hook: PruningHook, group: Group) -> TrialEvent | None:
-    """None if the trial needs new processes."""
+    """Runs one trial, and returns how it has ended. None if it needs new processes."""
     try:
         code = perform(task, pruning_hook)
     except failure.NotFinite as error:
@@ -70,7 +70,7 @@ def _train(task: Task, pruning_hook: PruningHook, group: Group) -> TrialEvent | 
 
 @contextmanager
 def _printing_to(log: str | None) -> Iterator[None]:
-    """For native code too."""
+    """A block whose output goes to the file `log`, also that of native code."""
     if log is None:
         yield
         return

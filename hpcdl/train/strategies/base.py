@@ -1,4 +1,4 @@
-"""What the loop asks of a strategy."""
+"""What the training loop asks of a strategy."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -20,11 +20,11 @@ class Strategy(ABC):
 
     @abstractmethod
     def from_chief(self, value: Any) -> Any:
-        """The chief's plain value, on every rank."""
+        """Gives every rank the chief's plain value."""
 
     @abstractmethod
     def agree(self, save: bool, stop: bool) -> tuple[bool, bool]:
-        """Whether the chief's group wants a checkpoint, and whether any group was told to stop."""
+        """Returns whether the chief's group wants a checkpoint, and whether any group was told to stop."""
 
     @abstractmethod
     def call(self, hook: str, *arguments: Any) -> None:
@@ -37,7 +37,7 @@ class Strategy(ABC):
         """Brings the chief's optimizer up to date, if servers do its work."""
 
     def after_restore(self) -> None:  # noqa: B027
-        """The chief's group has loaded a checkpoint."""
+        """Called when the chief's group has loaded a checkpoint."""
 
     def end_epoch(self) -> None:  # noqa: B027
-        """The epoch is in the history."""
+        """Called when the epoch has been added to the history."""

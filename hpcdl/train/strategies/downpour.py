@@ -13,6 +13,8 @@ from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 
 class Downpour(ParameterServerStrategy):
+    """The strategies `downpour` and `hybrid`, in which a round is one batch."""
+
     weight_rule, statistics_rule = "optimizer", "decay"
 
     def __init__(self, context: Context, coordinator: CoordinatorClient) -> None:

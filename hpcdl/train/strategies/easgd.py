@@ -7,6 +7,8 @@ from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 
 class Easgd(ParameterServerStrategy):
+    """The strategy `easgd`, in which a group and the centre move towards each other after each round."""
+
     weight_rule = statistics_rule = "elastic"
     _own: list[np.ndarray] | None = None
     """The group's weights, while the model holds the centre."""
@@ -21,7 +23,7 @@ class Easgd(ParameterServerStrategy):
         self.exchange(turn)
 
     def refresh(self) -> None:
-        """Its own weights do not age."""
+        """Does nothing, since the group's own weights do not become stale."""
 
     def settle(self, *, with_optimizer: bool = False) -> None:
         if not self._settled:

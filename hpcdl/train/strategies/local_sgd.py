@@ -5,6 +5,8 @@ from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
 
 
 class LocalSgd(ParameterServerStrategy):
+    """The strategy `local_sgd`, in which a group pushes how far its weights have moved in a round."""
+
     # Out of lockstep a late change could make a variance negative, and a mean of values cannot.
     weight_rule, statistics_rule = "add", "blend"
 

@@ -24,7 +24,10 @@ from hpcdl.train.strategies.base import Strategy
 
 
 class ParameterServerStrategy(Strategy):
-    """A round is some calls of `step` and one of `exchange`. By default, steps use the group's own optimizer."""
+    """The base of the strategies across groups.
+
+    A round is some calls of `step` and one of `exchange`. By default, steps use the group's own optimizer.
+    """
 
     weight_rule: Rule
     statistics_rule: Rule
@@ -49,17 +52,18 @@ class ParameterServerStrategy(Strategy):
         self.servers = ServerClient(coordinator, self._peers, self.layout, shares, each * learner.stage)
         self.servers.set_up()
         self._received: list[np.ndarray] = []
-        """The servers' copy, as it last came."""
+        """The servers' weights, as they last arrived."""
         self._settled = True
         self._samples = 0
-        """Of this round."""
+        """The samples of the present round."""
         self._seen = 0
         """How many updates the servers had made when this group last heard from them."""
         self.replication = Replication(context, coordinator, self)
         self.failover = Failover(context, coordinator, self)
 
     @abstractmethod
-    def _exchange(self, turn: Turn) -> None: ...
+    def _exchange(self, turn: Turn) -> None:
+        """Pushes the round's result to the servers, and takes their answer."""
 
     def _divisibility(self) -> Divisibility:
         return "item"
@@ -115,18 +119,18 @@ class ParameterServerStrategy(Strategy):
         self._seen = self.servers.news["updates"]
 
     def refresh(self) -> None:
-        """Before a round for which the group had to wait."""
+        """Pulls the servers' weights before a round for which the group had to wait."""
         self._pull()
 
     def restart(self) -> None:
-        """The chief has replaced the servers' weights."""
+        """Pulls the servers' weights after the chief has replaced them."""
         self._pull()
 
     def become_chief(self) -> None:
         self.servers.set_up()
 
     def go_on(self) -> None:
-        """Before a sync interval of training."""
+        """Prepares a sync interval of training."""
         self.settle()
         self._settled = False
 
@@ -135,7 +139,7 @@ class ParameterServerStrategy(Strategy):
         return name in self._served
 
     def put(self, changed: Sequence[str]) -> bool:
-        """On the chief: sends the servers what they hold of `changed`. Returns whether that includes weights."""
+        """Sends the servers what they hold of `changed`, from the chief. Returns whether that includes weights."""
         if weights := not self._served.isdisjoint(changed):
             self.servers.put(self._flat.read())
         return weights

@@ -1,4 +1,4 @@
-"""Every update is made from the gradients of the whole batch, as in one process."""
+"""The strategy `sync`: every update is made from the gradients of the whole batch, as in one process."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from hpcdl.train.strategies.base import Strategy
 
 
 class Sync(Strategy):
+    """The strategy of a single group, whose learner sums the gradients by itself."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._learner = context, context.learner
 

@@ -1,3 +1,5 @@
+"""The strategies that work across groups, by their names in a workflow."""
+
 from hpcdl.train.strategies.downpour import Downpour
 from hpcdl.train.strategies.easgd import Easgd
 from hpcdl.train.strategies.local_sgd import LocalSgd

@@ -10,13 +10,13 @@ from hpcdl.frameworks.keras.patching import Around, wrapping
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable  # isort: skip
 
 VARIABLE_KINDS = (ResourceVariable, UninitializedVariable)
-"""The second are made while a function is traced, as the weights of a model that `fit` builds are."""
+"""TensorFlow's classes of variables. The second is made while a function is traced, as when `fit` builds a model."""
 _WRITES = ("assign", "assign_add", "assign_sub", "scatter_update", "scatter_add", "scatter_sub", "scatter_nd_update")
 _READS = ("_read_variable_op", "sparse_read")
 
 
 def intercepting(around: Around, *, reads: bool = False, made_in_traces: bool = False) -> AbstractContextManager[None]:
-    """In the block, each write of a variable goes through `around`, or also each read."""
+    """A block in which each write of a variable goes through `around`, and with `reads` each read too."""
     kinds, names = VARIABLE_KINDS if made_in_traces else [ResourceVariable], _WRITES + _READS * reads
     places = [(kind, name, around) for kind in kinds for name in names]
     # A pipeline's variables that are on another rank have their own way to be assigned.

@@ -9,7 +9,7 @@ from hpcdl.frameworks.keras.patching import Around, wrapping
 
 
 def compute_loss(model: Any, arguments: tuple, training: bool) -> Tensor:
-    """`arguments` are the inputs, targets, outputs and sample weights."""
+    """The model's loss. `arguments` are the inputs, targets, outputs and sample weights."""
     return model._compute_loss(*arguments, training=training)
 
 
@@ -22,7 +22,7 @@ def tracked_samples(model: Any) -> float:
 
 
 def losses_by_output(model: Any) -> list[tuple[tuple, Any]]:
-    """Each loss with the path of its output. They are known once a loss has been computed."""
+    """Each compiled loss with the path of its output. They are only known once a loss has been computed."""
     entries = model._compile_loss._flat_losses if model._compile_loss else None
     return [(path, loss) for path, loss, *_ in entries or []]
 
@@ -38,17 +38,17 @@ def supports_xla(model: Any) -> bool:
 
 
 def reducing(around: Around) -> AbstractContextManager[None]:
-    """In the block, `around` reduces each loss: it gets its values, `sample_weight`, `mask` and `reduction`."""
+    """A block in which `around` reduces each loss. It gets the values, `sample_weight`, `mask` and `reduction`."""
     return wrapping((keras.src.losses.loss, "reduce_weighted_values", around))
 
 
 def updating_metrics(around: Around) -> AbstractContextManager[None]:
-    """In the block, `around` updates each output's compiled metrics: it gets an object with them as `metrics`."""
+    """A block in which `around` updates each output's compiled metrics. It gets an object with them as `metrics`."""
     return wrapping((keras.src.trainers.compile_utils.MetricsList, "update_state", around))
 
 
 def metric_function(metric: Any) -> Any:
-    """What a metric that is the mean of a function calls, with its settings. None for any other."""
+    """The function that a metric averages, with its settings. None for any other kind of metric."""
     if not isinstance(metric, keras.metrics.MeanMetricWrapper):
         return None
     return update_wrapper(partial(metric._fn, **metric._fn_kwargs), metric._fn)

@@ -1,4 +1,4 @@
-"""Tries the private API on a toy, since a release that changed it could otherwise give wrong numbers in silence."""
+"""Self-tests of the private API, since a release of Keras that changed it could give wrong numbers in silence."""
 
 import functools
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def check_pipeline() -> None:
 
 
 def check_script() -> None:
-    """These trials make no metric and draw no random number, either of which the script's run would notice."""
+    """Tests what a script needs. It makes no metric and draws no random number, which the script would notice."""
     _check("a script cannot run data-parallel", _watching, _reducing, _layers, _building)
 
 
@@ -63,7 +63,10 @@ def _watching() -> bool:
 
 
 def _reducing() -> bool:
-    """On a quarter of a batch that has half of its mask and weights, these losses are 6, 2 and 2 uncorrected."""
+    """Tests the correction of losses.
+
+    On a quarter of a batch that has half of its mask and weights, these losses are 6, 2 and 2 uncorrected.
+    """
     true, predicted, masked = tf.zeros((4, 1)), tf.constant([[1.0], [2.0], [3.0], [0.0]]), tf.fill((4, 1), 2.0)
     layers.set_mask(masked, tf.constant([True, True, False, False]))
     cases = [("sum", predicted, None), ("sum_over_batch_size", masked, None)]
@@ -115,7 +118,10 @@ def _kernels() -> bool:
 
 
 def _tuning() -> bool:
-    """The weight of 2 decays by a quarter, and then moves by the rate of 0.5 times the gradient times 2."""
+    """Tests the hooks in an optimizer.
+
+    The weight of 2 decays by a quarter, and then moves by the rate of 0.5 times the gradient times 2.
+    """
     optimizer, weight = keras.optimizers.SGD(1.0, weight_decay=0.5, name="trial"), keras.Variable(2.0, name="trial")
     optimizer_steps.override_rate(optimizer, lambda update: tf.cast(update, "float32") + 0.5)
     optimizer_steps.adjust_gradients(optimizer, lambda gradient, variable, rate: gradient * variable)

@@ -41,13 +41,13 @@ def functional_of(model: Any) -> Any:
 
 
 def levels(functional: Any) -> list[list[Node]]:
-    """The calls in the order in which Keras makes them. Those of one level do not depend on each other."""
+    """A functional model's calls in the order in which Keras makes them. Those of one level are independent."""
     by_depth = functional._nodes_by_depth
     return [[n for n in by_depth[depth] if n.operation and not n.is_input] for depth in sorted(by_depth, reverse=True)]
 
 
 def arguments(node: Node, values: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
-    """With `values` in the place of the node's input tensors."""
+    """A node's positional and keyword arguments, with `values` in the place of its input tensors."""
     args, kwargs = node.arguments.fill_in({id(t): value for t, value in zip(node.input_tensors, values, strict=True)})
     return args, dict(kwargs)
 
@@ -61,7 +61,7 @@ def takes_training(model: Any) -> bool:
 
 
 def input_structure(model: Any) -> Any:
-    """Its symbolic inputs, nested as it takes them, or None if it has none."""
+    """A model's symbolic inputs, nested as it takes them, or None if it has none."""
     return getattr(model, "_inputs_struct", None)
 
 
@@ -76,7 +76,7 @@ def plain_settings(owner: Any) -> dict[str, bool | int | float]:
 
 
 def enter(model: Any, functional: Any, inputs: Any) -> list[Tensor]:
-    """What calling `model` does to its inputs before the first layer sees them."""
+    """Does to the inputs what a call of `model` does before its first layer sees them."""
     masks = [get_mask(tensor) for tensor in keras.tree.flatten(inputs)]
     if model._convert_input_args:
         convert = functools.partial(model.dtype_policy.convert_input, autocast=model.autocast, dtype=model.input_dtype)
@@ -98,7 +98,7 @@ def outputs_like(functional: Any, tensors: Sequence[Any]) -> Any:
 
 @contextmanager
 def calling(training: bool | None) -> Iterator[Any]:
-    """Layers that are called in the block behave as inside a model. It gives what holds their `training`."""
+    """A block in which layers behave as if a model had called them. It gives the context that holds `training`."""
     state = keras.src.backend.common.global_state
     context = keras.src.layers.layer.CallContext(entry_layer=object())
     context.training = training
@@ -133,13 +133,13 @@ def clear_losses(model: Any) -> None:
 
 
 def added_losses(model: Any) -> list[Tensor]:
-    """Those of `add_loss` and activity regularizers since `clear_losses`, without the weights' regularizers."""
+    """The losses of `add_loss` and activity regularizers since `clear_losses`, without the weights' regularizers."""
     return [loss for layer in all_layers(model) for loss in layer._get_own_losses()]
 
 
 @contextmanager
 def having_losses(model: Any, losses: Sequence[Tensor]) -> Iterator[None]:
-    """`model.losses` are these in the block."""
+    """A block in which `model.losses` are these."""
     clear_losses(model)
     vars(model)["_losses_override"] = list(losses)
     try:

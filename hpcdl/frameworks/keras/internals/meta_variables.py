@@ -17,24 +17,26 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable, Uninit
 
 
 class Elsewhere(Protocol):
-    """Where the values of absent variables are."""
+    """Reads and writes the values of absent variables, on the rank that has them."""
 
     def read(self, variable: Variable) -> Tensor: ...
 
     def write(self, variable: Variable, value: np.ndarray) -> None: ...
 
     def traced(self, variable: Variable) -> None:
-        """A graph is being given this variable, and would fail when it runs."""
+        """Called when a graph is given this variable, and so would fail when it runs."""
 
 
 class _Pending(ResourceVariable):
+    """A variable that gets its initial value when it is first used."""
+
     @property
     def handle(self) -> Tensor:
         return vars(self)["_handle"]
 
     @property
     def _handle(self) -> Tensor:
-        """TensorFlow's native code reads a variable through this, without calling any of its methods."""
+        """The handle through which TensorFlow's native code reads a variable, without calling any of its methods."""
         if tf.executing_eagerly():
             fill(self)
         return self.handle
@@ -56,6 +58,8 @@ class _Pending(ResourceVariable):
 
 
 class _Absent(ResourceVariable):
+    """A variable whose value is on another rank."""
+
     @property
     def handle(self) -> Tensor:
         return vars(self)["_handle"]
@@ -96,7 +100,7 @@ def zero(variable: Variable) -> None:
 
 
 def take(variable: Variable) -> Tensor:
-    """The value of an `empty` variable, which is empty again afterwards."""
+    """Takes the value out of an `empty` variable, which is without memory again afterwards."""
     value = variable.read_value()
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros(0, variable.dtype))
     return value
@@ -104,7 +108,7 @@ def take(variable: Variable) -> Tensor:
 
 @contextmanager
 def deferred() -> Iterator[list[Variable]]:
-    """Leaves the variables that are made in the block pending, and lists them."""
+    """A block whose new variables are left pending. It gives their list."""
     made: list[Variable] = []
     initialize = keras.Variable._initialize_with_initializer
 
@@ -125,7 +129,7 @@ def deferred() -> Iterator[list[Variable]]:
 
 
 def _gives_the_same_later(initializer: Any) -> bool:
-    """Keras's own draw their seed when they are made. Any other may draw from a generator that moves on."""
+    """Whether an initializer can be put off. Keras's own have drawn their seed; others may use a shared generator."""
     is_own = isinstance(initializer, keras.Initializer) and type(initializer).__module__.startswith("keras.")
     return is_own and isinstance(getattr(initializer, "seed", 0), int)
 
@@ -153,7 +157,7 @@ def is_absent(stored: Variable) -> bool:
 
 @contextmanager
 def standing_in(pairs: Sequence[tuple[Variable, Tensor]]) -> Iterator[None]:
-    """In the block, layers find each tensor in the place of its Keras variable."""
+    """A block in which layers find each tensor in the place of its Keras variable."""
     before = [variable._value for variable, _ in pairs]
     for variable, tensor in pairs:
         variable._value = tensor

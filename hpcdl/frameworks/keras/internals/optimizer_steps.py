@@ -10,7 +10,7 @@ from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 
 
 def given_rate(optimizer: Any) -> Any:
-    """A variable, a schedule or a function."""
+    """The learning rate as it was given: a variable, a schedule or a function."""
     return optimizer._learning_rate
 
 
@@ -27,13 +27,16 @@ def is_excluded_from_decay(optimizer: Any, variable: Variable) -> bool:
 
 
 def overridden(optimizer: Any) -> list[str]:
-    """Its own methods that would go round `override_rate` and `adjust_gradients`."""
+    """The optimizer's own methods that would bypass `override_rate` and `adjust_gradients`."""
     needed = ["apply", "learning_rate", "_backend_apply_gradients", "_get_current_learning_rate"]
     return [name for name in needed if getattr(type(optimizer), name) is not getattr(keras.Optimizer, name)]
 
 
 def override_rate(optimizer: Any, rate_of: Callable[[Tensor], Tensor]) -> None:
-    """Each update has the rate of its number. Outside an update, the optimizer shows its own."""
+    """Gives each update the rate that `rate_of` returns for its number.
+
+    Between updates, the optimizer shows its own.
+    """
     apply = optimizer.apply
 
     def apply_at_rate(*arguments: Any, **options: Any) -> Any:
@@ -48,7 +51,7 @@ def override_rate(optimizer: Any, rate_of: Callable[[Tensor], Tensor]) -> None:
 
 
 def adjust_gradients(optimizer: Any, adjust: Callable[[Tensor, Variable, Tensor], Tensor]) -> None:
-    """`adjust` gets a gradient after unscaling and clipping, its weight before that decays, and the rate."""
+    """Passes each gradient through `adjust`, after unscaling and clipping, with its undecayed weight and the rate."""
     decay, update = optimizer._apply_weight_decay, optimizer._backend_update_step
 
     def update_adjusted(gradients: Sequence[Tensor], variables: Sequence[Variable], rate: Tensor) -> None:

@@ -10,15 +10,16 @@ Backward = Callable[[dict[str, Tensor]], Any]
 
 
 class Passes:
-    """`forward` returns its results, a function that goes back from gradients, and tensors like those gradients.
+    """A compiled forward pass that returns a function for its backward pass.
 
-    Whatever the backward pass uses of the forward one, and nothing else, is kept between the two.
+    `forward` returns its results, a function that goes back from gradients, and tensors like those gradients. Only what
+    the backward pass uses of the forward one is kept between the two.
     """
 
     def __init__(self, forward: Callable[..., tuple[Any, Backward, dict[str, Tensor]]], mode: Mode) -> None:
         self._forward, self._mode = forward, mode
         self._traces: list[tuple[Any, list[Tensor]]] = []
-        """A backward graph, and what it captures: a variable's handle, a constant, or None for a kept tensor."""
+        """Each backward graph with what it captures: a variable's handle, a constant, or None for a kept tensor."""
         self.compiled = backend.compiled(self._trace, mode)
 
     def __call__(self, *arguments: Any) -> tuple[Any, Backward]:

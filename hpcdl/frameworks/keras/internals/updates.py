@@ -1,4 +1,4 @@
-"""The whole model's optimizer, made to update one stage."""
+"""Makes the whole model's optimizer update only one stage of a pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,7 +43,10 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def only(optimizer: Any, variables: Sequence[Variable]) -> Iterator[None]:
-    """Moving averages and accumulation go through all the weights that the optimizer knows. Here it knows these."""
+    """A block in which the optimizer knows only these variables.
+
+    Averages and accumulation go through all that it knows.
+    """
     own = {id(variable) for variable in variables}
     with ExitStack() as stack:
         for one in _nested(optimizer):
@@ -59,7 +62,7 @@ def only(optimizer: Any, variables: Sequence[Variable]) -> Iterator[None]:
 
 @contextmanager
 def over_all_stages(optimizer: Any, add_up: Callable[[np.ndarray], np.ndarray]) -> Iterator[None]:
-    """An update that is traced in the block clips by the whole model's norm, and is skipped by all stages or none."""
+    """A block in which a traced update clips by the whole model's norm, and is skipped by all stages or by none."""
 
     def total(value: Tensor) -> Tensor:
         summed = tf.numpy_function(add_up, [ops.cast(value, "float64")], tf.float64)

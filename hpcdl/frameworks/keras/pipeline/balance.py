@@ -7,24 +7,29 @@ from itertools import pairwise
 import numpy as np
 
 _AS_FAST = 1.01
-"""Of the cuts that come this near to the best time, the one that needs least memory is taken."""
+"""Cuts within this factor of the best time count as equally fast, and that which needs least memory is taken."""
 Measure = Callable[[int], np.ndarray]
-"""For a stage that ends before a call: an array by the stage's number and its first call."""
+"""Gives the cost of the stages that end before a call, as an array by the stage's number and its first call."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Of one micro-batch. The first three are by call, and the last by place: before each call, and after all."""
+    """What one micro-batch costs.
+
+    The first three are by call, and the last by place: before each call, and after all.
+    """
 
     seconds: np.ndarray
     state_bytes: np.ndarray
-    """Weights, gradients and the optimizer's variables."""
+    """The bytes of the weights, their gradients and the optimizer's variables."""
     activation_bytes: np.ndarray
     cut_seconds: np.ndarray
-    """Infinite where the model cannot be cut."""
+    """The time to send what crosses a cut. It is infinite where the model cannot be cut."""
 
 
 class Balancer:
+    """Finds the best cuts by dynamic programming."""
+
     def __init__(self, costs: Costs, stages: int, microbatches: int) -> None:
         self._stages, self._calls, self._cut_seconds = stages, len(costs.seconds), costs.cut_seconds
         sums = (np.cumsum([0, *values]) for values in (costs.seconds, costs.state_bytes, costs.activation_bytes))
@@ -32,14 +37,14 @@ class Balancer:
         self._in_flight = np.minimum(stages - np.arange(stages), microbatches)[:, None]
 
     def cuts(self, memory: float) -> list[int]:
-        """If no cuts keep each stage within `memory`, those that come nearest."""
+        """The fastest cuts that keep each stage within `memory`, or else those that need the least."""
         fastest, _ = self._least_largest(self._seconds, self._bytes, memory)
         if np.isinf(fastest):
             return self._least_largest(self._bytes, self._seconds, np.finfo(float).max)[1]
         return self._least_largest(self._bytes, self._seconds, fastest * _AS_FAST)[1]
 
     def stages(self, cuts: list[int]) -> list[tuple[float, float]]:
-        """The seconds and bytes of each."""
+        """The seconds and the bytes of each stage under these cuts."""
         spans = enumerate(pairwise([0, *cuts, self._calls]))
         return [(self._seconds(stop)[0, start], self._bytes(stop)[stage, start]) for stage, (start, stop) in spans]
 

@@ -17,7 +17,7 @@ from hpcdl.spec.train import TrainSpec
 
 @dataclass(frozen=True)
 class Built:
-    """Its weights and the optimizer's variables are pending."""
+    """A model whose weights and optimizer's variables are still pending, with its graph."""
 
     model: Any
     graph: Graph

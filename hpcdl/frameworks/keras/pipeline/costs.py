@@ -14,7 +14,7 @@ from hpcdl.frameworks.keras.pipeline.balance import Costs
 from hpcdl.frameworks.keras.pipeline.graph import Call, Graph
 
 _BYTES_PER_SECOND = 5e9
-"""Between neighbouring stages, which mostly share a node."""
+"""The assumed bandwidth between neighbouring stages, which mostly share a node."""
 _LONG_ENOUGH = 1.0
 _FEWEST_TURNS, _MOST_TURNS = 2, 9
 
@@ -45,7 +45,7 @@ def size_of(variable: Variable) -> int:
 
 
 def measure(graph: Graph, x: Any, copies: float) -> Costs:
-    """`x` is a micro-batch, and training keeps `copies` of a trainable weight's size."""
+    """Times the graph's calls on the micro-batch `x`. Training keeps `copies` times the size of a trainable weight."""
     samples = {n: _Sample.of(tensor, None) for n, tensor in zip(graph.inputs, graph.enter(x), strict=True)}
     nothing, zero = backend.compiled(lambda value: value + 1, "graph"), tf.zeros(1)
     calling = min(_time(nothing, zero)[0] for _ in range(_MOST_TURNS))
@@ -109,7 +109,7 @@ class _Timer:
 
 
 def _passes(call: Call, learning: Sequence[bool]) -> Any:
-    """A forward and a backward pass, and adding up the gradients of the weights."""
+    """Compiles one call's forward and backward pass, with the adding up of its weights' gradients."""
 
     def passes(inputs: list[Tensor], masks: list[Tensor], weights: list[Tensor]) -> tuple[list, list, list]:
         sources = [t for t, learns in zip([*inputs, *weights], learning, strict=True) if learns and t.dtype.is_floating]

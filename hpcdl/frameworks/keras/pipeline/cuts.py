@@ -17,7 +17,7 @@ from hpcdl.frameworks.keras.pipeline.segment import Segment
 log = logging.getLogger(__name__)
 
 _USABLE = 0.8
-"""Of a rank's memory. The rest is for the libraries, the data and what a pass needs for a moment."""
+"""The share of a rank's memory that a stage may take. The rest is for libraries, data and short-lived tensors."""
 
 
 def named(graph: Graph, names: list[str]) -> list[int]:
@@ -55,7 +55,7 @@ def still_fit(graph: Graph, cuts: list[int], stages: int) -> bool:
 
 
 def balanced(graph: Graph, x: Any, stages: int, microbatches: int, ranks_on_node: int) -> list[int]:
-    """`x` is a micro-batch. The optimizer must be built."""
+    """The cuts that balance the stages on the micro-batch `x`. The optimizer must be built."""
     started, model = time.perf_counter(), graph.model
     slots, trainable = (sum(map(costs.size_of, v)) for v in (model.optimizer.variables, model.trainable_weights))
     balancer = Balancer(costs.measure(graph, x, 2 + slots / max(1, trainable)), stages, microbatches)
@@ -71,7 +71,7 @@ def balanced(graph: Graph, x: Any, stages: int, microbatches: int, ranks_on_node
 
 
 def describe(graph: Graph, cuts: list[int]) -> dict[str, Any]:
-    """For layout.json. Its `partitions` can be given as the key of that name."""
+    """The entries of layout.json. Its `partitions` can be given as the key of that name."""
     stages = [
         {"layers": stop - start, "weight_bytes": sum(map(costs.size_of, Segment(graph, start, stop).weights))}
         for start, stop in pairwise([0, *cuts, len(graph.calls)])

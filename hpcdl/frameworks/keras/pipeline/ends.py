@@ -14,7 +14,10 @@ from hpcdl.frameworks.keras.replica import Data, Replica, compute_loss, update_m
 
 
 class Ends:
-    """Only the first stage reads data, so the targets always belong to the inputs."""
+    """Prepares the first stage's input, and works out the loss from the last stage's output.
+
+    Only the first stage reads data. The targets travel with the inputs, so they always belong to them.
+    """
 
     def __init__(self, graph: Graph, wiring: Wiring) -> None:
         self._graph, self._model = graph, graph.model
@@ -56,7 +59,7 @@ class Uncut(Replica):
         self.variables = []
         self._ends, self._all = ends, Segment(graph, 0, len(graph.calls))
         self.final: Crossing = {}
-        """Of the latest call."""
+        """What left the last layer in the latest call."""
 
     def _forward(self, data: Any, training: bool) -> tuple[Tensor, Tensor]:
         data = keras.tree.map_structure(backend.as_tensor, data)

@@ -17,14 +17,16 @@ Training = bool | Literal["phase"] | None
 
 @dataclass
 class Call:
+    """One call of a layer or an operation."""
+
     name: str
     inputs: list[int]
     outputs: list[int]
-    """Both are numbers of tensors."""
+    """The numbers of its output tensors, as `inputs` has those of its inputs."""
     node: Node = None
-    """None where nothing happens but a change of `training`."""
+    """Keras's node, or None where nothing happens but a change of `training`."""
     opens: Any = None
-    """A model whose layers are the next calls. This one only prepares its inputs."""
+    """A nested model whose layers are the next calls. This call then only prepares its inputs."""
     training: Training = None
     variables: list[Variable] = field(default_factory=list)
 
@@ -47,7 +49,7 @@ class Call:
 
 
 class Graph:
-    """A cut is the number of the call with which a stage begins."""
+    """The calls of a model and the tensors between them. A cut is the number of the call with which a stage begins."""
 
     def __init__(self, model: Any, functional: Any, following: frozenset[int] = frozenset()) -> None:
         """`following` are the ids of the nodes that a subclassed model passes its own `training` to."""
@@ -67,7 +69,7 @@ class Graph:
         self.weights = list(model.weights)
         self._trainable = {id(weight) for weight in model.trainable_weights}
         self.uses: dict[int, list[int]] = {}
-        """By a variable's id, the calls that have it."""
+        """The calls that use each variable, by its id."""
         self.learning: set[int] = set()
         """The tensors that depend on a trainable weight. No other needs a gradient."""
         for number, call in enumerate(self.calls):
@@ -80,7 +82,10 @@ class Graph:
         return id(variable) in self._trainable
 
     def span(self, weight: Variable) -> tuple[int, int]:
-        """Its first and last call. A weight of no layer can only serve the loss, and so is with the last."""
+        """The first and the last call that use a weight.
+
+        One of no layer can only serve the loss, and gets the last call.
+        """
         uses = self.uses.get(id(weight), [len(self.calls) - 1])
         return uses[0], uses[-1]
 
@@ -88,7 +93,7 @@ class Graph:
         return [tensor for tensor, last in self.last_use.items() if self.made[tensor] < cut <= last]
 
     def obstacles(self) -> dict[int, str]:
-        """Where no stage can begin, and why."""
+        """The places where no stage can begin, each with the reason."""
         found = {0: "it is the first layer"}
         for number, call in enumerate(self.calls):
             if number and (call.node is None or self.calls[number - 1].opens is not None):
@@ -144,7 +149,7 @@ class Graph:
         return [entry, *calls, *leaving], outputs
 
     def enter(self, x: Any) -> list[Tensor]:
-        """The values of `inputs`, from a batch."""
+        """The values of `inputs` for a batch."""
         return layers.enter(self.model, self.functional, keras.tree.map_structure(backend.as_tensor, x))
 
     def arranged(self, outputs: Sequence[Any]) -> Any:

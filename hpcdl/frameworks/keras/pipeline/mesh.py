@@ -12,10 +12,12 @@ from hpcdl.train.learner import aligned_empty
 from hpcdl.train.mpi_group import MpiGroup
 
 _MOST_BYTES = 2**30
-"""In one message: MPI counts are 32-bit."""
+"""The most bytes in one message, since MPI's counts are 32-bit."""
 
 
 class Mesh:
+    """This rank's place among the replicas and the stages."""
+
     def __init__(self, group: MpiGroup, stages: int) -> None:
         if group.size % stages:
             raise HpcdlError(f"{stages} partitions need a multiple of {stages} ranks, but there are {group.size}")
@@ -31,7 +33,9 @@ class Mesh:
         self._kept: list[Any] = []
 
     def send(self, stage: int, note: Any, tensors: dict[str, Tensor] | None = None) -> None:
-        """Begins to. It ends in the next `receive` or `flush`.
+        """Begins to send tensors to a stage, which the next `receive` or `flush` completes.
+
+        It ends in the next `receive` or `flush`.
 
         Sends are synchronous, so that MPI's buffers cannot hide a deadlock that larger tensors would meet.
         """
@@ -54,7 +58,10 @@ class Mesh:
         return note, tensors
 
     def flush(self) -> None:
-        """A large message only moves while both ranks are inside MPI, so a rank never computes with one under way."""
+        """Completes all sends.
+
+        A large message only moves while both ranks are inside MPI, so none is left open to compute.
+        """
         with self.group.timed():
             mpi4py.MPI.Request.Waitall(self._sending)
         self._sending, self._kept = [], []

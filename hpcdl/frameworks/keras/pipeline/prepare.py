@@ -33,15 +33,17 @@ from hpcdl.train.task import Task
 log = logging.getLogger(__name__)
 
 _MICROBATCHES_PER_STAGE = 4
-"""Then a stage idles less than a fifth of the time."""
+"""The default number of micro-batches for each stage, with which a stage idles less than a fifth of the time."""
 _FEWEST_TO_NORMALIZE = 4
 
 
 @dataclass(frozen=True)
 class Microbatches:
+    """How a share is cut into micro-batches."""
+
     most: int
     rows: int
-    """Of a whole one. A short last batch makes fewer, and not smaller ones."""
+    """The rows of a whole micro-batch. A short last batch makes fewer of them, and not smaller ones."""
 
     @classmethod
     def of(cls, spec: TrainSpec, share: int) -> "Microbatches":
@@ -171,7 +173,10 @@ def _try_whole(uncut: Uncut, ends: Ends, trial: Batch, mesh: Mesh, remote: Remot
 def _spread_state(
     stage: Stage, mesh: Mesh, remote: Remote, outside: list[Variable], used: list[Variable], global_seed: Variable
 ) -> SpreadState:
-    """`outside` were found on all ranks alike, and `used` by this stage."""
+    """Places the optimizer's variables on the stages, and returns the training's state.
+
+    `outside` are the variables that all ranks alike found outside the layers, and `used` those that this stage reads.
+    """
     model, update = stage.model, stage.update
     slots = [slot for slot in map(backend.storage, model.optimizer.variables) if id(slot) in update.owners]
     remote.distribute(slots, [update.owners[id(slot)] for slot in slots])

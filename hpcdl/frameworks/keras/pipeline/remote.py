@@ -14,11 +14,13 @@ from hpcdl.frameworks.keras.state import flatten, unflatten
 
 
 class Remote:
+    """Fetches and assigns the variables that other stages hold."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._variables: list[Variable] = []
         self._places: dict[int, tuple[int, int]] = {}
-        """By a variable's id: its stage, and its number here."""
+        """The stage of each variable and its number in `_variables`, by its id."""
         self.common: list[Variable] = []
         """Small variables that every stage has."""
         self._serving = self._pretending = False
@@ -35,7 +37,10 @@ class Remote:
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """The group's leader can read and assign any variable in the block. Its other stages wait for that to end."""
+        """A block in which the group's leader can read and assign any variable.
+
+        Its other stages serve it until the end.
+        """
         mesh = self._mesh
         if not mesh.group.leads:
             if mesh.peers.leads:
@@ -51,7 +56,7 @@ class Remote:
 
     @contextmanager
     def pretending(self) -> Iterator[None]:
-        """Absent variables read as zeros in the block, and what is assigned to them is dropped."""
+        """A block in which absent variables read as zeros, and what is assigned to them is dropped."""
         self._pretending = True
         yield
         self._pretending = False

@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 
 class Pass(NamedTuple):
+    """The forward or the backward pass of one micro-batch."""
+
     forward: bool
     microbatch: int
 
 
 def one_forward_one_backward(stage: int, stages: int, microbatches: int) -> list[Pass]:
-    """A stage sends a pass's result while it waits for the next pass's input, and goes on when both are through.
+    """The passes of one stage in a step, in order.
 
-    That cannot deadlock even if no message is ever buffered: two neighbours that both send are both receiving too.
+    A stage sends a pass's result while it waits for the next pass's input, and goes on when both are through. That
+    cannot deadlock even if no message is ever buffered: two neighbours that both send are both receiving too.
     """
     ahead = min(stages - 1 - stage, microbatches)
     order = [Pass(True, number) for number in range(ahead)]

@@ -13,10 +13,15 @@ from hpcdl.frameworks.keras.pipeline.graph import Graph
 
 ops = keras.ops
 Crossing = dict[str, Tensor]
-"""The keys are `tensor N`, `mask N`, `weight N`, `data N`, `loss` and `rows`, which has the rows and no columns."""
+"""The tensors that cross a cut.
+
+The keys are `tensor N`, `mask N`, `weight N`, `data N`, `loss` and `rows`, which has the rows and no columns.
+"""
 
 
 class Segment:
+    """The calls of a graph from `start` to `stop`, and the weights that they own."""
+
     def __init__(self, graph: Graph, start: int, stop: int) -> None:
         self.graph, self._start, self._stop = graph, start, stop
         spans = {f"weight {n}": (weight, *graph.span(weight)) for n, weight in enumerate(graph.weights)}
@@ -34,7 +39,10 @@ class Segment:
         return kind == "loss" or (kind == "weight" and self.graph.is_trainable(self._borrowed[key]))
 
     def run(self, arrived: Crossing, phase: bool, training: bool | None) -> tuple[Crossing, bool | None]:
-        """`training` is `phase` unless an earlier layer was given its own, and is returned for the next stage."""
+        """Runs the calls on what has arrived, and returns what leaves.
+
+        `training` is `phase` unless an earlier layer was given its own. It is also returned, for the next stage.
+        """
         graph, values = self.graph, unpack(arrived)
         layers.clear_losses(graph.model)
         borrowed = [(weight, arrived[key]) for key, weight in self._borrowed.items()]

@@ -23,12 +23,14 @@ from hpcdl.frameworks.keras.replica import Batch, Replica
 ops = keras.ops
 Split = Callable[[Batch], list[Batch]]
 Arrived = tuple[Any, bool | None]
-"""A crossing, or in the first stage a batch's data; and the value of `training` there."""
+"""What a stage starts from: a crossing, or in the first stage a batch's data, and the value of `training` there."""
 Shares = tuple[np.ndarray, np.ndarray | None]
 """A micro-batch's fraction of the batch, and its portion of each divisor of this stage's losses."""
 
 
 class Stage(Replica):
+    """The compiled passes of one stage, and the messages to its neighbours."""
+
     def __init__(self, segment: Segment, ends: Ends, mesh: Mesh, mode: Mode, split: Split) -> None:
         super().__init__(segment.graph.model, mode, mesh.peers.sum)
         self.variables, self.stage = segment.trainable, mesh.stage
@@ -38,12 +40,12 @@ class Stage(Replica):
         self._passes = Passes(self._forward_pass, mode)
         self._through = backend.compiled(self._last_passes, mode)
         self._has_divisors: dict[bool, bool] = {}
-        """In any stage."""
+        """Whether a loss in any stage has a divisor that depends on the data, in training and in evaluation."""
         self._answered: list[str] | None = None
-        """What the next stage returns gradients for."""
+        """The keys of the tensors that the next stage returns gradients for."""
         self._answering: list[str] = []
         self.sums: list[Variable] = []
-        """Of the micro-batches' packed gradients. They have memory only during a step."""
+        """The sums of the micro-batches' packed gradients. They have memory only during a step."""
         self.update: Update
 
     def trace_evaluation(self, example: Batch) -> None:
@@ -51,7 +53,7 @@ class Stage(Replica):
         self._has_divisors[False] = any(self._mesh.chain.all_gather(self._divisor_count[False]))
 
     def trace_training(self, example: Batch) -> None:
-        """Shapes go down the chain, and word of which tensors have gradients comes back."""
+        """Traces all stages in turn: shapes go down the chain, and which tensors have gradients comes back."""
         mesh, function = self._mesh, self._through if self._mesh.last else self._passes.compiled
         backend.trace(function, self._traced_arrival(example, True), (example.fraction, None))
         if not mesh.first:
@@ -109,7 +111,7 @@ class Stage(Replica):
         self._mesh.flush()
 
     def save(self, path: Path) -> None:
-        """By way of a folder, since Keras would put the whole archive together in memory."""
+        """Saves the model by way of a folder, since Keras would put the whole archive together in memory."""
         with TemporaryDirectory(dir=path.parent) as folder, zipfile.ZipFile(path, "w") as archive:
             self.model.save(folder, zipped=False)
             for file in sorted(Path(folder).rglob("*")):
@@ -128,7 +130,10 @@ class Stage(Replica):
             self._mesh.send(self._mesh.stage + 1, None if training is None else bool(training), leaving)
 
     def _all_shares(self, pieces: list[Batch], phase: bool) -> list[Shares]:
-        """A mean over a mask or over weights needs the whole batch's divisor, and so a forward pass beforehand."""
+        """The `Shares` of each micro-batch.
+
+        A mean over a mask or weights needs a forward pass first, for its divisor.
+        """
         own = np.zeros((len(pieces), self._divisor_count[phase]))
         for number, piece in enumerate(pieces if self._has_divisors[phase] else ()):
             leaving, training, own[number] = self._divisors(self._arrival(piece, phase), phase)
@@ -151,7 +156,7 @@ class Stage(Replica):
     # The rest is traced.
 
     def _run(self, arrived: Arrived, phase: bool) -> tuple[Crossing, bool | None, Tensor]:
-        """In the last stage it gives the loss too."""
+        """Runs the segment. The last stage also gives the loss."""
         crossing = self._ends.start(arrived[0]) if self._mesh.first else arrived[0]
         leaving, training = self._segment.run(crossing, phase, arrived[1])
         return leaving, training, self._ends.loss(leaving, phase) if self._mesh.last else None
@@ -189,7 +194,7 @@ class Stage(Replica):
         return {}, None
 
     def _last_passes(self, arrived: Arrived, shares: Shares) -> tuple[Any, Tensor]:
-        """Nothing comes between the last stage's two passes, so they are one graph."""
+        """The last stage's forward and backward pass as one graph, since nothing comes between them."""
         loss, backward, _ = self._forward_pass(arrived, shares)
         return backward({}), loss
 
@@ -234,7 +239,7 @@ class Stage(Replica):
             variable.assign(ops.where(ops.isfinite(part), variable.read_value(), value))
 
     def _statistics(self, before: list[Tensor], written: dict[int, Variable]) -> Iterator[tuple[Variable, Tensor]]:
-        """What the pass has assigned to weights. They are put back, so that they move once in a step, by the mean."""
+        """Yields what the pass has assigned to weights, and puts them back, so that they move once in a step."""
         for weight, value in zip(self._segment.weights, before, strict=True):
             if id(stored := backend.storage(weight)) in written:
                 after = stored.read_value()
@@ -243,7 +248,7 @@ class Stage(Replica):
                 yield weight, ops.where(ops.isfinite(after), after, value) if overflows else after
 
     def _add_up(self, gradients: list[Tensor], statistics: list[tuple[Variable, Tensor]], fraction: Tensor) -> list:
-        """In place, so that a gradient is freed as soon as it is made. Returns the sparse ones."""
+        """Adds dense gradients to `sums`, so that each is freed as soon as it is made. Returns the sparse ones."""
         if is_first := not hasattr(self, "packing"):
             self.packing = Packing(self.variables, gradients, [weight for weight, _ in statistics])
         with meta_variables.standing_in(statistics):

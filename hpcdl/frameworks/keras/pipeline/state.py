@@ -27,7 +27,10 @@ class _Fetched:
 
 
 class SpreadState(State):
-    """`shared` lists the whole model's variables on every rank, absent ones too. All stages have all metrics."""
+    """The state of one stage.
+
+    `shared` lists the whole model's variables, absent ones too, and all stages have all metrics.
+    """
 
     def __init__(self, model: Any, used: Iterable[Variable], mesh: Mesh, remote: Remote) -> None:
         super().__init__(model, used, mesh.peers)
@@ -60,7 +63,10 @@ class SpreadState(State):
         return logs
 
     def snapshot(self) -> dict[str, Tensor]:
-        """Its arrays can only be read in a block of `whole`, before the next step."""
+        """The arrays of a checkpoint, on the leader.
+
+        They can only be read in a block of `whole`, before the next step.
+        """
         rows = self.group.gather((self._mesh.chain.sum(flatten(self.metrics)), self.seeds()))
         if not self._mesh.group.leads:
             return {}
@@ -85,7 +91,7 @@ class SpreadState(State):
         self._part_seeds()
 
     def seeds(self) -> np.ndarray:
-        """Each from the first stage that draws from it."""
+        """The random states, each from the first stage that draws from it."""
         own = self._drawing.argmax(axis=0) == self._mesh.stage
         return self._mesh.chain.sum(super().seeds() * np.repeat(own, 2))
 
@@ -94,7 +100,7 @@ class SpreadState(State):
         self._part_seeds()
 
     def _part_seeds(self) -> None:
-        """Stages that draw from one state must not draw the same numbers."""
+        """Gives different seeds to the stages that draw from one random state."""
         states = flatten(self._random).reshape(-1, 2)
         states[:, 0] += self._drawing[: self._mesh.stage].sum(axis=0) * _STAGE_STRIDE
         unflatten(self._random, states.reshape(-1))

@@ -12,7 +12,7 @@ from hpcdl.frameworks.keras.pipeline.graph import Graph
 
 
 def graph_of(model: Any, x: Any, reference: str) -> Graph:
-    """`x` are inputs for it. It also builds a model that waits for its first call."""
+    """The graph of a model that takes inputs like `x`. It also builds a model that waits for its first call."""
     if (functional := layers.functional_of(model)) is not None:
         return Graph(model, functional)
     inputs = keras.tree.map_structure(lambda array: keras.Input(array.shape[1:], dtype=array.dtype.name), x)

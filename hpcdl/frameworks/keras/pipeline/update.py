@@ -15,7 +15,10 @@ from hpcdl.frameworks.keras.state import flatten, unflatten
 
 
 class Update:
-    """Every rank has the whole model's optimizer, as meta variables. It fills those that its own update touches."""
+    """Updates one stage.
+
+    Each rank has the whole optimizer as meta variables, and fills those that its update touches.
+    """
 
     def __init__(self, optimizer: Any, variables: list[Variable], packing: Packing, mesh: Mesh, mode: Mode) -> None:
         self._optimizer, self._variables, self._packing, self._mesh = optimizer, variables, packing, mesh
@@ -42,17 +45,17 @@ class Update:
             for number, slot in enumerate(slots)
             if counts[number] > 1 or (not len(slot.shape) and (not counts[number] or len(learning) == 1))
         ]
-        """Such as the count of updates and the learning rate. All stages have them."""
+        """The optimizer's variables that all stages have, such as the count of updates and the learning rate."""
         common = set(map(id, self.common))
         self.owners = {id(slot): toucher.get(n, 0) for n, slot in enumerate(slots) if id(slot) not in common}
-        """The stage of each of the others."""
+        """The stage of each of the optimizer's other variables, by its id."""
 
     def apply(self, gradients: Gradients) -> None:
         self._apply(gradients.dense, gradients.sparse)
         self.share_counters()
 
     def share_counters(self) -> None:
-        """A stage without gradients makes no update, and yet it may need the loss scale or run the callbacks."""
+        """Sends the `common` variables to stages without gradients, which may need them for scaling or callbacks."""
         if self.followed is not None:
             values = self._mesh.chain.broadcast(flatten(self.common), self.followed)
             unflatten([] if self._learns else self.common, values)

@@ -1,4 +1,4 @@
-"""Every rank draws the whole batch from the script's data, and keeps its share."""
+"""Shares a script's batches: every rank draws the whole batch from the script's data, and keeps its part."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +13,17 @@ from hpcdl.frameworks.keras.script.ranks import Ranks
 
 @dataclass(frozen=True)
 class ScriptShare:
+    """One rank's part of a batch."""
+
     data: Any
     rows: int
-    """With none, `data` holds a sample that counts for nothing, because each rank must go through the step."""
+    """Its samples. With 0, `data` holds one that counts for nothing, because each rank must go through the step."""
     total: int
 
 
 class ScriptBatch:
+    """A whole batch, which can be cut along the first axis of its arrays."""
+
     def __init__(self, data: Any, ranks: Ranks) -> None:
         self._data = data
         lengths = {_length(part) for part in tf.nest.flatten(data) if _has_samples(part)}
@@ -37,7 +41,7 @@ class ScriptBatch:
 
 
 def draw(iterator: Iterator[Any]) -> Any:
-    """None at the end."""
+    """The iterator's next batch as tensors, or None at its end."""
     try:
         return keras.tree.map_structure(_as_tensor, next(iterator))
     except (StopIteration, tf.errors.OutOfRangeError):

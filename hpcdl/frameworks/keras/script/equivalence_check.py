@@ -19,7 +19,7 @@ from hpcdl.frameworks.keras.script.sharing import Known, SharedPass, Term
 
 _HALF = 4
 _SAME = 1e-4
-"""Two passes that differ by more draw random numbers."""
+"""Two passes whose gradients differ by more than this share are taken to draw random numbers."""
 _ROUNDING, _ROUNDING_IN_16_BITS = 2e-3, 5e-2
 _OVER_THE_BATCH = ("dice", "tversky", "circle")
 _NOISES = ("normal", "uniform", "truncated_normal")
@@ -37,7 +37,7 @@ class _Outcome:
 
 
 def is_all_keras(model: Any) -> bool:
-    """Then its step is known to be a mean over samples."""
+    """Whether the model has only Keras's own layers, losses and step, which are known to give a mean over samples."""
     config = [model.loss, *compiled.given_metrics(model)]
     layers = all_layers(model)
     parts = [
@@ -54,7 +54,9 @@ def is_all_keras(model: Any) -> bool:
 
 @contextmanager
 def undone(*, still: bool = False) -> Iterator[None]:
-    """Runs a block eagerly, and takes back what it writes to variables. If `still`, all samples get one fixed noise.
+    """A block that runs eagerly, and whose writes to variables are taken back.
+
+    If `still`, all samples get one fixed noise.
 
     Neither holds while it builds layers.
     """
@@ -98,13 +100,15 @@ def undone(*, still: bool = False) -> Iterator[None]:
 
 
 class EquivalenceCheck:
+    """Compares a step on a few samples with the same step on two halves of them."""
+
     def __init__(self, perform: Perform, model: Any, known: Known, ranks: Ranks) -> None:
         self._perform, self._known, self._ranks = perform, known, ranks
         types = {layer.compute_dtype for layer in all_layers(model)}
         self._rounding = _ROUNDING_IN_16_BITS if types & {"float16", "bfloat16"} else _ROUNDING
 
     def check(self, batch: ScriptBatch) -> None:
-        """The ranks' weights must be equal."""
+        """Warns, or refuses the script, if sharing changes the step's result. The ranks' weights must be equal."""
         ranks, half = self._ranks, min(_HALF, batch.rows // 2)
         if not half:
             return
@@ -151,7 +155,10 @@ class EquivalenceCheck:
             )
 
     def _summed_terms(self, whole: _Outcome, first: _Outcome, second: _Outcome) -> set[Term]:
-        """A sum is twice the mean of the halves, which no noise is likely to hide."""
+        """The terms of `add_loss` that add their samples up.
+
+        Such a term is twice the mean of its halves, even with noise.
+        """
         summed = [
             term
             for term, value in whole.terms.items()
@@ -184,7 +191,7 @@ def _is_scalar(tensor: Any) -> bool:
 
 
 def _in_inference(call: Callable[..., Any], layer: Any, *arguments: Any, **options: Any) -> Any:
-    """Batch norm and dropout are known to differ, and would hide all else."""
+    """Calls Keras's own layers with training=False, since batch norm and dropout are known to differ on a share."""
     is_stock = type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
     if is_stock and takes_training(layer) and not any(isinstance(argument, bool) for argument in arguments):
         options["training"] = False

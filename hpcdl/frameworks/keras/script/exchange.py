@@ -16,7 +16,10 @@ _LARGE = 2**18
 
 
 class Exchange:
-    """There is only one, since a script's own tf.function keeps the one that it was traced with."""
+    """The sums over ranks of a script's steps.
+
+    There is only one, since a script's tf.function keeps what it first saw.
+    """
 
     def __init__(self, group: MpiGroup) -> None:
         self._group = group
@@ -25,18 +28,24 @@ class Exchange:
 
     @cached_property
     def fraction(self) -> Variable:
-        """This rank's part of the batch; 1 if it has none. Made late, as the script may still configure TensorFlow."""
+        """This rank's part of the batch, or 1 if it has none.
+
+        It is made late, as the script may still set TensorFlow up.
+        """
         with tf.init_scope():
             return tf.Variable(1.0, trainable=False)
 
     def begin(self, share: ScriptShare, counters: Iterable[Variable], *, alone: bool = False) -> None:
-        """`counters` are the metrics' variables. A rank that is `alone` sums nothing."""
+        """Starts a step on a share. `counters` are the metrics' variables. A rank that is `alone` sums nothing."""
         self._weight, self._alone = share.rows / share.total, alone or self._group.size == 1
         self.fraction.assign(self._weight or 1.0, read_value=False)
         self._counted = {id(variable): np.asarray(variable.numpy(), np.float64) for variable in counters}
 
     def gradients(self, gradients: Sequence[Tensor], *, of_mean: bool) -> list[Tensor]:
-        """Those of the whole batch. A mean over a share counts by the share's size, and a sum as it is."""
+        """The whole batch's gradients from a share's.
+
+        Those of a mean count by the share's size, and those of a sum whole.
+        """
         summed = list(gradients)
         messages: dict[Any, list[int]] = {}
         for number, gradient in enumerate(gradients):
@@ -77,7 +86,10 @@ class Exchange:
         return tf.custom_gradient(lambda values: (add_up(values), add_up))(flat)
 
     def _concatenate(self, gradient: Tensor, of_mean: bool) -> Tensor:
-        """Keras optimizers treat repeated rows in their own way, so these are never added up."""
+        """Joins the ranks' sparse gradients.
+
+        Keras optimizers treat repeated rows in their own way, so none are added up.
+        """
 
         def join(rows: np.ndarray, indices: np.ndarray) -> list[np.ndarray]:
             if self._alone:
@@ -119,7 +131,10 @@ class Exchange:
 
 
 def _call(function: Callable[..., list[np.ndarray]], tensors: list[Tensor], types: list[Any]) -> list[Tensor]:
-    """TensorFlow runs stateful nodes in the order of their making, so all ranks communicate in one order."""
+    """Calls Python from a step.
+
+    TensorFlow runs such nodes in the order of their making, so all ranks keep one order.
+    """
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(array) for array in function(*(np.asarray(tensor) for tensor in tensors))]
     with tf.xla.experimental.jit_scope(compile_ops=False):

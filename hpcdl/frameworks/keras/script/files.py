@@ -1,7 +1,7 @@
-"""Only the leader changes files, and the others can read them on the next line.
+"""Patches a script's file operations, so that only the leader changes files and the others can read them at once.
 
-In the script's own code the ranks meet at each change, so none looks at a file while the leader is ahead or behind.
-In callbacks and other threads, whose changes may hang on the clock, the others just leave them out.
+In the script's own code the ranks meet at each change, so none looks at a file while the leader is ahead or behind. In
+callbacks and other threads, whose changes may hang on the clock, the others just leave them out.
 """
 
 import builtins
@@ -24,7 +24,7 @@ _CHANGES: dict[ModuleType, dict[str, int]] = {
     | {"symlink": 1, "link": 1},
     shutil: {"rmtree": 0, **dict.fromkeys(("copy", "copy2", "copyfile", "copytree", "move"), 1)},
 }
-"""Which argument each function changes."""
+"""The functions that change a file, each with the position of the argument that names it."""
 _PATH_OPTIONS = ("filepath", "export_dir", "file_prefix", "dst", "path", "name", "filename")
 _CACHES = ("~/.cache", "~/.config", "~/.keras", "$XDG_CACHE_HOME", "$XDG_CONFIG_HOME", "$KERAS_HOME", "$MPLCONFIGDIR")
 _DEVICES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty", "/dev/fd", "/proc")
@@ -36,16 +36,18 @@ class _Scope(threading.local):
 
 
 class Files:
+    """The patched file operations of one rank."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._scope = ranks, _Scope()
         caches = [os.path.expanduser(os.path.expandvars(folder)) for folder in _CACHES]
         self._own = {*_DEVICES, *(os.path.abspath(folder) for folder in caches if "$" not in folder)}
-        """Each rank's own business: libraries' caches, and what `tempfile` made."""
+        """The paths that each rank uses for itself: devices, libraries' caches, and what `tempfile` has made."""
         self._own -= set(_with_parents(os.getcwd()))
         self._written: set[str] = set()
         """Files that all ranks are known to have opened for writing. Only the leader knows when they are whole."""
         self._leaders_name: dict[str, str] = {}
-        """For a name with the time or a process id in it."""
+        """The leader's path for each of this rank's that differs, as with the time or a process id in a name."""
 
     def install(self) -> None:
         if self._ranks.size == 1:
@@ -61,7 +63,7 @@ class Files:
 
     @contextmanager
     def unshared(self) -> Iterator[None]:
-        """Files behave as usual."""
+        """A block in which file operations are not patched."""
         before, self._scope.unshared = self._scope.unshared, True
         try:
             yield
@@ -105,7 +107,7 @@ class Files:
         return function(*arguments, **options)
 
     def leader_first(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        """For a download, which the others then find in its place."""
+        """Has the leader call a function before the others do, so that they find a download in its place."""
         if self._scope.unshared or not self._ranks.can_meet:
             return function(*arguments, **options)
         with self.unshared():
@@ -133,7 +135,7 @@ class Files:
         self._open_to_write(shared, real, lambda _: initialize(writer, os.devnull, options), False)
 
     def after_leader(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        """For one that reads files whose names are not known here."""
+        """Calls a function that reads files whose names are not known here, once the leader has written its files."""
         if self._written and self._in_step_with_others:
             self._ranks.meet("reading files that it may have written")
         return function(*arguments, **options)
@@ -162,7 +164,7 @@ class Files:
         return opened if self._ranks.leads else stand_in
 
     def _copy(self, path: str, *, keep: bool) -> Any:
-        """A nameless file, since writers seek and read back."""
+        """A nameless file for a rank's writes, since writers seek and read back. With `keep` it starts as a copy."""
         copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         if keep:
             with suppress(OSError), open(path, "rb") as original:
@@ -197,7 +199,7 @@ class Files:
         return result if ranks.leads else text
 
     def _to_read(self, file: Any) -> Any:
-        """Waits until the leader has written it."""
+        """The path at which to read a file, once the leader has written it."""
         path = self._shared(file) if self._written or self._leaders_name else None
         if path is None:
             return file

@@ -1,5 +1,8 @@
-"""One call of `fit`. After a restart it goes through the finished epochs again, without steps and without callbacks,
-so that the data is shuffled as often as it was. Then it takes up the checkpoint."""
+"""Checkpoints and resumes one call of `fit` in a script.
+
+After a restart it goes through the finished epochs again, without steps and without callbacks, so that the data is
+shuffled as often as it was. Then it restores the checkpoint.
+"""
 
 import logging
 import random
@@ -23,6 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class FitCall:
+    """The state of one call of `fit`, which has this `number` in the script."""
+
     def __init__(self, model: Any, number: int, ranks: Ranks, journal: Journal | None) -> None:
         self.model, self._number, self._ranks, self._journal = model, number, ranks, journal
         self.step: StepFunction | None = None
@@ -36,7 +41,7 @@ class FitCall:
         self._started, self._first_batch = 0.0, ""
 
     def dispatch(self, hook: str, call: Callable[..., None], callbacks: Any, *arguments: Any, **options: Any) -> None:
-        """Stands around each call of the callbacks, which all ranks make."""
+        """Wraps each call of the callbacks, which all ranks make."""
         if hook == "on_train_begin":
             self._before_training(callbacks)
         elif hook == "on_epoch_begin":
@@ -57,7 +62,7 @@ class FitCall:
             self._agree_to_stop("the end of a batch")
 
     def take_up(self, step: StepFunction, first_batch: int) -> None:
-        """At its first step, when all variables exist. `first_batch` is a digest."""
+        """Connects the fit with its step function, once all variables exist. `first_batch` is a digest."""
         self._first_batch = f"{first_batch:x}"
         self.step, self._state = step, step.state()
         self._state.broadcast(self._state.shared)
@@ -79,7 +84,7 @@ class FitCall:
             self._journal.show_epoch(self._number, epoch, self._epochs)
 
     def _agree_to_stop(self, place: str) -> None:
-        """A callback that goes by the clock may decide so on some ranks only."""
+        """Stops all ranks if any wants to. A callback that goes by the clock may decide so on some ranks only."""
         self.model.stop_training = self._ranks.meet(place, flag=bool(self.model.stop_training)).flagged
 
     def _after_epoch(self, logs: dict[str, Any] | None) -> None:

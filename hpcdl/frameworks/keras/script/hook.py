@@ -1,4 +1,4 @@
-"""Puts the shared steps, the resuming and the refusals into Keras."""
+"""Patches Keras for a script: it shares the steps, resumes fits, and refuses what cannot run data-parallel."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -31,6 +31,8 @@ Function = Callable[..., Any]
 
 
 class Hook:
+    """Installs the patches, and holds what they share."""
+
     def __init__(self, ranks: Ranks, files: Files, journal: Journal | None, seed: int) -> None:
         self._ranks, self._files, self._journal = ranks, files, journal
         self.has_shared_work = False
@@ -128,7 +130,7 @@ class Hook:
         return getattr(model, name)
 
     def _execute(self, step: StepFunction, iterator: Iterator[Any]) -> Any:
-        """As many steps as Keras does in one execution."""
+        """Takes as many steps as Keras does in one execution."""
         self.has_shared_work = True
         logs = [self._take_step(step, iterator)]
         try:
@@ -175,7 +177,10 @@ class Hook:
         return logs
 
     def _skip(self, iterator: Iterator[Any]) -> dict[str, Any]:
-        """Data is read only if the next epoch goes on where this one ends, or to learn its length."""
+        """Passes over a step that was done before a restart.
+
+        Data is read only if the next epoch goes on where this one ends, or to learn the epoch's length.
+        """
         epoch = self._epoch
         length = getattr(epoch, "hpcdl_length", None)
         if epoch.steps_per_epoch or not (length or epoch.data_adapter.num_batches):
@@ -207,7 +212,7 @@ class Hook:
     def _note_gradient(
         self, gradient: Function, tape: Any, target: Any, sources: Any, *rest: Any, **options: Any
     ) -> Any:
-        """Outside a step, a gradient is harmless until a weight is moved by it."""
+        """Notes the variables that are differentiated outside a step. That is harmless until one is changed."""
         for source in tf.nest.flatten(sources) if SharedPass.current is None else ():
             if isinstance(source, keras.Variable):
                 self._differentiated[id(backend.storage(source))] = backend.storage(source)
@@ -229,10 +234,10 @@ class Hook:
 
 
 def _in_memory_only(cache: Function, dataset: Any, filename: str = "", **options: Any) -> Any:
-    """A cache file is locked by the rank that writes it."""
+    """Leaves out a dataset's cache file, which the leader locks as it writes it."""
     return dataset if filename else cache(dataset, **options)
 
 
 def _without_a_bar(set_params: Function, logger: Any, params: dict[str, Any]) -> None:
-    """The output goes through the launcher, where each redrawing of a bar would be a line."""
+    """Turns a progress bar into a line for each epoch. Through the launcher, each redrawing would be a line."""
     set_params(logger, {**params, "verbose": 2 if params["verbose"] else 0})

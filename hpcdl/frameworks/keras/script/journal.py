@@ -1,4 +1,4 @@
-"""What a script leaves and tells in a workflow: checkpoints, metrics, results and progress. The leader keeps it."""
+"""Writes a script's checkpoints, metrics, results and progress, when it runs as a step of a workflow."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from hpcdl.train.control import Progress, StopRequest
 from hpcdl.train.task import EXIT_STOPPED
 
 _CHEAP = 0.5
-"""Seconds. Such a checkpoint is written after every epoch."""
+"""A checkpoint that takes no more seconds than this is written after every epoch."""
 _UNSHOWN = ("fit", "epoch", "seconds", "samples_per_second")
 
 
@@ -32,6 +32,8 @@ class _Progress(Progress):
 
 
 class Journal:
+    """The files and the progress reports of a script. Only the leader writes them."""
+
     def __init__(self, task: ScriptTask, stop: StopRequest, ranks: Ranks, files: Files) -> None:
         self._task, self._stop, self._ranks, self._files = task, stop, ranks, files
         stop.listen()
@@ -98,18 +100,21 @@ class Journal:
         self._policy.note_cost(cost, cost)
 
     def should_stop_now(self) -> bool:
-        """With finished epochs that are not saved yet, it is worth finishing this one."""
+        """Whether to stop within this epoch. If finished epochs are not saved yet, it is worth finishing this one."""
         return self._ranks.leads and self._lines_saved == len(self._lines) and self._stop.asked(leader=True)
 
     def stop(self) -> NoReturn:
-        """No exception, since the script might catch it and save a half-trained model as its result."""
+        """Ends the process at once.
+
+        An exception might be caught by the script, which would then save a half-trained model.
+        """
         sys.stdout.flush()
         self._ranks.group.barrier()
         MPI.Finalize()
         os._exit(EXIT_STOPPED)
 
     def finish(self, model: Any) -> None:
-        """Adds what a train step is known to leave, unless the script has left its own."""
+        """Adds model.keras and results.json to the output, unless the script has left its own."""
         if not self._ranks.leads:
             return
         out, last = self._task.out, self._lines[-1] if self._lines else {}
@@ -151,7 +156,7 @@ class Journal:
         return self._task.work / checkpoint.FOLDER / f"fit-{fit}"
 
     def _lasting_seed(self) -> int:
-        """A script without a seed must split its data after a restart as it did before."""
+        """A seed that all launches share, so that a script without one splits its data alike after a restart."""
         path = self._task.work / "seed.json"
         if (record := read_record(path)) is None:
             write_record(path, record := {"seed": random.randrange(2**31)})

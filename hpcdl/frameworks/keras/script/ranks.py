@@ -18,17 +18,21 @@ from hpcdl.train.mpi_group import MpiGroup
 _LIBRARIES = (str(Path(__file__).parents[3]) + "/", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")), "<")
 _EXACT_IN_SUMS = 2**36
 _LEADERS_TURN = 3.0
-"""Seconds. Most failures happen on all ranks, and then the leader's words are enough."""
+"""The seconds that other ranks wait before they report a failure. Most happen on all, and the leader's is enough."""
 
 
 class Meeting(NamedTuple):
+    """What the ranks learn when they meet."""
+
     alike: bool
-    """All ranks brought the same digest."""
+    """Whether all ranks brought the same digest."""
     flagged: bool
-    """Some rank raised the flag."""
+    """Whether any rank raised the flag."""
 
 
 class Ranks:
+    """This rank's group. Only the leader's output is shown."""
+
     def __init__(self, group: MpiGroup) -> None:
         self.group = group
         self.leads, self.size = group.leads, group.size
@@ -43,11 +47,14 @@ class Ranks:
 
     @property
     def can_meet(self) -> bool:
-        """Other threads and forked workers keep no order between the ranks."""
+        """Whether this is the rank's main thread. Other threads and forked workers keep no order between the ranks."""
         return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
 
     def meet(self, place: str, digest: int = 0, *, flag: bool = False) -> Meeting:
-        """Opens every exchange, so that ranks which took different ways are found out and do not wait for ever."""
+        """A barrier that refuses the script unless all ranks are at the same `place`.
+
+        Every exchange begins with one.
+        """
         own = [xxhash.xxh3_64_intdigest(place.encode()) % _EXACT_IN_SUMS, digest % _EXACT_IN_SUMS, flag]
         places, digests, flags = self.group.sum(own)
         if places != own[0] * self.size:
@@ -65,7 +72,7 @@ class Ranks:
             print(f"hpcdl: warning: {text}", file=sys.stderr)  # noqa: T201
 
     def refuse(self, reason: str) -> NoReturn:
-        """No exception, since the script might catch it and carry on."""
+        """Ends the process with an error about the script's line. An exception might be caught by the script."""
         frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_LIBRARIES)]
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else sys.argv[0]
         self.fail(f"error: {place} cannot run data-parallel: {reason}", EXIT_REFUSED)

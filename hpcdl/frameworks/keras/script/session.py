@@ -1,4 +1,4 @@
-"""One run of a script on this rank, up to the moment when it imports Keras and from its last line on."""
+"""What happens around a script on this rank: the set-up until it imports Keras, and the checks after its last line."""
 
 import os
 import random
@@ -24,6 +24,8 @@ OWN_PARALLELISM = "A script that is parallel by itself runs as it is in a run st
 
 
 class Session:
+    """One run of a script on this rank."""
+
     def __init__(self, task: ScriptTask | None, stop: StopRequest | None) -> None:
         self.ranks = ranks = Ranks(MpiGroup.world())
         self.files = Files(ranks)
@@ -51,7 +53,7 @@ class Session:
         self.ranks.group.barrier()
 
     def _import_keras(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-        """Keras and TensorFlow import each other, and are whole only when the first one is."""
+        """Installs the patches after the outermost import, since Keras and TensorFlow import each other."""
         if self._importing:
             return execute(module)
         self._importing = True
@@ -73,7 +75,7 @@ class Session:
         self.ranks.refuse(f"it uses {module.__name__}, and only Keras 3 is made parallel. {OWN_PARALLELISM}")
 
     def _import_torch(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-        """A Keras script may well load its data with PyTorch."""
+        """Refuses PyTorch's optimizers, but not its import: a Keras script may well load its data with PyTorch."""
         execute(module)
         reason = f"it trains with PyTorch, and only Keras 3 is made parallel. {OWN_PARALLELISM}"
         wrap(module.Optimizer, "__init__", lambda *_, **__: self.ranks.refuse(reason))

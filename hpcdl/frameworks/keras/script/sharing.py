@@ -25,11 +25,11 @@ class Known:
 
     metrics: dict[int, Any] = field(default_factory=dict)
     statistics: dict[int, Variable] = field(default_factory=dict)
-    """What the forward pass of training writes, as batch norm does."""
+    """The variables that the forward pass of training writes, as batch norm does."""
     used: dict[int, Variable] = field(default_factory=dict)
-    """By training."""
+    """The variables that training reads or writes."""
     summed_terms: set[Term] = field(default_factory=set)
-    """Those that add the samples up."""
+    """The calls of `add_loss` whose value adds the samples up."""
 
 
 def counters_of(metrics: Iterable[Any]) -> list[Variable]:
@@ -148,7 +148,7 @@ class SharedPass:
             self._inside_metric = before
 
     def _update_mean(self, update: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None) -> Any:
-        """One number for a share, such as its loss, stands for only a part of the batch."""
+        """Weights a single number for a share, such as its loss, by the share's part of the batch."""
         if sample_weight is None and tf.convert_to_tensor(values).shape.rank == 0:
             sample_weight = self._fraction
         return update(metric, values, sample_weight=sample_weight)

@@ -1,4 +1,4 @@
-"""Stands in for a model's `train_function` or `test_function`."""
+"""The function that replaces a model's `train_function` or `test_function` in a script."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -21,6 +21,8 @@ _SEED_STRIDE = 1_000_003
 
 
 class StepFunction:
+    """Runs a model's own step on this rank's share of each batch."""
+
     def __init__(self, model: Any, known: Known, exchange: Exchange, ranks: Ranks, *, training: bool) -> None:
         self.model, self.training = model, training
         self._known, self._exchange, self._ranks = known, exchange, ranks
@@ -30,7 +32,10 @@ class StepFunction:
         self.has_run = False
 
     def prepare(self, batch: ScriptBatch, all_metrics: Iterable[Any]) -> None:
-        """Afterwards all variables exist, and have the leader's values. Which metrics it uses is not yet known."""
+        """Checks and traces the step before its first batch.
+
+        Afterwards all variables exist, with the leader's values.
+        """
         if self._function:
             return
         model, ranks = self.model, self._ranks
@@ -66,7 +71,7 @@ class StepFunction:
         return self._function(share.data)
 
     def state(self) -> State:
-        """Here the metrics are equal on all ranks, and so count among the other variables."""
+        """The step's variables. The metrics are equal on all ranks here, and so count among the other variables."""
         model = self.model
         optimizer = model.optimizer if self.training and model.optimizer else SimpleNamespace(variables=[])
         parts = SimpleNamespace(metrics_variables=[], weights=model.weights, optimizer=optimizer, variables=[])
@@ -75,7 +80,10 @@ class StepFunction:
         return State(parts, [*generators, *used], self._ranks.group)
 
     def _agree_on_adapted_layers(self) -> None:
-        """They keep what they have learned outside their variables."""
+        """Makes adapted layers equal on all ranks, or refuses.
+
+        They keep what they have learned outside their variables.
+        """
         layers = all_layers(self.model)
         words = [layer.get_vocabulary() for layer in layers if hasattr(layer, "get_vocabulary")]
         if not self._ranks.meet("comparing vocabularies", xxhash.xxh3_64_intdigest(repr(words).encode())).alike:
@@ -118,5 +126,5 @@ class StepFunction:
         return logs
 
     def _own_seed(self, seed: int | None) -> int | None:
-        """Or every share would get the same noise."""
+        """A different seed for each rank, so that the shares do not all get the same noise."""
         return None if seed is None else (seed + self._ranks.group.rank * _SEED_STRIDE) % 2**31

@@ -9,22 +9,24 @@ from hpcdl.control.key import Key
 from hpcdl.store.atomic import read_record, write_record
 
 RUNNER = (sys.executable, "-P", "-m", "hpcdl.frameworks.keras.script")
-"""Stands in for `python`."""
+"""The command that replaces `python` in front of a script."""
 TASK_VARIABLE = "HPCDL_SCRIPT_TASK"
 EXIT_REFUSED = 2
 SUMMARY_FILE = "summary.json"
-"""In `work`."""
+"""The file in `work` with the step's message and warnings."""
 OWN_CODE = "running the script"
-"""The progress outside `fit`."""
+"""The progress text while the script is outside `fit`."""
 DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0"}
-"""Python would hold back output to a pipe, and order a set of labels in another way on each rank and launch."""
+"""The ranks' environment. Without it, Python holds back output to a pipe, and orders a set differently on each rank."""
 
 
 @dataclass(frozen=True)
 class ScriptTask:
+    """The folders and the keys of a script's step."""
+
     out: Path
     work: Path
-    """Like `out`, it outlives the launch."""
+    """The folder for checkpoints. Like `out`, it outlives the launch."""
     progress: Key
     stop: Key
     failure_interval: float = 86400.0
@@ -35,7 +37,7 @@ class ScriptTask:
 
     @classmethod
     def given(cls) -> "ScriptTask | None":
-        """None under `hpcdl launch`."""
+        """The task that the environment names, or None under `hpcdl launch`."""
         if TASK_VARIABLE not in os.environ:
             return None
         record = read_record(Path(os.environ.pop(TASK_VARIABLE))) or {}
