@@ -171,6 +171,16 @@ def read(path: Path, *, lazily: bool = False, group: Group | None = None) -> Che
     return Checkpoint(Position(content["epoch"], content["step"]), content["state"], arrays)
 
 
+def check_fit(needed: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]], source: str) -> None:
+    """Raises unless the arrays `found` in the checkpoint `source` have the names and shapes that the model needs."""
+    for name in {**needed, **found}:
+        if needed.get(name) != found.get(name):
+            raise HpcdlError(
+                f"{source} does not fit the model: {name} has shape {found.get(name)} there, but "
+                f"{needed.get(name)} here. To train from the start, run the step with --force"
+            )
+
+
 def _on_leader(group: Group | None, work: Callable[[], Any]) -> Any:
     return group.broadcast(work() if group.leads else None) if group else work()
 

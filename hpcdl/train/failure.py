@@ -71,7 +71,11 @@ def explain(error: BaseException) -> str:
     if exit_code(error) == EXIT_LOST_PEER:
         return f"error: a collective failed, as it does when another rank is lost: {str(error).strip().splitlines()[0]}"
     frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    lines = [*traceback.format_list(users or frames), *traceback.format_exception_only(error)]
+    lines = [*traceback.format_list(users_frames(frames) or frames), *traceback.format_exception_only(error)]
     text = "".join(["Traceback (most recent call last):\n", *lines]).rstrip()
     return text.replace("\x1b[1m", "").replace("\x1b[0m", "")
+
+
+def users_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """The frames that are in the user's own code, and not in hpcdl or an installed library."""
+    return [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]

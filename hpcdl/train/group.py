@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+MOST_RANKS_IN_SLICES = 16
+"""The most ranks that sum an array slice by slice. Each talks to every other, so beyond this MPI's own sum is better."""
+
 
 class Group(ABC):
     """The ranks that share each batch. Rank 0 is its leader, and the leader of the first group is the job's chief."""

@@ -22,7 +22,7 @@ from hpcdl.train.learner import Callbacks
 from hpcdl.train.mpi_group import MpiGroup
 from hpcdl.usercode import load_function
 
-_HOOKS = [
+HOOKS = [
     f"on_{stage}_{edge}"
     for stage in ("train", "epoch", "train_batch", "test", "test_batch")
     for edge in ("begin", "end")
@@ -89,7 +89,7 @@ class KerasCallbacks(Callbacks):
         self._at_start: dict[tuple[int, str], str] = {}
         self._as_made = self._digests()
         self._settings = self._python_settings()
-        self.hooks = group.broadcast({hook for hook in _HOOKS for cb in self._list if _overrides(cb, hook)})
+        self.hooks = group.broadcast({hook for hook in HOOKS for cb in self._list if _overrides(cb, hook)})
 
     def become_chief(self, epochs: int, steps: int) -> None:
         self._load()

@@ -9,19 +9,17 @@ from hpcdl.frameworks.keras import backend, optimizers, scaling
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 from hpcdl.frameworks.keras.packing import Gradients
 from hpcdl.frameworks.keras.replica import Replica
+from hpcdl.train.group import MOST_RANKS_IN_SLICES
 from hpcdl.train.mpi_group import MpiGroup
 
 log = logging.getLogger(__name__)
-
-_MOST_RANKS = 16
-"""The most ranks that update slices. Every rank talks to every other, so beyond this MPI's own sum is better."""
 
 
 def shardable(replica: Replica, group: MpiGroup) -> list[int]:
     """The places in `Gradients.dense` of the weights whose update is known to be the same on a slice."""
     by_item = optimizers.divisibility(replica.model.optimizer, shares_norms=True) == "item"
     # Slices would cross the network once for each rank of a node, and a sum by node crosses it once.
-    if not 1 < group.size <= _MOST_RANKS or group.has_two_levels or backend.ON_GPU or not by_item:
+    if not 1 < group.size <= MOST_RANKS_IN_SLICES or group.has_two_levels or backend.ON_GPU or not by_item:
         return []
     written = {id(variable) for variable in replica.packing.statistics}
     large = [replica.variables[number] for number in replica.packing.large]

@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable
+from hpcdl.train.checkpoint import check_fit
 from hpcdl.train.mpi_group import MpiGroup
 
 _SEED_STRIDE = 1_000_003
+
+
+def seed_of_rank(seed: Any, rank: int) -> Any:
+    """A rank's own seed, or an array of them, derived from that of rank 0."""
+    return (seed + rank * _SEED_STRIDE) % 2**31
 
 
 def _unique(variables: Iterable[Variable]) -> list[Variable]:
@@ -126,16 +131,11 @@ class State:
         """
         states = leaders.reshape(-1, 2).copy()
         if not self.group.chief:
-            states[:, 0] = (states[:, 0] + self.group.job_rank * _SEED_STRIDE) % 2**31
+            states[:, 0] = seed_of_rank(states[:, 0], self.group.job_rank)
         unflatten(self._random, states.reshape(-1))
 
     def _check_fit(self, arrays: Mapping[str, np.ndarray], source: str) -> None:
         needed = {name: tuple(variable.shape) for name, variable in self.named.items()}
         needed |= {"metrics": flatten(self.metrics).shape, "random": flatten(self._random).shape}
         found = {name: array.shape[name in ("metrics", "random") :] for name, array in arrays.items()}
-        for name in {**needed, **found}:
-            if needed.get(name) != found.get(name):
-                raise HpcdlError(
-                    f"{source} does not fit the model: {name} has shape {found.get(name)} there, but "
-                    f"{needed.get(name)} here. To train from the start, run the step with --force"
-                )
+        check_fit(needed, found, source)

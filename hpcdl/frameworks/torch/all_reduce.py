@@ -8,15 +8,13 @@ from hpcdl.frameworks.torch.backend import Tensor, real, torch
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.distributed import GlooGroup, dist, process_group
 from hpcdl.spec.train import TrainSpec
-from hpcdl.train.group import Group
+from hpcdl.train.group import MOST_RANKS_IN_SLICES, Group
 from hpcdl.train.learner import LARGE
 
 if TYPE_CHECKING:
     from hpcdl.train.mpi_group import MpiGroup
 
 Future = Any
-_MOST_RANKS_IN_SLICES = 16
-"""The most ranks that sum by slices. Every rank talks to every other, so beyond this MPI's own sum is better."""
 
 
 class AllReduce:
@@ -70,7 +68,7 @@ class AllReduce:
                 own.copy_(arrived)
             elif not (mpi and flat.dtype in (torch.float32, torch.float64)):
                 dist.reduce_scatter_single(own, flat, group=self.process_group)
-            elif mpi.on_one_node and mpi.size <= _MOST_RANKS_IN_SLICES:
+            elif mpi.on_one_node and mpi.size <= MOST_RANKS_IN_SLICES:
                 mpi.sum_slices(flat.numpy())
                 own.copy_(flat[mpi.slices(len(flat))[mpi.rank]])
             else:
@@ -88,7 +86,7 @@ class AllReduce:
         if (mpi := self._mpi) is None:
             return
         array = flat.numpy()
-        if mpi.on_one_node and mpi.size <= _MOST_RANKS_IN_SLICES and array.size >= LARGE:
+        if mpi.on_one_node and mpi.size <= MOST_RANKS_IN_SLICES and array.size >= LARGE:
             mpi.sum_in_pieces(array)
         else:
             mpi.sum_by_node(array, compressed=compressed)

@@ -33,7 +33,7 @@ from hpcdl.frameworks.torch.statistics import Statistics, batch_norms, decay_of
 from hpcdl.frameworks.torch.variables import TorchVariables
 from hpcdl.spec.framework import misplaced_keys
 from hpcdl.spec.train import GRADIENT_STRATEGIES, field_names
-from hpcdl.train.checkpoint import Position
+from hpcdl.train.checkpoint import Position, check_fit
 from hpcdl.train.flat import JoinedArrays
 from hpcdl.train.inputs import TrainingData, first_samples, first_steps
 from hpcdl.train.learner import OPTIMIZER, WEIGHTS, Arrays, FlatWeights, Learner, Setup, Weight
@@ -193,7 +193,8 @@ class TorchLearner(Learner):
         group = self._group
         values = {name: array for name, array in arrays.items() if name != _RANKS and not name.startswith(LAG)}
         if group.leads or self._sharding:
-            self._check_fit({n: a.shape for n, a in values.items() if not n.startswith(OPTIMIZER)}, source)
+            found = {name: array.shape for name, array in values.items() if not name.startswith(OPTIMIZER)}
+            check_fit(self.variables.model_shapes(), found, source)
         self.variables.restore(values)
         self._gradient_sum.restore(arrays, group)
         own = backend.unpack(group.broadcast(arrays[_RANKS] if group.leads else None))
@@ -307,15 +308,6 @@ class TorchLearner(Learner):
             size, dtype = tensor.numel() * (1 + tensor.is_complex()), "float32" if is_narrow else "float64"
             weights.append(Weight(f"{WEIGHTS}{name}", size, dtype, decay, not tensor.is_complex()))  # type: ignore[arg-type]
         return weights
-
-    def _check_fit(self, found: Mapping[str, tuple[int, ...]], source: str) -> None:
-        needed = self.variables.model_shapes()
-        for name in {**needed, **found}:
-            if needed.get(name) != found.get(name):
-                raise HpcdlError(
-                    f"{source} does not fit the model: {name} has shape {found.get(name)} there, but "
-                    f"{needed.get(name)} here. To train from the start, run the step with --force"
-                )
 
 
 def _with_steps(samples: Share, count: int) -> Share:

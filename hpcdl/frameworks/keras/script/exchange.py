@@ -9,10 +9,8 @@ import numpy as np
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable, tf
 from hpcdl.frameworks.keras.script.batches import ScriptShare
+from hpcdl.train.learner import LARGE
 from hpcdl.train.mpi_group import MpiGroup
-
-_LARGE = 2**18
-"""Gradients of fewer items are fused, since a message costs more than their copy."""
 
 
 class Exchange:
@@ -52,7 +50,7 @@ class Exchange:
             if backend.is_sparse(gradient):
                 summed[number] = self._concatenate(gradient, of_mean)
             elif gradient is not None:
-                is_large = (gradient.shape.num_elements() or 0) >= _LARGE
+                is_large = (gradient.shape.num_elements() or 0) >= LARGE
                 messages.setdefault(number if is_large else _wire_type(gradient), []).append(number)
         for numbers in messages.values():
             parts = [gradients[number] for number in numbers]

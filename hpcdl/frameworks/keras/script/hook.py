@@ -7,6 +7,7 @@ from typing import Any
 
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras, tf
+from hpcdl.frameworks.keras.callbacks import HOOKS
 from hpcdl.frameworks.keras.internals import access, script_hooks
 from hpcdl.frameworks.keras.patching import wrap, wrap_everywhere
 from hpcdl.frameworks.keras.script import batches
@@ -18,11 +19,6 @@ from hpcdl.frameworks.keras.script.ranks import Ranks
 from hpcdl.frameworks.keras.script.sharing import Known, SharedPass
 from hpcdl.frameworks.keras.script.step import StepFunction
 
-_HOOKS = [
-    f"on_{stage}_{edge}"
-    for stage in ("train", "epoch", "train_batch", "test", "test_batch")
-    for edge in ("begin", "end")
-]
 _OWN_LOOP = (
     "it updates weights in a training loop of its own, so every rank would train a copy. "
     "Move the loop's body into the model's train_step, and call fit"
@@ -57,7 +53,7 @@ class Hook:
         wrap(keras.Model, "make_test_function", partial(self._make_function, "test_function"))
         wrap(keras.Metric, "__init__", self._note_metric)
         wrap(*script_hooks.EPOCH_START, self._note_epoch)
-        for hook in _HOOKS:
+        for hook in HOOKS:
             wrap(keras.callbacks.CallbackList, hook, partial(self._dispatch, hook))
         wrap(keras.callbacks.ProgbarLogger, "set_params", _without_a_bar)
 

@@ -3,19 +3,17 @@
 import faulthandler
 import os
 import sys
-import sysconfig
 import threading
 import time
 import traceback
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import xxhash
 
 from hpcdl.frameworks.keras.script.task import EXIT_REFUSED
+from hpcdl.train.failure import users_frames
 from hpcdl.train.mpi_group import MpiGroup
 
-_LIBRARIES = (str(Path(__file__).parents[3]) + "/", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")), "<")
 _EXACT_IN_SUMS = 2**36
 _LEADERS_TURN = 3.0
 """The seconds that other ranks wait before they report a failure. Most happen on all, and the leader's is enough."""
@@ -73,7 +71,7 @@ class Ranks:
 
     def refuse(self, reason: str) -> NoReturn:
         """Ends the process with an error about the script's line. An exception might be caught by the script."""
-        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_LIBRARIES)]
+        frames = users_frames(traceback.extract_stack())
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else sys.argv[0]
         self.fail(f"error: {place} cannot run data-parallel: {reason}", EXIT_REFUSED)
 

@@ -15,9 +15,7 @@ from hpcdl.frameworks.keras.script.batches import ScriptBatch, ScriptShare
 from hpcdl.frameworks.keras.script.exchange import Exchange
 from hpcdl.frameworks.keras.script.ranks import Ranks
 from hpcdl.frameworks.keras.script.sharing import Known, SharedPass, counters_of
-from hpcdl.frameworks.keras.state import State
-
-_SEED_STRIDE = 1_000_003
+from hpcdl.frameworks.keras.state import State, seed_of_rank
 
 
 class StepFunction:
@@ -127,4 +125,4 @@ class StepFunction:
 
     def _own_seed(self, seed: int | None) -> int | None:
         """A different seed for each rank, so that the shares do not all get the same noise."""
-        return None if seed is None else (seed + self._ranks.group.rank * _SEED_STRIDE) % 2**31
+        return None if seed is None else seed_of_rank(seed, self._ranks.group.rank)
