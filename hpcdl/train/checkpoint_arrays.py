@@ -18,7 +18,7 @@ import xxhash
 
 from hpcdl.faults import fault_point
 from hpcdl.store.atomic import sync
-from hpcdl.train import narrow
+from hpcdl.train import dtypes
 
 Listing = dict[str, dict[str, Any]]
 """Each array's `dtype` and whole `shape`, and its `offset` unless it is sharded."""
@@ -118,7 +118,7 @@ def damage_of(path: Path, checksum: str) -> str | None:
 
 def stored_arrays(files: Sequence[Path], listed: Mapping[str, Mapping[str, Any]]) -> dict[str, StoredArray]:
     """The arrays of a listing: those of one file, or the sharded ones of a file for each rank."""
-    entries = [(narrow.dtype_named(entry["dtype"]), tuple(entry["shape"])) for entry in listed.values()]
+    entries = [(dtypes.dtype_named(entry["dtype"]), tuple(entry["shape"])) for entry in listed.values()]
 
     @cache
     def offsets(number: int) -> list[int]:

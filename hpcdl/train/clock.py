@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from hpcdl.train.group import Group
 
 Kind = Literal["data", "compute", "communication", "waiting"]
-_MOST_UNSETTLED = 4096
+_MOST_STEPS_UNCOMPARED = 4096
 
 
 class StepClock:
@@ -21,7 +21,7 @@ class StepClock:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._seconds = dict.fromkeys(get_args(Kind), 0.0)
-        self._talks: list[float] = []
+        self._collective_seconds: list[float] = []
 
     def add(self, kind: Kind, seconds: float) -> None:
         self._seconds[kind] += seconds
@@ -34,18 +34,18 @@ class StepClock:
 
     def add_step(self, seconds: float, in_collectives: float) -> None:
         self.add("compute", seconds - in_collectives)
-        self._talks.append(in_collectives)
-        if len(self._talks) >= _MOST_UNSETTLED:
-            self._settle()
+        self._collective_seconds.append(in_collectives)
+        if len(self._collective_seconds) >= _MOST_STEPS_UNCOMPARED:
+            self._compare_ranks()
 
     def take(self, earlier: dict[str, float]) -> dict[str, float]:
         """Returns `earlier` plus the seconds since the last call, by kind. All ranks of the group call it together."""
-        self._settle()
+        self._compare_ranks()
         seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
         return {kind: earlier.get(kind, 0.0) + spent for kind, spent in seconds.items()}
 
-    def _settle(self) -> None:
-        talks, self._talks = self._talks, []
-        least = float(self._group.all_reduce_min(talks).sum()) if talks else 0.0
+    def _compare_ranks(self) -> None:
+        seconds, self._collective_seconds = self._collective_seconds, []
+        least = float(self._group.all_reduce_min(seconds).sum()) if seconds else 0.0
         self.add("communication", least)
-        self.add("waiting", max(0.0, sum(talks) - least))
+        self.add("waiting", max(0.0, sum(seconds) - least))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 MOST_RANKS_IN_SLICES = 16
-"""The most ranks that sum an array slice by slice. Each talks to every other, so beyond this MPI's own sum is better."""
+"""The most ranks that sum an array slice by slice. Each talks to all others, so beyond this MPI's own sum is better."""
 
 
 class Group(ABC):
@@ -23,7 +23,7 @@ class Group(ABC):
         self.job_rank, self.job_size = first_rank + rank, job_size or size
         self.chief = self.job_rank == 0
         """Whether this is the one rank of all groups that runs callbacks and writes files."""
-        self._timekeeper = self
+        self._timed_group = self
         self.seconds = 0.0
         """The time spent in `timed` blocks, which counts as communication or waiting."""
         nodes = self.all_gather(os.environ.get("HPCDL_NODE") or socket.gethostname())
@@ -33,9 +33,9 @@ class Group(ABC):
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        before, started = self._timekeeper.seconds, time.perf_counter()
+        before, started = self._timed_group.seconds, time.perf_counter()
         yield
-        self._timekeeper.seconds = before + time.perf_counter() - started
+        self._timed_group.seconds = before + time.perf_counter() - started
 
     def sum(self, values: Any) -> np.ndarray:
         """The sum of some numbers over all ranks, as float64."""

@@ -9,7 +9,7 @@ import mpi4py
 import numpy as np
 
 from hpcdl.errors import HpcdlError
-from hpcdl.train import narrow
+from hpcdl.train import dtypes
 from hpcdl.train.group import Group
 
 _MOST_ITEMS = 2**28
@@ -66,7 +66,7 @@ class MpiGroup(Group):
     def split(self, part: int, first_rank: int = 0, job_size: int | None = None) -> "MpiGroup":
         """A group of the ranks that name the same part. Their time in `timed` blocks counts as this group's."""
         group = MpiGroup(mpi4py.MPI.Intracomm(self._comm.Split(part, self.rank)), first_rank, job_size)
-        group._timekeeper = self._timekeeper
+        group._timed_group = self._timed_group
         return group
 
     def barrier(self) -> None:
@@ -210,9 +210,9 @@ def _sum_in_16_bits(communicator: Any, flat: np.ndarray) -> None:
     Each rank adds up one slice in full precision, so a value is rounded twice however many ranks there are.
     """
     counts = _counts(flat.size, communicator.size)
-    own, rounded = counts[communicator.rank], flat.astype(narrow.bfloat16())
-    arrived = np.empty((communicator.size, own), narrow.bfloat16())
+    own, rounded = counts[communicator.rank], flat.astype(dtypes.bfloat16())
+    arrived = np.empty((communicator.size, own), dtypes.bfloat16())
     communicator.Alltoallv([rounded.view(np.uint16), counts], [arrived.view(np.uint16), [own] * communicator.size])
-    total = arrived.astype(flat.dtype).sum(axis=0).astype(narrow.bfloat16())
+    total = arrived.astype(flat.dtype).sum(axis=0).astype(dtypes.bfloat16())
     communicator.Allgatherv(total.view(np.uint16), [rounded.view(np.uint16), counts])
     flat[:] = rounded

@@ -7,7 +7,7 @@ import numpy as np
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras, tf
 from hpcdl.frameworks.keras.model import Wiring
-from hpcdl.frameworks.keras.pipeline.ends import Ends
+from hpcdl.frameworks.keras.pipeline.ends import PipelineEnds
 from hpcdl.frameworks.keras.pipeline.graph import Graph
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.pipeline.segment import Segment
@@ -67,7 +67,10 @@ def compare(group, seeds):
         graph = Graph(model, model)
         places = sorted(set(range(len(graph.calls))) - graph.obstacles().keys())
         cuts = [0, *sorted(rng.sample(places, group.size - 1)), len(graph.calls)]
-        segment, ends = Segment(graph, *cuts[mesh.stage :][:2]), Ends(graph, Wiring(["a", "b"], ["c", "d"], "w"))
+        segment, ends = (
+            Segment(graph, *cuts[mesh.stage :][:2]),
+            PipelineEnds(graph, Wiring(["a", "b"], ["c", "d"], "w")),
+        )
         stage = Stage(segment, ends, mesh, "graph", lambda batch, count=microbatches: batch.pieces(count))
         batch = Batch(Data(x, y, weights), rows, rows)
         stage.trace_training(batch)

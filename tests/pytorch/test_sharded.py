@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch.units import choose_units
+from hpcdl.frameworks.torch.fsdp_units import choose_units
 from hpcdl.spec.framework import misplaced_keys
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train import checkpoint

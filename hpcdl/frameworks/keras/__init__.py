@@ -25,7 +25,7 @@ def world(first_rank: int = 0, job_size: int | None = None) -> "Group":
 
 def make_learner(setup: "Setup") -> "Learner":
     _hide_gpus(setup.spec.device)
-    setup = kernels.take_up(setup)
+    setup = kernels.apply_choice(setup)
     from hpcdl.frameworks.keras.learner import KerasLearner
 
     return KerasLearner(setup)

@@ -15,7 +15,7 @@ from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.decay import Decay
 from hpcdl.frameworks.keras.internals import access
 from hpcdl.frameworks.keras.internals.layers import all_layers, plain_settings
-from hpcdl.frameworks.keras.state import State
+from hpcdl.frameworks.keras.state import TrainingState
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train import plain
 from hpcdl.train.learner import Callbacks
@@ -72,7 +72,12 @@ class KerasCallbacks(Callbacks):
     """Calls the user's callbacks and `lr_decay` on the leader, and broadcasts what they change."""
 
     def __init__(
-        self, spec: TrainSpec, model: Any, state: State, group: MpiGroup, around: Callable[[], AbstractContextManager]
+        self,
+        spec: TrainSpec,
+        model: Any,
+        state: TrainingState,
+        group: MpiGroup,
+        around: Callable[[], AbstractContextManager],
     ) -> None:
         """Each hook runs inside a block of `around`."""
         super().__init__()
@@ -95,7 +100,7 @@ class KerasCallbacks(Callbacks):
         self._load()
         self.attach(epochs, steps, resuming=True)
         if "on_train_begin" in self.hooks:
-            with probes.undone(self._state.everything()):
+            with probes.restoring(self._state.everything()):
                 self.call("on_train_begin", {})
         self.mark_start()
 

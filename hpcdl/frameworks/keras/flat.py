@@ -53,9 +53,9 @@ class CompiledFlatWeights(FlatWeights):
         summed = self._source.take_gradients()
         return [backend.view(tensor) for tensor in self._gradients(summed.dense, summed.sparse)], []
 
-    def _fuse(self, stand_ins: dict[int, Tensor]) -> list[Tensor]:
+    def _fuse(self, substitutes: dict[int, Tensor]) -> list[Tensor]:
         pairs = zip(self._buffers, self._variables, strict=True)
-        return [join([stand_ins.get(id(v), v) for v in variables], buffer[0].dtype) for buffer, variables in pairs]
+        return [join([substitutes.get(id(v), v) for v in variables], buffer[0].dtype) for buffer, variables in pairs]
 
     def _fuse_gradients(self, dense: list, sparse: list) -> list[Tensor]:
         replica, gradients = self._replica, {}

@@ -20,7 +20,7 @@ _KNOWN = (*_BY_OUTPUT, *_BY_INPUT, layers.EinsumDense, layers.MultiHeadAttention
 _FREE = (layers.Embedding, layers.LayerNormalization, layers.PReLU, layers.Normalization)
 
 
-class Count:
+class FlopCount:
     """The operations of the layers that have been called so far."""
 
     def __init__(self, model: Any) -> None:
@@ -57,9 +57,9 @@ def _positions(tensor: Any, channel_axis: int) -> int:
 
 
 @contextmanager
-def counting(model: Any) -> Iterator[Count]:
+def counting(model: Any) -> Iterator[FlopCount]:
     """A block in which the operations of an eager call of the model are counted."""
-    count, call, inside_rnn = Count(model), keras.Layer.__call__, []
+    count, call, inside_rnn = FlopCount(model), keras.Layer.__call__, []
 
     def noting(layer: Any, *arguments: Any, **options: Any) -> Any:
         inside_rnn.append(isinstance(layer, layers.RNN))

@@ -20,7 +20,7 @@ from hpcdl.frameworks.keras import backend, kernels, probes, scaling
 from hpcdl.frameworks.keras.internals import runtime
 from hpcdl.frameworks.keras.model import build_model, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
-from hpcdl.frameworks.keras.state import State
+from hpcdl.frameworks.keras.state import TrainingState
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.learner import Setup
 
@@ -47,7 +47,7 @@ class Workload:
     steps: int
 
 
-def choose(setup: Setup, work: Workload, timed: probes.Timed, state: State, preparing: float) -> None:
+def choose(setup: Setup, work: Workload, timed: probes.Timed, state: TrainingState, preparing: float) -> None:
     """Raises NeedsNewProcesses on all ranks of the chief's group if the other kernels are clearly faster.
 
     `preparing` are the seconds that this process took from its model's function to here.
@@ -58,7 +58,7 @@ def choose(setup: Setup, work: Workload, timed: probes.Timed, state: State, prep
         return
     changes = False
     if setup.group.chief:
-        with probes.undone(state.everything()):
+        with probes.restoring(state.everything()):
             changes = _other_is_faster(setup, work, timed.replica, _TIME_TO_LOAD + _SLOWER * preparing)
     if setup.group.broadcast(changes):
         raise kernels.relaunch(not runtime.uses_onednn())
@@ -78,7 +78,7 @@ def _other_is_faster(setup: Setup, work: Workload, replica: Replica, deadline: f
         return False
     seconds = {own: min(before, probes.seconds_per_step(replica, work.example)), not own: other.pop("seconds")}
     log.info("a step takes %.1f ms without oneDNN and %.1f ms with it", seconds[False] * 1e3, seconds[True] * 1e3)
-    if seconds[not own] >= probes.MUST_REACH * seconds[own]:
+    if seconds[not own] >= probes.FASTER_BELOW * seconds[own]:
         return False
     kernels.record(setup.task, other)
     log.info("the ranks start again, to load TensorFlow %s oneDNN", "without" if own else "with")

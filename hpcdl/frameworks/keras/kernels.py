@@ -38,7 +38,7 @@ def expected(task: Task) -> bool | None:
     return known.get("onednn") if known else asked_for()
 
 
-def take_up(setup: "Setup") -> "Setup":
+def apply_choice(setup: "Setup") -> "Setup":
     """Gives this process the kernels that the training has chosen. The result has the recorded choices, if any."""
     task, group = setup.task, setup.group
     if not setup.choices:

@@ -227,7 +227,7 @@ def first_call(model: Any, inputs: Any, samples: Share) -> Any:
     samples = padded(samples)
     x = fill(inputs, samples.arrays)
     before = [(variable, backend.snapshot(variable)) for variable in model.variables]
-    with taking(inputs, samples):
+    with explaining_shapes(inputs, samples):
         outputs = model(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
     for variable, value in before:
         variable.assign(value)
@@ -235,7 +235,7 @@ def first_call(model: Any, inputs: Any, samples: Share) -> Any:
 
 
 @contextmanager
-def taking(inputs: Any, samples: Share) -> Iterator[None]:
+def explaining_shapes(inputs: Any, samples: Share) -> Iterator[None]:
     """A block in which Keras's complaint about the shape of an input names these fields."""
     try:
         yield

@@ -33,7 +33,7 @@ def divisibility(optimizer: Any, *, shares_norms: bool = False) -> Divisibility:
     return "item" if _is_one_of(optimizer, _BY_ITEM) and can_be_copied and not optimizer.clipnorm else "tensor"
 
 
-def twin(optimizer: Any, pairs: Sequence[tuple[Variable, Variable]]) -> Any:
+def optimizer_copy(optimizer: Any, pairs: Sequence[tuple[Variable, Variable]]) -> Any:
     """A copy of the optimizer, built on the second variable of each pair, which is the first or a slice of it."""
     copy = type(optimizer).from_config(optimizer.get_config())
     copy.exclude_from_weight_decay(

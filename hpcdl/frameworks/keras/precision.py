@@ -41,7 +41,7 @@ def check_policy(model: Any, spec: TrainSpec) -> None:
         )
 
 
-def guard(model: Any) -> Callable[[Tensor, Collection[int]], None]:
+def overflow_guard(model: Any) -> Callable[[Tensor, Collection[int]], None]:
     """Notes the metrics and statistics before a forward pass, and returns a function to call after it.
 
     That takes the loss and the ids of what was written. If the loss has overflowed, it puts the values back, which

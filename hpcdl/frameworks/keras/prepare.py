@@ -13,7 +13,7 @@ from hpcdl.frameworks.keras.backend import Mode
 from hpcdl.frameworks.keras.internals import access, guard
 from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, padded, wire
 from hpcdl.frameworks.keras.replica import Batch, Replica
-from hpcdl.frameworks.keras.state import State
+from hpcdl.frameworks.keras.state import TrainingState
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.inputs import TrainingData, first_samples, first_steps, pick
 from hpcdl.train.learner import Setup
@@ -33,7 +33,7 @@ class Prepared:
     data: TrainingData
     wiring: Wiring
     replica: Replica
-    state: State
+    state: TrainingState
     warnings: list[str]
     flop: float | None = None
     """The floating-point operations to train on one sample."""
@@ -71,7 +71,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     example, trial = example_of(spec.rollouts[1]), wiring.batch(first_steps(longest, 2))
     replica = Replica(model, _mode(model, xla), group.sum, spec.accumulate, wiring.advance)
     eager = Replica(model, "eager", lambda own: own, advance=wiring.advance)
-    with probes.undone([*model.variables, *model.optimizer.variables]), access.watching(reads=True) as used:
+    with probes.restoring([*model.variables, *model.optimizer.variables]), access.watching(reads=True) as used:
         with flop.counting(model) as count:
             eager.trace_evaluation(trial)
         if data.rollout and losses.logit_outputs(model):
@@ -79,7 +79,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
         if data.validation:
             replica.trace_evaluation(example_of(spec.validation_steps))
         replica.trace_training(example)
-    state = State(model, used.values(), group)
+    state = TrainingState(model, used.values(), group)
     state.start()
 
     probes.check_masks(eager, wiring, samples, state)
@@ -90,7 +90,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
         warnings += probes.check_splitting(eager, trial, state, between_ranks=group.job_size > 1)
     if xla is None and replica.mode == "graph":
         steps = epochs.steps_before(spec.epochs)
-        with probes.undone(state.everything()):
+        with probes.restoring(state.everything()):
             timed = probes.faster_of(replica, example, steps, group.all_gather)
         work = kernel_timing.Workload(spec, dict(dataset.shapes), samples, example_of(1), data.samples, steps)
         kernel_timing.choose(setup, work, timed, state, time.monotonic() - started)

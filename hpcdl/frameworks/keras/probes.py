@@ -17,19 +17,19 @@ from hpcdl.frameworks.keras.backend import Variable, keras
 from hpcdl.frameworks.keras.internals import compiled
 from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.replica import Batch, Replica
-from hpcdl.frameworks.keras.state import State, flatten, metric_logs, unflatten
+from hpcdl.frameworks.keras.state import TrainingState, flatten, metric_logs, unflatten
 
 log = logging.getLogger(__name__)
 
 _TOO_SHORT_FOR_XLA = 10.0
 """Seconds of training that would not win back the time spent on compiling."""
-MUST_REACH = 0.9
+FASTER_BELOW = 0.9
 """The share of a step's time that another way of computing it must stay below to count as faster."""
 _ON_EACH_RANK = "each rank works it out on its share, and the result depends on the number of ranks"
 
 
 @contextmanager
-def undone(variables: Sequence[Variable]) -> Iterator[None]:
+def restoring(variables: Sequence[Variable]) -> Iterator[None]:
     """A block after which these variables have their earlier values again."""
     before = [backend.snapshot(variable) for variable in variables]
     try:
@@ -40,7 +40,7 @@ def undone(variables: Sequence[Variable]) -> Iterator[None]:
 
 
 def check_splitting(
-    eager: Replica, whole: Batch, state: State, *, between_ranks: bool = True, so: str = _ON_EACH_RANK
+    eager: Replica, whole: Batch, state: TrainingState, *, between_ranks: bool = True, so: str = _ON_EACH_RANK
 ) -> list[str]:
     """Warnings about what does not add up over the shares of a batch. A metric that ranks cannot add up is refused."""
     model = eager.model
@@ -62,12 +62,12 @@ def check_splitting(
         tolerance = _tolerance(model)
         return [name for name in first if not np.allclose(first[name], second[name], tolerance, 1e-6, equal_nan=True)]
 
-    with undone(state.everything()):
+    with restoring(state.everything()):
         divisors = sum(eager.divisors(part, training=False) for part in parts)
         eager.add_up = lambda _: np.asarray(divisors)
-        with undone(state.everything()):
+        with restoring(state.everything()):
             at_once = logs(tally(whole))
-        with undone(state.everything()):
+        with restoring(state.everything()):
             in_turn = logs(tally(*parts))
         added = logs(tally(parts[0]) + tally(parts[1]))
     if not between_ranks:
@@ -87,7 +87,7 @@ def check_splitting(
     ]
 
 
-def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: State) -> None:
+def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: TrainingState) -> None:
     """Refuses a loss or a metric that depends on what a target holds where it is missing."""
     if wiring.masks is None:
         return
@@ -114,14 +114,14 @@ def check_masks(eager: Replica, wiring: Wiring, samples: Share, state: State) ->
 
 
 def check_padding(
-    eager: Replica, wiring: Wiring, samples: Share, shapes: Mapping[str, tuple[Any, ...]], state: State
+    eager: Replica, wiring: Wiring, samples: Share, shapes: Mapping[str, tuple[Any, ...]], state: TrainingState
 ) -> list[str]:
     """Returns a warning if more padding changes the loss. In `shapes`, those of ragged fields start with None."""
     longer = {
         name: np.concatenate([array, np.zeros_like(array)], axis=1) if None in shapes.get(name, ()) else array
         for name, array in samples.arrays.items()
     }
-    with undone(eager.variables):
+    with restoring(eager.variables):
         # While biases are still 0, padding stays 0 in every layer, and may do no harm yet.
         for variable in (each for each in eager.variables if not np.any(each.numpy())):
             variable.assign(np.cos(np.arange(math.prod(variable.shape))).reshape(variable.shape) / 4)
@@ -138,8 +138,8 @@ def check_padding(
     ]
 
 
-def _logs_of(eager: Replica, batch: Batch, state: State) -> dict:
-    with undone(state.everything()):
+def _logs_of(eager: Replica, batch: Batch, state: TrainingState) -> dict:
+    with restoring(state.everything()):
         eager.model.reset_metrics()
         eager.evaluate(batch)
         return metric_logs(eager.model)
@@ -172,7 +172,7 @@ def faster_of(plain: Replica, example: Batch, steps: int, all_gather: Callable[[
         seconds = float("inf")
     xla_seconds = max(all_gather(seconds))
     log.info("a step takes %.1f ms without XLA and %.1f ms with it", plain_seconds * 1e3, xla_seconds * 1e3)
-    return Timed(xla, xla_seconds) if xla_seconds < MUST_REACH * plain_seconds else Timed(plain, plain_seconds)
+    return Timed(xla, xla_seconds) if xla_seconds < FASTER_BELOW * plain_seconds else Timed(plain, plain_seconds)
 
 
 def seconds_per_step(replica: Replica, example: Batch) -> float:

@@ -195,7 +195,7 @@ class Replica:
             steps, loss = self._weighted_loss(data, fraction, portions, True)
             return precision.scaled(self.model.optimizer, loss), (steps, loss)
 
-        undo_overflow = precision.guard(self.model)
+        undo_overflow = precision.overflow_guard(self.model)
         with access.watching() as written:
             gradients, (steps, loss) = backend.differentiate(objective, self.variables)
         for step in steps:

@@ -99,7 +99,7 @@ class KerasShardOptimizer:
             if stop - start != math.prod(whole.shape):
                 own[number] = keras.Variable("zeros", (stop - start,), whole.dtype, name=f"hpcdl_piece_{number}")
             pairs.append((whole, own[number]))
-        self._optimizer = optimizers.twin(optimizer, pairs)
+        self._optimizer = optimizers.optimizer_copy(optimizer, pairs)
         return own
 
     def assign(self, values: Sequence[np.ndarray]) -> None:

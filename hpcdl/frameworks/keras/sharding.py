@@ -46,11 +46,11 @@ class ShardedUpdate:
 
         optimizer = replica.model.optimizer
         pairs = list(zip(replica.variables, self._updated, strict=True))
-        self._twin = optimizers.twin(optimizer, pairs)
+        self._copy = optimizers.optimizer_copy(optimizer, pairs)
         tuning = scaling.tuning_of(optimizer)
         self._larc = tuning if tuning and tuning.larc else None
         self._weights = [pairs[number] for number in self._numbers]
-        self._slots = list(zip(optimizer.variables, self._twin.variables, strict=True))
+        self._slots = list(zip(optimizer.variables, self._copy.variables, strict=True))
         self._apply = backend.compiled(self._apply_gradients, replica.mode)
         self._settled = True
         log.info("each rank updates its own slice of the large weights (%d of them)", len(places))
@@ -121,7 +121,7 @@ class ShardedUpdate:
         gradients = self._replica.packing.unpack(dense, sparse)
         for number in self._numbers:
             gradients[number] = keras.ops.ravel(gradients[number])[self._own(self._replica.variables[number])]
-        self._twin.apply(gradients, self._updated)
+        self._copy.apply(gradients, self._updated)
 
 
 def _sum_of_squares(flat: np.ndarray) -> float:

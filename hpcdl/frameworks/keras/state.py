@@ -41,7 +41,7 @@ def metric_logs(model: Any) -> dict[str, Any]:
     return {name: np.asarray(value).tolist() for name, value in model.get_metrics_result().items()}
 
 
-class State:
+class TrainingState:
     """The variables of a Keras training: weights, optimizer, metrics and random states."""
 
     def __init__(self, model: Any, used: Iterable[Variable], group: MpiGroup) -> None:

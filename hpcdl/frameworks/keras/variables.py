@@ -8,14 +8,14 @@ import numpy as np
 
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.model import batch_norms
-from hpcdl.frameworks.keras.state import State
+from hpcdl.frameworks.keras.state import TrainingState
 from hpcdl.train.learner import Arrays, Variables
 
 
 class KerasVariables(Variables):
     """The `Variables` of a `KerasLearner`."""
 
-    def __init__(self, model: Any, state: State) -> None:
+    def __init__(self, model: Any, state: TrainingState) -> None:
         self._state, self._named, self.group = state, state.named, state.group
         # Other weights may be infinite by design, as a mask or a running minimum is.
         finite = [*model.trainable_weights, *(weight for norm in batch_norms(model) for weight in norm.weights)]

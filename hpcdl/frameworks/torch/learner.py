@@ -15,21 +15,21 @@ import xxhash
 
 from hpcdl.data.feed import Share, by_step, in_one
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import backend, probe, shards, splitting, sums
+from hpcdl.frameworks.torch import backend, dtensors, probe, splitting, sums
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.callbacks import EpochSchedules
 from hpcdl.frameworks.torch.device import Device, own_device
 from hpcdl.frameworks.torch.device_batch import DeviceBatch, Microbatch
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
-from hpcdl.frameworks.torch.model import load_weights, save_module, set_training, whole_tensors
+from hpcdl.frameworks.torch.model import load_weights, mode_switch, save_module, whole_tensors
 from hpcdl.frameworks.torch.objective import GivenLoss, Objective
 from hpcdl.frameworks.torch.optimizer import Optimization
 from hpcdl.frameworks.torch.own_steps import OwnSteps
 from hpcdl.frameworks.torch.prepare import prepare_module, shard_module
 from hpcdl.frameworks.torch.reduction import LAG, gradient_sum
 from hpcdl.frameworks.torch.sharded_passes import ShardedPasses
-from hpcdl.frameworks.torch.statistics import Statistics, batch_norms, decay_of
+from hpcdl.frameworks.torch.statistics import BufferStatistics, batch_norms, decay_of
 from hpcdl.frameworks.torch.variables import TorchVariables
 from hpcdl.spec.framework import misplaced_keys
 from hpcdl.spec.train import GRADIENT_STRATEGIES, field_names
@@ -85,7 +85,7 @@ class TorchLearner(Learner):
             norm.process_group = norm.process_group or all_reduce.process_group
         for name in ("on_fit_start", "on_train_start"):
             self._objective.call_hook(name)
-        self._set_training = set_training(module)
+        self._set_training = mode_switch(module)
         self._findings = findings = self._probe(samples)
         self._trainable = [parameter.requires_grad for parameter in module.parameters()]
         self.flop = None if self.data.is_ragged else findings.flop and findings.flop / len(by_step(samples.arrays))
@@ -96,7 +96,7 @@ class TorchLearner(Learner):
                 self.variables.broadcast([name])
         self.weights = self._changing_weights(findings.written)
         is_shared = group.job_size * spec.accumulate > 1 or self._scale is not None
-        self._statistics = Statistics(module, findings.written if is_shared else [], all_reduce)
+        self._statistics = BufferStatistics(module, findings.written if is_shared else [], all_reduce)
         self._gradient_sum = (
             ShardedPasses(
                 self._objective, findings, all_reduce, sharding, lambda n: self._trial_piece(_with_steps(samples, n))
@@ -151,7 +151,7 @@ class TorchLearner(Learner):
 
     def step(self) -> None:
         scaler, optimizer = self._scaler, self._optimization.optimizer
-        scaled = shards.LocalGradients(optimizer) if self._sharding and scaler.is_enabled() else optimizer
+        scaled = dtensors.LocalGradients(optimizer) if self._sharding and scaler.is_enabled() else optimizer
         scaler.unscale_(scaled)
         self._objective.call_hook("on_before_optimizer_step", optimizer)
         self._optimization.update(lambda: scaler.step(scaled))
@@ -269,7 +269,7 @@ class TorchLearner(Learner):
         batch = self.load(deepcopy(samples))
         return batch.piece(0, batch.rows, 0, batch.valid, pairs=True)
 
-    def _probe(self, samples: Share) -> probe.Findings:
+    def _probe(self, samples: Share) -> probe.ProbeFindings:
         findings = probe.probe(
             self._objective,
             self._optimization.optimizer,
@@ -288,7 +288,7 @@ class TorchLearner(Learner):
                 self._begin(0, True)
                 self._set_training(False)
                 run = self._sharding.forward if self._sharding else operator.call
-                splitting.settle_weighting(self._objective, lambda: self.load(deepcopy(samples)), run, self._group)
+                splitting.choose_weighting(self._objective, lambda: self.load(deepcopy(samples)), run, self._group)
         self._objective.forget_probe()
         if findings.assigned and self._group.job_size > 1:
             self.warnings.append(

@@ -8,7 +8,7 @@ import numpy as np
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
-from hpcdl.frameworks.torch.wiring import described
+from hpcdl.frameworks.torch.wiring import describe_value
 from hpcdl.usercode import load_function
 
 functional = torch.nn.functional
@@ -33,14 +33,18 @@ _BY_VALUE = {
 }
 
 
-def _without_ones(shape: Any) -> tuple[int, ...]:
+def _squeezed_sample(shape: Any) -> tuple[int, ...]:
     """A sample's shape, without its axes of length 1."""
     return tuple(length for length in shape[1:] if length != 1)
 
 
 def has_labels(output: Tensor, target: Tensor) -> bool:
     """Whether the target has a class's number wherever the output has a score for each class, on its second axis."""
-    return output.dim() > 1 and output.shape[1] > 1 and _without_ones(target.shape) == _without_ones(output.shape[1:])
+    return (
+        output.dim() > 1
+        and output.shape[1] > 1
+        and _squeezed_sample(target.shape) == _squeezed_sample(output.shape[1:])
+    )
 
 
 class Criterion:
@@ -81,7 +85,7 @@ class Criterion:
             return target >= 0 if mask is None else (target >= 0) & (mask != 0)
         if mask is None or not len(mask):
             return mask
-        return np.asarray(mask.reshape(len(mask), *_without_ones(mask.shape)).all(1))
+        return np.asarray(mask.reshape(len(mask), *_squeezed_sample(mask.shape)).all(1))
 
     def mean(self, output: Any, target: Tensor, weight: Tensor | None, mask: Tensor | None) -> Tensor:
         """Calls the user's function, which gives the mean over the batch."""
@@ -93,7 +97,7 @@ class Criterion:
         if not (torch.is_tensor(value) and value.numel() == 1):
             raise HpcdlError(
                 f"{self._key}: {self._reference} must return one number as a tensor, the mean over the batch, but "
-                f"returned {described(value)}"
+                f"returned {describe_value(value)}"
             )
         return widened(value.reshape(()))
 
@@ -109,7 +113,7 @@ class Criterion:
                 values = (output.argmax(1) == labels).float()
             else:
                 values = functional.cross_entropy(output, labels.clamp(min=-1), ignore_index=-1, reduction="none")
-        elif _without_ones(output.shape) == _without_ones(target.shape):
+        elif _squeezed_sample(output.shape) == _squeezed_sample(target.shape):
             values = self._by_value(output, target.reshape(output.shape).to(output.dtype), target)
         else:
             raise self._misfit(output, target)
@@ -142,7 +146,7 @@ class Criterion:
         Those with fewer axes are for the first or the last ones.
         """
         own, shape = tuple(weight.shape[1:]), tuple(values.shape[1:])
-        if _without_ones(weight.shape) == _without_ones(values.shape):
+        if _squeezed_sample(weight.shape) == _squeezed_sample(values.shape):
             return weight.reshape(values.shape)
         ones = (1,) * max(len(shape) - len(own), 0)
         fits = {
@@ -161,5 +165,5 @@ class Criterion:
         needs = "a score for each class on the second axis" if self.name == "cross_entropy" else "the same shape"
         return HpcdlError(
             f"targets: for {len(target)} {self._entries}, '{self._field}' has shape {tuple(target.shape)}, but the "
-            f"model returned {described(output)}. {self.name} needs {needs}"
+            f"model returned {describe_value(output)}. {self.name} needs {needs}"
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch import dtensors
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.train import TrainSpec
@@ -36,7 +36,7 @@ def build_module(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]]) -> Modu
     return module
 
 
-def set_training(module: Module) -> Callable[[bool], None]:
+def mode_switch(module: Module) -> Callable[[bool], None]:
     """Returns a function that switches between training and evaluation. A part that the user set to `eval` stays so."""
     frozen = [part for part in module.modules() if not part.training] if module.training else []
 
@@ -56,9 +56,9 @@ def whole_tensors(module: Module, *, keep: bool) -> dict[str, Tensor]:
     state = {name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     copies = {}
     for key, value in {id(value): value for value in state.values()}.items():  # tied weights once
-        tensor = shards.whole(value).detach()
+        tensor = dtensors.whole(value).detach()
         if keep:
-            copies[key] = tensor.to("cpu", copy=shards.is_distributed(value))  # without FSDP2's padding
+            copies[key] = tensor.to("cpu", copy=dtensors.is_distributed(value))  # without FSDP2's padding
     return {name: copies[id(value)] for name, value in state.items()} if keep else {}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.frameworks.torch import backend, shards
+from hpcdl.frameworks.torch import backend, dtensors
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
 from hpcdl.frameworks.torch.schedulers import Schedule, make_optimizer
@@ -70,7 +70,7 @@ class Optimization:
                 self._clip_by_layer(self._larc)
             for parameter in learning if isinstance(self.optimizer, torch.optim.SparseAdam) else ():
                 parameter.grad = parameter.grad.to_sparse(1)
-            with shards.explaining(f"the optimizer {type(self.optimizer).__name__} cannot update sharded weights"):
+            with dtensors.explaining(f"the optimizer {type(self.optimizer).__name__} cannot update sharded weights"):
                 step()
         self.updates += 1
         due = self._count.schedule_steps(self._spec.lr_scaling, self.updates)
@@ -98,7 +98,7 @@ class Optimization:
         return {
             name: self._settings()
             if name == SETTINGS
-            else shards.as_stored(tensors[name], self.parameters[name.split("/", 2)[2]])
+            else dtensors.as_stored(tensors[name], self.parameters[name.split("/", 2)[2]])
             for name in names
         }
 
@@ -109,7 +109,7 @@ class Optimization:
         for name, value in values.items():
             if name != SETTINGS and name.split("/", 2)[2] in self.parameters:
                 _, key, parameter = name.split("/", 2)
-                entries.setdefault(parameter, {})[key] = shards.as_state_of(self.parameters[parameter], value)
+                entries.setdefault(parameter, {})[key] = dtensors.as_state_of(self.parameters[parameter], value)
         if entries:
             # The optimizer knows on which device, and in which type, each of its tensors belongs.
             state = self.optimizer.state_dict()
@@ -183,24 +183,24 @@ class Optimization:
     def _clip_by_layer(self, larc: Larc) -> None:
         for group in self.optimizer.param_groups:
             learning = [parameter for parameter in group["params"] if parameter.grad is not None]
-            norms = shards.norms([tensor for parameter in learning for tensor in (parameter, parameter.grad)])
+            norms = dtensors.norms([tensor for parameter in learning for tensor in (parameter, parameter.grad)])
             for parameter, weights, gradient in zip(learning, norms[::2], norms[1::2], strict=True):
                 trust = larc.trust_coefficient * weights / (gradient + larc.epsilon)
                 if larc.clip:
                     trust = torch.where(trust < group["lr"], trust / group["lr"], 1.0)
                 # A bias that starts at zero must be able to move.
-                shards.local(parameter.grad).mul_(torch.where((weights > 0) & (gradient > 0), trust, 1.0))
+                dtensors.local(parameter.grad).mul_(torch.where((weights > 0) & (gradient > 0), trust, 1.0))
 
 
 def _clip(parameters: list[Tensor], largest: float) -> None:
-    if not any(map(shards.is_sharded, parameters)):
+    if not any(map(dtensors.is_sharded, parameters)):
         torch.nn.utils.clip_grad_norm_(parameters, largest)
         return
     # PyTorch's function does the same, but not for sharded and whole tensors together.
-    norm = torch.stack(shards.norms([parameter.grad for parameter in parameters])).norm()
+    norm = torch.stack(dtensors.norms([parameter.grad for parameter in parameters])).norm()
     factor = (largest / (norm + 1e-6)).clamp(max=1)
     for parameter in parameters:
-        shards.local(parameter.grad).mul_(factor)
+        dtensors.local(parameter.grad).mul_(factor)
 
 
 def _watched(schedule: Schedule, logs: Mapping[str, Any]) -> float:

@@ -6,13 +6,13 @@ from typing import Any
 
 from hpcdl.data.ragged import Ragged
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch import dtensors
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch, widened
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.device_batch import ROWS, Counted, Microbatch
 from hpcdl.frameworks.torch.lightning import AROUND_UPDATES, Trainer, call_step, is_lightning, own_method, transferred
 from hpcdl.frameworks.torch.objective import Objective
-from hpcdl.frameworks.torch.wiring import Tensors, described
+from hpcdl.frameworks.torch.wiring import Tensors, describe_value
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec, field_names
 from hpcdl.train.group import Group
 from hpcdl.train.inputs import TrainingData
@@ -91,7 +91,9 @@ class OwnSteps(Objective):
 
     def call_hook(self, name: str, *arguments: Any) -> None:
         if hook := own_method(self.module, name):
-            with shards.explaining(f"{name} mixes sharded weights with other tensors; call their full_tensor() first"):
+            with dtensors.explaining(
+                f"{name} mixes sharded weights with other tensors; call their full_tensor() first"
+            ):
                 hook(*arguments)
 
     def begin(self, epoch: int, *, training: bool) -> None:
@@ -124,7 +126,7 @@ class OwnSteps(Objective):
         if self.training and not has_loss:
             raise HpcdlError(
                 f"{self.spec.model}: training_step must return the loss as one number in a tensor, or a dict that has "
-                f"it as 'loss', but returned {described(result)}"
+                f"it as 'loss', but returned {describe_value(result)}"
             )
         if self._has_logged_loss:
             returned.pop("loss", None)

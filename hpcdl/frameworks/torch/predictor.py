@@ -17,7 +17,7 @@ from hpcdl.frameworks.torch.lightning import Trainer, call_step, own_method, tra
 from hpcdl.frameworks.torch.losses import has_labels
 from hpcdl.frameworks.torch.model import load_weights
 from hpcdl.frameworks.torch.prepare import prepare_module
-from hpcdl.frameworks.torch.wiring import ModuleWiring, described, leaves, needs_gradients
+from hpcdl.frameworks.torch.wiring import ModuleWiring, describe_value, leaves, needs_gradients
 from hpcdl.spec.base import is_installed
 from hpcdl.spec.train import TrainSpec
 
@@ -74,7 +74,7 @@ class TorchPredictor:
             found = {path: tensor for path, tensor in leaves(part) if tensor.shape[:1] in sizes}
             if not found:
                 raise HpcdlError(
-                    f"{self._spec.model}: for {rows} samples it returned {described(part)}, not a row for each"
+                    f"{self._spec.model}: for {rows} samples it returned {describe_value(part)}, not a row for each"
                 )
             outputs |= {(key,): next(iter(found.values()))} if wiring.targets else found
         return outputs

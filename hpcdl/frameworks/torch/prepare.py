@@ -8,8 +8,8 @@ from hpcdl.frameworks.torch import backend, lightning
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Module, torch
 from hpcdl.frameworks.torch.device import Device
+from hpcdl.frameworks.torch.fsdp_units import choose_units
 from hpcdl.frameworks.torch.model import build_module
-from hpcdl.frameworks.torch.units import choose_units
 from hpcdl.frameworks.torch.wiring import ModuleWiring
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.learner import Setup

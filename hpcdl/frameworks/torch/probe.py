@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch import dtensors
 from hpcdl.frameworks.torch.backend import Module, Tensor
 from hpcdl.frameworks.torch.device import Device
 from hpcdl.frameworks.torch.device_batch import Microbatch
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeFindings:
     """What the trial steps have shown about a module."""
 
     used: list[Tensor]
@@ -46,7 +46,7 @@ def probe(
     begin: Callable[[bool], None],
     validates: bool,
     sharding: "Sharding | None",
-) -> Findings:
+) -> ProbeFindings:
     """Runs the trial steps. `piece` makes the samples anew, and `begin` starts a pass of training or of validation."""
     module = objective.module
     forward, backward = (sharding.forward, sharding.backward) if sharding else (operator.call, operator.call)
@@ -72,7 +72,7 @@ def probe(
         flop = _forward_flop(loss_of_samples)
         begin(not validates)
         with_gradients = validates and needs_gradients(loss_of_samples)
-    return Findings(used, written, assigned, is_reentrant, with_gradients, flop and 3 * flop / piece().rows)
+    return ProbeFindings(used, written, assigned, is_reentrant, with_gradients, flop and 3 * flop / piece().rows)
 
 
 def random_state(device: Device) -> dict[str, Any]:
@@ -93,9 +93,9 @@ def state_kept(module: Module, optimizer: Any, device: Device) -> Iterator[Calla
     It gives a function that tells whether a named tensor has changed.
     """
     drawn, groups = random_state(device), [dict(group) for group in optimizer.param_groups]
-    tensors = {name: shards.local(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    tensors = {name: dtensors.local(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
     before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-    yield lambda name, tensor: _has_changed(before.get(name), shards.local(tensor))
+    yield lambda name, tensor: _has_changed(before.get(name), dtensors.local(tensor))
     for name, tensor in tensors.items():
         if _has_changed(before[name], tensor):
             tensor.detach().copy_(before[name])

@@ -8,7 +8,7 @@ import numpy as np
 from hpcdl.data.collate import check_layout
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.torch.backend import Tensor, torch
-from hpcdl.frameworks.torch.wiring import described
+from hpcdl.frameworks.torch.wiring import describe_value
 from hpcdl.spec.collate import Collate
 
 
@@ -39,7 +39,7 @@ class TargetRows:
             check_layout(tuple(getattr(output, "shape", ())), self._lengths, self._how)
         except ValueError as error:
             raise HpcdlError(
-                f"targets: '{self._field}' is ragged, and the model returned {described(output)}. "
+                f"targets: '{self._field}' is ragged, and the model returned {describe_value(output)}. "
                 f"With collate: {self._how}, {error}"
             ) from None
         return self.of(output)

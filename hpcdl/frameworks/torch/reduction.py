@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.frameworks.torch import backend, shards
+from hpcdl.frameworks.torch import backend, dtensors
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, real, torch
 from hpcdl.frameworks.torch.device_batch import Microbatch
 from hpcdl.frameworks.torch.objective import Objective
-from hpcdl.frameworks.torch.probe import Findings
+from hpcdl.frameworks.torch.probe import ProbeFindings
 from hpcdl.train.group import Group
 from hpcdl.train.learner import LARGE, Arrays
 from hpcdl.train.muting import muted
@@ -42,12 +42,12 @@ class GradientSum:
     This class serves a rank that is alone in its group.
     """
 
-    def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
+    def __init__(self, objective: Objective, findings: ProbeFindings, all_reduce: AllReduce) -> None:
         self._objective, self._all_reduce = objective, all_reduce
         # Were a rank without samples to touch all parameters, the optimizer would move those that no rank has used.
         self._loss: Any = _Loss(objective, findings.used[-1:])
         self._all = list(objective.module.parameters())
-        self._parameters = [p for p in self._all if p.requires_grad and not shards.is_sharded(p)]
+        self._parameters = [p for p in self._all if p.requires_grad and not dtensors.is_sharded(p)]
 
     def backward(
         self, pieces: Sequence[Microbatch | None], differentiate: Callable[[Tensor], None], after: Callable[[], None]
@@ -86,7 +86,7 @@ class GradientSum:
 class DuringBackward(GradientSum):
     """Sums with DistributedDataParallel, which starts on each bucket of gradients as soon as it is full."""
 
-    def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
+    def __init__(self, objective: Objective, findings: ProbeFindings, all_reduce: AllReduce) -> None:
         super().__init__(objective, findings, all_reduce)
         loss = self._loss
         with warnings.catch_warnings(action="ignore"):  # newer releases have another name for broadcast_buffers
@@ -111,7 +111,7 @@ class DuringBackward(GradientSum):
 class AfterBackward(GradientSum):
     """Sums after the backward pass, for ranks that cannot do it while they compute. Large gradients are not copied."""
 
-    def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
+    def __init__(self, objective: Objective, findings: ProbeFindings, all_reduce: AllReduce) -> None:
         super().__init__(objective, findings, all_reduce)
         buffers: dict[Any, list[Tensor]] = {}
         for number, parameter in enumerate(self._parameters):
@@ -149,7 +149,7 @@ class AfterBackward(GradientSum):
 class OneStepLate(AfterBackward):
     """Sums during the next step, for `gradient_lag`. As in Keras, the first update is made from gradients of zero."""
 
-    def __init__(self, objective: Objective, findings: Findings, all_reduce: AllReduce) -> None:
+    def __init__(self, objective: Objective, findings: ProbeFindings, all_reduce: AllReduce) -> None:
         super().__init__(objective, findings, all_reduce)
         for parameter in findings.used:
             parameter.grad = torch.zeros_like(parameter)
@@ -170,7 +170,7 @@ class OneStepLate(AfterBackward):
         self._unpack(sums)
 
 
-def gradient_sum(objective: Objective, findings: Findings, all_reduce: AllReduce) -> GradientSum:
+def gradient_sum(objective: Objective, findings: ProbeFindings, all_reduce: AllReduce) -> GradientSum:
     if objective.spec.gradient_lag:
         return OneStepLate(objective, findings, all_reduce)
     if all_reduce.process_group is None:

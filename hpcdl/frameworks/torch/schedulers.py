@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcdl.errors import HpcdlError, suggest
-from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch import dtensors
 from hpcdl.frameworks.torch.backend import Module, torch
 from hpcdl.frameworks.torch.lightning import own_method
-from hpcdl.frameworks.torch.wiring import described
+from hpcdl.frameworks.torch.wiring import describe_value
 from hpcdl.spec.base import as_list
 from hpcdl.spec.pytorch import OptimizerSpec
 from hpcdl.spec.train import TrainSpec
@@ -46,12 +46,12 @@ def make_optimizer(spec: TrainSpec, module: Module) -> tuple[Any, list[Schedule]
         optimizer, schedules = _configured(configure(), f"{spec.model}: configure_optimizers")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise HpcdlError("optimizer: LBFGS works out the loss several times in a step, which is not supported")
-    is_sharded = any(map(shards.is_sharded, module.parameters()))
+    is_sharded = any(map(dtensors.is_sharded, module.parameters()))
     if is_sharded and isinstance(optimizer, torch.optim.SparseAdam):
         raise HpcdlError("optimizer: SparseAdam cannot be combined with shard, whose gradients are dense; use Adam")
     for group in optimizer.param_groups:
         # One kernel cannot update sharded and whole tensors together.
-        if len(set(map(shards.is_sharded, group["params"]))) > 1:
+        if len(set(map(dtensors.is_sharded, group["params"]))) > 1:
             group.update({key: False for key in ("fused", "foreach") if key in group})
     if type(optimizer) in _FUSED:
         for group in optimizer.param_groups:
@@ -105,7 +105,9 @@ def _configured(returned: Any, source: str) -> tuple[Any, list[Schedule]]:
         elif entry is not None:
             schedules.append(_schedule(entry, None, source))
     if len(optimizers) != 1:
-        raise HpcdlError(f"{source} must return one optimizer, but returned {len(optimizers) or described(returned)}")
+        raise HpcdlError(
+            f"{source} must return one optimizer, but returned {len(optimizers) or describe_value(returned)}"
+        )
     return optimizers[0], schedules
 
 
@@ -113,7 +115,9 @@ def _schedule(entry: Any, monitor: str | None, source: str) -> Schedule:
     keys = entry if isinstance(entry, dict) else {"scheduler": entry}
     scheduler, interval = keys.get("scheduler"), keys.get("interval", "epoch")
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
-        raise HpcdlError(f"{source} returned {described(scheduler)}, which is neither an optimizer nor a scheduler")
+        raise HpcdlError(
+            f"{source} returned {describe_value(scheduler)}, which is neither an optimizer nor a scheduler"
+        )
     schedule = Schedule(scheduler, interval, keys.get("frequency", 1), keys.get("monitor", monitor))
     if interval not in ("epoch", "step") or (schedule.watches_a_metric and interval == "step"):
         allowed = "'epoch'" if schedule.watches_a_metric else "'epoch' or 'step'"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from hpcdl.data.feed import by_step
-from hpcdl.frameworks.torch import probe, shards
+from hpcdl.frameworks.torch import dtensors, probe
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.device_batch import Microbatch
@@ -28,7 +28,7 @@ class ShardedPasses(AfterBackward):
     def __init__(
         self,
         objective: Objective,
-        findings: probe.Findings,
+        findings: probe.ProbeFindings,
         all_reduce: AllReduce,
         sharding: "Sharding",
         padding: Callable[[int], Microbatch],
@@ -84,7 +84,7 @@ class ShardedPasses(AfterBackward):
             objective.sums = MetricSums()
             for part in objective.module.modules():
                 for name, value in (*vars(part).items(), *part.named_buffers(recurse=False)):
-                    if torch.is_tensor(value) and not (value.requires_grad or shards.is_distributed(value)):
+                    if torch.is_tensor(value) and not (value.requires_grad or dtensors.is_distributed(value)):
                         setattr(part, name, value.clone())
             yield
         probe.set_random_state(objective.device, drawn)

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch import dtensors
 from hpcdl.frameworks.torch.all_reduce import AllReduce
 from hpcdl.frameworks.torch.backend import Module, Tensor, torch
 from hpcdl.frameworks.torch.device import Device
@@ -84,7 +84,7 @@ class Sharding:
         self._gathered = self._watch_parameters(list(all_units.values()))
         allocator.return_free_memory()  # that of the whole model
         sizes = [parameter.numel() for parameter in module.parameters()]
-        kept = sum(parameter.numel() for parameter in module.parameters() if not shards.is_sharded(parameter))
+        kept = sum(parameter.numel() for parameter in module.parameters() if not dtensors.is_sharded(parameter))
         text = "%d of %d weights are sharded over %d ranks, in %d units"
         log.info(text, sum(sizes) - kept, sum(sizes), group.size, len(all_units))
 
@@ -116,14 +116,14 @@ class Sharding:
         """Hooks the tensors that gradients reach. Returns the gathered ones, which FSDP2 keeps, and their versions."""
         gathered: dict[str, tuple[Tensor, int]] = {}
         for name, parameter in self._module.named_parameters():
-            if parameter.requires_grad and shards.is_sharded(parameter):
+            if parameter.requires_grad and dtensors.is_sharded(parameter):
                 parameter.register_hook(lambda _, name=name: self._refuse_use_outside(name))
-        sharded = {name for name, parameter in self._module.named_parameters() if shards.is_sharded(parameter)}
+        sharded = {name for name, parameter in self._module.named_parameters() if dtensors.is_sharded(parameter)}
         paths = {part: path for path, part in self._module.named_modules()}
         for unit in units:
             unit.unshard()
             inside = self._module.named_parameters() if unit is self._root else unit.named_parameters(paths[unit])
-            gathered |= {name: (p, p._version) for name, p in inside if name in sharded and not shards.is_sharded(p)}
+            gathered |= {name: (p, p._version) for name, p in inside if name in sharded and not dtensors.is_sharded(p)}
             unit.reshard()
         for name, parameter in self._module.named_parameters():
             if (reached := gathered[name][0] if name in sharded else parameter).requires_grad:
@@ -138,7 +138,7 @@ class Sharding:
             self._meet(0)
         except Exception as error:
             self._root.reset_iter_state()
-            if shards.is_about_sharding(error):
+            if dtensors.is_about_sharding(error):
                 self._refuse_use_outside(f"a weight{_place_of(error)}")
             raise
         finally:
@@ -198,7 +198,7 @@ def _unshardable(parameters: list[Tensor]) -> set[Tensor]:
 
     It also makes the others contiguous.
     """
-    plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
+    plain = [parameter for parameter in parameters if not dtensors.is_sharded(parameter)]
     sizes: Counter[Any] = Counter()
     for parameter in plain:
         sizes[parameter.dtype] += parameter.nbytes

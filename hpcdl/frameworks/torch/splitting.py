@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from hpcdl.frameworks.torch import probe, shards
+from hpcdl.frameworks.torch import dtensors, probe
 from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.device_batch import DeviceBatch
 from hpcdl.frameworks.torch.objective import Objective
@@ -15,7 +15,7 @@ _OWN_LOSS = "training_step gives one mean, over samples or over the rows of one 
 _MIXING = "the loss is a mean, and no sample's output depends on another sample"
 
 
-def settle_weighting(
+def choose_weighting(
     objective: Objective, samples: Callable[[], DeviceBatch], forward: Callable[..., Tensor], group: Group
 ) -> None:
     """Gives the objective the weighting under which the pieces' losses add up, or a warning if there is none.
@@ -31,7 +31,7 @@ def settle_weighting(
             return float(forward(lambda: objective.loss(piece)).detach())
 
     # Weights that start as zeros would hide what padding does, and could give all samples the same loss.
-    for values in (shards.local(parameter).detach() for parameter in objective.module.parameters()):
+    for values in (dtensors.local(parameter).detach() for parameter in objective.module.parameters()):
         if not values.any():
             values.copy_(torch.arange(values.numel()).cos().reshape(values.shape) / 4)
     first = samples()

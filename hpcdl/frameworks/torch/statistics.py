@@ -25,7 +25,7 @@ def _or_zero(values: Tensor) -> Tensor:
     return values.nan_to_num(0, 0, 0)
 
 
-class Statistics:
+class BufferStatistics:
     """Averages the buffers over the pieces of a batch on all ranks, by their samples.
 
     Each starts from the same values.

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hpcdl.frameworks.torch import shards
+from hpcdl.frameworks.torch import dtensors
 from hpcdl.frameworks.torch.backend import torch
 from hpcdl.train.learner import Arrays
 
@@ -27,7 +27,7 @@ class MetricSums:
         """Adds `value` times `factor` to the sum."""
         entry = self._sums.setdefault(f"{reduce}/{name}", [0.0, 0.0])
         if torch.is_tensor(value):
-            value = shards.whole(value).detach().reshape(()).double()
+            value = dtensors.whole(value).detach().reshape(()).double()
             if self.skips_overflows:
                 value, count = value.nan_to_num(0, 0, 0), count * value.isfinite()
         entry[0], entry[1] = entry[0] + (value if factor == 1 else value * factor), entry[1] + count

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.frameworks.torch import backend, shards
+from hpcdl.frameworks.torch import backend, dtensors
 from hpcdl.frameworks.torch.backend import Module, Tensor
 from hpcdl.frameworks.torch.optimizer import SETTINGS, Optimization
 from hpcdl.train.checkpoint_arrays import OwnRows
@@ -40,7 +40,7 @@ class TorchVariables(Variables):
     def is_sharded(self, name: str, shape: tuple[int, ...]) -> bool:
         weight = f"{WEIGHTS}{name.split('/', 2)[-1]}" if name.startswith(OPTIMIZER) else name
         parameter = self._parameters.get(weight) if name != SETTINGS else None
-        return parameter is not None and shards.is_sharded(parameter) and shape == parameter.shape
+        return parameter is not None and dtensors.is_sharded(parameter) and shape == parameter.shape
 
     def read(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: v.kept() if isinstance(v, OwnRows) else v for name, v in self.for_checkpoint(names).items()}
@@ -56,7 +56,7 @@ class TorchVariables(Variables):
         self._optimization.write({name: value for name, value in values.items() if name.startswith(OPTIMIZER)})
         for name, value in values.items():
             if not name.startswith(OPTIMIZER):
-                backend.assign(shards.local(self.tensor(name)), np.asarray(value))
+                backend.assign(dtensors.local(self.tensor(name)), np.asarray(value))
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         """Restores a checkpoint. Each rank reads its rows of the sharded variables, and the leader reads the others."""
@@ -72,4 +72,4 @@ class TorchVariables(Variables):
         return self._parameters[name] if name in self._parameters else self._module.get_buffer(self._buffers[name])
 
     def _stored(self, name: str) -> Any:
-        return shards.as_stored(tensor := self.tensor(name), tensor)
+        return dtensors.as_stored(tensor := self.tensor(name), tensor)

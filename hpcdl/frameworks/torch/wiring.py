@@ -102,9 +102,11 @@ class ModuleWiring:
                 raise HpcdlError(f"targets: '{missing[0]}' is not among the model's outputs{hint}")
             return {key: outputs[name] for key, name in names.items()}
         if isinstance(self._spec.targets, dict):
-            raise HpcdlError(f"targets: they have names, but the model returned {described(outputs)} and no dict")
+            raise HpcdlError(f"targets: they have names, but the model returned {describe_value(outputs)} and no dict")
         if not isinstance(outputs, list | tuple) or len(outputs) != len(targets):
-            raise HpcdlError(f"targets: the step gives {len(targets)}, but the model returned {described(outputs)}")
+            raise HpcdlError(
+                f"targets: the step gives {len(targets)}, but the model returned {describe_value(outputs)}"
+            )
         return dict(enumerate(outputs))
 
     def for_target(self, setting: Any, key: Any, default: Any = None) -> Any:
@@ -135,7 +137,7 @@ def leaves(outputs: Any, path: tuple = ()) -> Iterator[tuple[tuple, Tensor]]:
             yield from leaves(value, (*path, key))
 
 
-def described(value: Any) -> str:
+def describe_value(value: Any) -> str:
     """A few words about a value, for an error."""
     if torch.is_tensor(value):
         return f"a tensor of shape {tuple(value.shape)}"

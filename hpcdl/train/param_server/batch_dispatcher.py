@@ -7,12 +7,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hpcdl.train.param_server.rpc import Fields
+from hpcdl.train.param_server.rpc import RequestFields
 
 Index = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class SyncInterval(Fields):
+class SyncInterval(RequestFields):
     """The batches between two meetings of all groups. They always run from `start` on without a gap."""
 
     number: Index
@@ -133,7 +133,7 @@ class Dispatcher:
     def dispatch(self, asking: int | None = None) -> dict[int, Turn]:
         if not self._waiting or (self.sync_interval.max_lead == 0 and not self._all_wait):
             return {}
-        turns = self._in_lockstep() if self.sync_interval.max_lead == 0 else self._as_they_come(asking)
+        turns = self._in_lockstep() if self.sync_interval.max_lead == 0 else self._asynchronously(asking)
         # Only when all wait, since a group that is still in a round may yet be lost.
         if self._all_wait and not turns and (reached := self._reached()) is not None:
             turns = dict.fromkeys(self._waiting, Turn(range(reached, reached)))
@@ -186,7 +186,7 @@ class Dispatcher:
             for following, (group, batches) in enumerate(dispatched.items(), self._dispatched)
         }
 
-    def _as_they_come(self, asking: int | None) -> dict[int, Turn]:
+    def _asynchronously(self, asking: int | None) -> dict[int, Turn]:
         self._release()
         turns = {}
         for group in self._ready:

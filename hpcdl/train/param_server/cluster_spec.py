@@ -15,7 +15,7 @@ GROUP_VARIABLE = "HPCDL_GROUP"
 INCARNATION_VARIABLE = "HPCDL_GROUP_INCARNATION"
 """The variable that says how often the group has been lost before this launch of it."""
 COORDINATOR = "coordinator"
-PATIENCE = 3600.0
+WAIT_TIMEOUT = 3600.0
 """The seconds to wait for another process. One that dies is noticed by the supervisor long before."""
 
 
@@ -48,7 +48,7 @@ class ClusterSpec:
     loopback: bool = True
     interface: str | None = None
     hang_timeout: float | None = None
-    start_timeout: float = PATIENCE
+    start_timeout: float = WAIT_TIMEOUT
     shared: Key = field(default_factory=lambda: Key(""))
     """The key below which the supervisor keeps the addresses, the lost groups and the coordinator's status."""
     _losses: list[dict[int, int]] = field(default_factory=list, init=False, compare=False)
@@ -66,7 +66,7 @@ class ClusterSpec:
     @property
     def patience(self) -> float:
         """The seconds to wait for an answer, which are enough for the supervisor to have found any hang."""
-        return 2 * max(PATIENCE, self.start_timeout, self.hang_timeout or 0)
+        return 2 * max(WAIT_TIMEOUT, self.start_timeout, self.hang_timeout or 0)
 
     def ranks_of(self, group: int) -> range:
         return range(self._first_ranks[group], self._first_ranks[group + 1])
@@ -104,8 +104,8 @@ class ClusterSpec:
         (self.shared / name).put(address)
 
     def address(self, name: str) -> str:
-        if not (address := (self.shared / name).get(PATIENCE)):
-            raise HpcdlError(f"{name} did not start within {PATIENCE:.0f} s")
+        if not (address := (self.shared / name).get(WAIT_TIMEOUT)):
+            raise HpcdlError(f"{name} did not start within {WAIT_TIMEOUT:.0f} s")
         return str(address)
 
     def announce_losses(self, incarnations: dict[int, int]) -> None:

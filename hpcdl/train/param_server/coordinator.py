@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
-from hpcdl.train.param_server.coordinator_state import Account, ChiefState, Snapshot
+from hpcdl.train.param_server.coordinator_state import ChiefState, IntervalTotals, Snapshot
 from hpcdl.train.param_server.helper_connections import HelperConnections
 from hpcdl.train.param_server.membership import Membership
-from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
+from hpcdl.train.param_server.rpc import Listener, Malformed, Message, RequestFields
 
 REGROUP = "regroup"
-_LOOK_EVERY = 0.1
+_CHECK_EVERY = 0.1
 _WAKE_CHIEF_EVERY, _WAKE_ALL_EVERY = 1.0, 60.0
 """The seconds between the empty rounds of groups that are done with their own data.
 
@@ -26,7 +26,7 @@ The chief's group needs them to report progress and ask for checkpoints, and the
 """
 
 
-class Next(Fields):
+class NextRequest(RequestFields):
     """A group's request for its next round."""
 
     sync_interval: SyncInterval
@@ -37,10 +37,10 @@ class Next(Fields):
     """The counts of the round that the group has finished."""
 
 
-class Meet(Fields):
+class MeetRequest(RequestFields):
     """A group's arrival at a collective of all groups."""
 
-    way: Literal["gather", "broadcast", "welcome", "adjourn"]
+    way: Literal["gather", "broadcast", "welcome", "shutdown"]
     value: Any
 
 
@@ -51,7 +51,7 @@ class Coordinator:
         self._cluster, self._listener, self._membership = cluster, listener, Membership(cluster)
         listener.incarnations = self._membership.incarnations
         self._chief_state: ChiefState | None = None
-        self._accounts: dict[int, Account] = {}
+        self._intervals: dict[int, IntervalTotals] = {}
         self._waiting: dict[int, Message] = {}
         """Each group's request that has not been answered."""
         self._met: set[int] = set()
@@ -64,68 +64,68 @@ class Coordinator:
         self._rewinds = False
         """Whether the regrouping began between snapshots, so that even a chief that stays must go back."""
         self._helpers = HelperConnections(cluster)
-        self._next_look = self._wake_chief_at = self._wake_all_at = 0.0
+        self._next_check = self._wake_chief_at = self._wake_all_at = 0.0
 
     def serve(self) -> None:
         handlers = {"next": self._next, "meet": self._meet, "assemble": self._assemble, "choices": self._choices}
         self._listener.serve(
-            handlers | {"snapshot": self._store_snapshot, "overwrite": self._overwrite}, tick=self._look
+            handlers | {"snapshot": self._store_snapshot, "overwrite": self._overwrite}, tick=self._check_groups
         )
         self._helpers.close()
 
     def _next(self, message: Message) -> None:
-        request, group = message.parse(Next), self._member(message)
+        request, group = message.parse(NextRequest), self._member(message)
         sync_interval = request.sync_interval
-        account = self._accounts.get(sync_interval.number) or self._new_account(sync_interval)
-        if sync_interval != account.dispatcher.sync_interval:
+        totals = self._intervals.get(sync_interval.number) or self._new_interval(sync_interval)
+        if sync_interval != totals.dispatcher.sync_interval:
             raise Malformed(f"group {group} is in another sync interval than the rest")
-        account.enter(group, request.tally, message.named)
-        self._accounts[sync_interval.number] = account
+        totals.enter(group, request.tally, message.named)
+        self._intervals[sync_interval.number] = totals
         self._receive(group, message, ends_a_round=bool(request.tally))
-        account.scalar_overrides |= request.scalar_overrides
+        totals.scalar_overrides |= request.scalar_overrides
         if self._regrouping:
-            account.dispatcher.finish(group)
+            totals.dispatcher.finish(group)
             self._answer(group, kind=REGROUP)
             return
         # Those who wait to join are let in at the next snapshot.
         if request.pause or (self._assembled and self._is_training(sync_interval)):
-            account.dispatcher.pause()
-        self._hand_out(account, account.dispatcher.ask(group))
-        self._let_in_the_awaited()
+            totals.dispatcher.pause()
+        self._send_turns(totals, totals.dispatcher.ask(group))
+        self._admit_needed_groups()
 
-    def _new_account(self, sync_interval: SyncInterval) -> Account:
+    def _new_interval(self, sync_interval: SyncInterval) -> IntervalTotals:
         self._membership.needs_absent |= bool(sync_interval.own_batches)
         finished = self._chief_state.own_batches if self._chief_state and self._is_training(sync_interval) else ()
-        return Account(self._cluster.groups, self._membership.members, sync_interval, finished)
+        return IntervalTotals(self._cluster.groups, self._membership.members, sync_interval, finished)
 
     def _is_training(self, sync_interval: SyncInterval) -> bool:
         return self._chief_state is not None and sync_interval.number == self._chief_state.sync_interval
 
-    def _let_in_the_awaited(self) -> None:
+    def _admit_needed_groups(self) -> None:
         """Regroups if the members can do no more without a group that has come back. A validation then begins again."""
-        for account in self._accounts.values() if self._assembled and not self._regrouping else ():
-            dispatcher = account.dispatcher
+        for totals in self._intervals.values() if self._assembled and not self._regrouping else ():
+            dispatcher = totals.dispatcher
             if dispatcher.awaits_absent and self._is_training(dispatcher.sync_interval):
                 dispatcher.pause()
-                self._hand_out(account, dispatcher.dispatch())
+                self._send_turns(totals, dispatcher.dispatch())
             if dispatcher.awaits_absent:
                 self._rewinds = True
                 self._regroup()
 
-    def _hand_out(self, account: Account, turns: dict[int, Turn]) -> None:
+    def _send_turns(self, totals: IntervalTotals, turns: dict[int, Turn]) -> None:
         for group, turn in turns.items():
             if turn.batches:
-                self._membership.put_to_work(group, training=self._is_training(account.dispatcher.sync_interval))
+                self._membership.note_round(group, training=self._is_training(totals.dispatcher.sync_interval))
             batches = [turn.batches.start, turn.batches.stop, turn.batches.step]
-            summary, arrays = account.summary() if group == self._membership.chief and not turn.batches else ({}, {})
+            summary, arrays = totals.summary() if group == self._membership.chief and not turn.batches else ({}, {})
             self._answer(
                 group,
-                {"turn": vars(turn) | {"batches": batches}, "scalar_overrides": account.scalar_overrides} | summary,
+                {"turn": vars(turn) | {"batches": batches}, "scalar_overrides": totals.scalar_overrides} | summary,
                 arrays,
             )
 
     def _meet(self, message: Message) -> None:
-        request, group = message.parse(Meet), self._member(message)
+        request, group = message.parse(MeetRequest), self._member(message)
         if self._met and request.way != self._way:
             raise Malformed(f"group {group} is at another meeting than the rest")
         self._receive(group, message)
@@ -142,7 +142,7 @@ class Coordinator:
             return
         met, self._met = {group: self._waiting[group] for group in sorted(self._met)}, set()
         chief, way = met[membership.chief], self._way
-        if way == "adjourn":
+        if way == "shutdown":
             self._report()  # the supervisor waits for the members to end
         for group, one in met.items():
             if way == "gather":
@@ -151,7 +151,7 @@ class Coordinator:
                 self._answer(group, {"value": chief.fields["value"]}, None if one is chief else chief.named)
         if way == "welcome":
             membership.newcomers.clear()
-        elif way == "adjourn":
+        elif way == "shutdown":
             self._helpers.end_all()
             self._listener.close()
 
@@ -159,26 +159,26 @@ class Coordinator:
         snapshot = message.parse(Snapshot)
         self._require_chief(message)
         self._chief_state = ChiefState(snapshot, message.named, self._chief_state)
-        self._close_accounts()
+        self._forget_intervals()
         if snapshot.admits and self._assembled:
             self._regroup()
         self._listener.reply(message.sender, {})
 
     def _overwrite(self, message: Message) -> None:
-        message.parse(Fields)
+        message.parse(RequestFields)
         self._require_chief(message)
         if self._chief_state:
             self._chief_state.note(message.named)
         self._listener.reply(message.sender, {})
 
     def _choices(self, message: Message) -> None:
-        message.parse(Fields)
+        message.parse(RequestFields)
         self._listener.reply(message.sender, {"choices": self._chief_state and self._chief_state.state.get("choices")})
 
-    def _close_accounts(self) -> None:
+    def _forget_intervals(self) -> None:
         """Forgets all sync intervals but the one that a regrouping would go on with."""
         kept = self._chief_state.sync_interval if self._chief_state else None
-        self._accounts = {number: account for number, account in self._accounts.items() if number == kept}
+        self._intervals = {number: totals for number, totals in self._intervals.items() if number == kept}
 
     def _regroup(self) -> None:
         if self._regrouping:
@@ -188,7 +188,7 @@ class Coordinator:
             self._answer(group, kind=REGROUP)
 
     def _assemble(self, message: Message) -> None:
-        message.parse(Fields)
+        message.parse(RequestFields)
         if message.speaker and message.speaker.incarnation > self._membership.incarnations[message.speaker.group]:
             # It was quicker than the supervisor's news of its loss.
             self._lose({message.speaker.group: message.speaker.incarnation})
@@ -198,10 +198,10 @@ class Coordinator:
         self._receive(group, message)
         self._assembled.add(group)
         self._unassembled.discard(group)
-        self._let_in_the_awaited()
-        self._end_assembly()
+        self._admit_needed_groups()
+        self._finish_regrouping()
 
-    def _end_assembly(self) -> None:
+    def _finish_regrouping(self) -> None:
         membership = self._membership
         if not self._regrouping or membership.is_deserted or self._unassembled:
             return
@@ -211,10 +211,10 @@ class Coordinator:
         if not self._chief_state:
             membership.newcomers.clear()
         self._regrouping, self._assembled = False, self._assembled - membership.members
-        self._close_accounts()
-        for account in self._accounts.values():
-            account.dispatcher.begin_again(membership.members)
-            account.scalar_overrides = {}
+        self._forget_intervals()
+        for totals in self._intervals.values():
+            totals.dispatcher.begin_again(membership.members)
+            totals.scalar_overrides = {}
         self._helpers.admit(admitted)
         self._report()
         state = self._chief_state
@@ -228,10 +228,10 @@ class Coordinator:
             else:
                 self._answer(group, fields | {"handover": others})
 
-    def _look(self) -> None:
-        if time.monotonic() < self._next_look or not self._listener.is_open:
+    def _check_groups(self) -> None:
+        if time.monotonic() < self._next_check or not self._listener.is_open:
             return
-        self._next_look = time.monotonic() + _LOOK_EVERY
+        self._next_check = time.monotonic() + _CHECK_EVERY
         membership = self._membership
         if lost := {
             group: incarnation
@@ -240,21 +240,23 @@ class Coordinator:
         }:
             self._lose(lost)
         if silent := membership.too_silent():
-            held_up = self._helpers.held_up(silent.keys())
-            membership.excuse(held_up)
-            membership.mark_overdue({group: seconds for group, seconds in silent.items() if group not in held_up})
-        self._wake_the_idle()
+            waiting_for_round = self._helpers.waiting_for_round(silent.keys())
+            membership.excuse(waiting_for_round)
+            membership.mark_overdue(
+                {group: seconds for group, seconds in silent.items() if group not in waiting_for_round}
+            )
+        self._send_empty_rounds()
         self._report()
 
-    def _wake_the_idle(self) -> None:
+    def _send_empty_rounds(self) -> None:
         now, chief = time.monotonic(), self._membership.chief
         if now < self._wake_chief_at or chief is None or self._regrouping or not self._membership.needs_absent:
             return
         groups, self._wake_chief_at = [chief], now + _WAKE_CHIEF_EVERY
         if now >= self._wake_all_at:
             groups, self._wake_all_at = list(self._waiting), now + _WAKE_ALL_EVERY
-        for account in self._accounts.values():
-            self._hand_out(account, account.dispatcher.empty_rounds(groups))
+        for totals in self._intervals.values():
+            self._send_turns(totals, totals.dispatcher.empty_rounds(groups))
 
     def _report(self) -> None:
         if status := self._membership.new_status():
@@ -267,17 +269,17 @@ class Coordinator:
             self._met.discard(group)
             self._assembled.discard(group)
             self._unassembled.discard(group)
-            for account in self._accounts.values():
-                account.dispatcher.lose(group)
+            for totals in self._intervals.values():
+                totals.dispatcher.lose(group)
         self._helpers.lose(incarnations)
         if self._membership.chief is None:
             self._regroup()
         if self._regrouping:
-            self._end_assembly()
+            self._finish_regrouping()
             return
-        for account in self._accounts.values():
-            self._hand_out(account, account.dispatcher.dispatch())
-        self._let_in_the_awaited()
+        for totals in self._intervals.values():
+            self._send_turns(totals, totals.dispatcher.dispatch())
+        self._admit_needed_groups()
         self._end_meeting()
 
     def _speaker(self, message: Message) -> int:

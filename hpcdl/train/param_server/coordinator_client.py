@@ -11,7 +11,7 @@ from hpcdl.faults import fault_point
 from hpcdl.train.group import Group
 from hpcdl.train.param_server.batch_dispatcher import Turn
 from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
-from hpcdl.train.param_server.coordinator import REGROUP, Next
+from hpcdl.train.param_server.coordinator import REGROUP, NextRequest
 from hpcdl.train.param_server.coordinator_state import Snapshot
 from hpcdl.train.param_server.rpc import Connection, Message, Speaker
 
@@ -42,21 +42,21 @@ class CoordinatorClient:
     def __init__(self, cluster: ClusterSpec, number: int, group: Group, incarnation: int = 0) -> None:
         self.cluster, self.number, self._group = cluster, number, group
         self._speaker = Speaker(number, incarnation)
-        self._line = self.line(COORDINATOR) if group.leads else None
+        self._connection = self.connection(COORDINATOR) if group.leads else None
         self._count = 0
         self._peers = group
         self.is_member = not incarnation
         """Whether the group takes part. One that comes back gets ready alone, and only then asks to be admitted."""
         self._follow_chief(0 if self.is_member else None)
 
-    def line(self, name: str) -> Connection:
+    def connection(self, name: str) -> Connection:
         return Connection(self.cluster, name, self._speaker)
 
     def mark_chief_of(self, peers: Group) -> None:
         """Keeps `chief` set on the leader of `peers`, the ranks of one stage, while this group has the chief."""
         self._peers, peers.chief = peers, self.has_chief and peers.leads
 
-    def next_turn(self, request: Next, metrics: Mapping[str, np.ndarray]) -> tuple[Turn, Message]:
+    def next_turn(self, request: NextRequest, metrics: Mapping[str, np.ndarray]) -> tuple[Turn, Message]:
         """Reports a round and asks for the next.
 
         With the last turn, the chief's answer has the sync interval's sums.
@@ -82,11 +82,11 @@ class CoordinatorClient:
         """Tells the coordinator that the groups which have come back now know the state of the training."""
         self._meet("welcome", None)
 
-    def adjourn(self) -> None:
+    def shut_down(self) -> None:
         """Holds the last meeting, after which the servers and relays end."""
-        self._meet("adjourn", None)
-        if self._line:
-            self._line.close()
+        self._meet("shutdown", None)
+        if self._connection:
+            self._connection.close()
 
     def chiefs_choices(self) -> dict[str, Any] | None:
         """What the chief's learner has chosen by timing, if it has begun."""
@@ -105,12 +105,12 @@ class CoordinatorClient:
     # These two are called by the chief alone.
 
     def store_snapshot(self, snapshot: Snapshot, arrays: Mapping[str, np.ndarray]) -> None:
-        assert self._line
-        self._line.ask(Message("snapshot", vars(snapshot), named=arrays))
+        assert self._connection
+        self._connection.ask(Message("snapshot", vars(snapshot), named=arrays))
 
     def note_overwritten(self, values: Mapping[str, np.ndarray]) -> None:
-        assert self._line
-        self._line.ask(Message("overwrite", {}, named=values))
+        assert self._connection
+        self._connection.ask(Message("overwrite", {}, named=values))
 
     def _follow_chief(self, number: int | None) -> None:
         self.has_chief = number == self.number
@@ -125,7 +125,7 @@ class CoordinatorClient:
 
     def _ask(self, request: Message) -> Message:
         """Sends a request from the leader, and gives all ranks the answer. Only the leader's has the arrays."""
-        answer = self._line.ask(request) if self._line else Message("", {})
+        answer = self._connection.ask(request) if self._connection else Message("", {})
         kind, fields = self._group.broadcast((answer.kind, answer.fields))
         if kind == REGROUP:
             raise Regroup

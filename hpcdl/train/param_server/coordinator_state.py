@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcdl.train.param_server.batch_dispatcher import Dispatcher, Index, SyncInterval
 from hpcdl.train.param_server.own_data_dispatcher import OwnDataDispatcher
-from hpcdl.train.param_server.rpc import Fields, Malformed
+from hpcdl.train.param_server.rpc import Malformed, RequestFields
 
 NO_TALLY = {"samples": 0, "rounds": 0, "staleness": 0, "lead": 0}
 
@@ -23,7 +23,7 @@ def add_sums(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) 
     return {**first, **{name: first.get(name, 0.0) + value for name, value in second.items()}}
 
 
-class Account:
+class IntervalTotals:
     """The dispatcher and the totals of one sync interval.
 
     A round is added by the message that ends it, so each batch counts exactly once.
@@ -62,7 +62,7 @@ class Account:
         return {"tallies": self._tallies, "seconds": self._seconds, "own_batches": finished}, sums
 
 
-class Snapshot(Fields):
+class Snapshot(RequestFields):
     """The chief's state, as it sends it to the coordinator."""
 
     sync_interval: Index

@@ -14,7 +14,7 @@ from hpcdl.train.context import Context
 from hpcdl.train.control import StopRequest
 from hpcdl.train.learner import Arrays, LoadedBatch
 from hpcdl.train.param_server.batch_dispatcher import SyncInterval, Turn
-from hpcdl.train.param_server.coordinator import Next
+from hpcdl.train.param_server.coordinator import NextRequest
 from hpcdl.train.param_server.coordinator_client import CoordinatorClient
 from hpcdl.train.param_server.coordinator_state import NO_TALLY, add_sums, add_tally
 from hpcdl.train.strategies.ps_strategy import ParameterServerStrategy
@@ -140,7 +140,7 @@ class DispatchedBatches(BatchSource):
         added: Arrays = {}
         while True:
             overrides = replication.scalar_overrides if context.group.chief else {}
-            request = Next(
+            request = NextRequest(
                 sync_interval=interval, pause=self._wants_pause, scalar_overrides=overrides, tally=self._tally
             )
             with context.clock.during("waiting"):

@@ -61,7 +61,7 @@ class Failover:
         )
         self._coordinator.store_snapshot(snapshot, arrays | {_METRICS + name: value for name, value in sums.items()})
 
-    def take_up(self, handover: Handover) -> None:
+    def restore(self, handover: Handover) -> None:
         """Makes the loop go on from the chief's last snapshot."""
         context, strategy, state = self._context, self._strategy, handover.state
         self.sync_interval, self._lines_sent = handover.sync_interval, len(handover.history)

@@ -13,7 +13,7 @@ class HelperConnections:
 
     def __init__(self, cluster: ClusterSpec) -> None:
         self._cluster = cluster
-        self._lines: dict[str, Connection] = {}
+        self._connections: dict[str, Connection] = {}
 
     def lose(self, incarnations: Mapping[int, int]) -> None:
         self._update(incarnations, lambda groups: {"lost": [[group, incarnations[group]] for group in groups]})
@@ -21,18 +21,18 @@ class HelperConnections:
     def admit(self, groups: Collection[int]) -> None:
         self._update(groups, lambda own: {"admitted": own})
 
-    def held_up(self, groups: Collection[int]) -> set[int]:
+    def waiting_for_round(self, groups: Collection[int]) -> set[int]:
         """Which of these groups have pushed, and only wait for the rest of their round."""
         answers = self._update(groups, lambda own: {"silent": own})
         return {group for answer in answers for group in answer.fields["waiting"]}
 
     def end_all(self) -> None:
         for name in self._cluster.helpers:
-            self._line(name).ask(Message("quit", {}))
+            self._connection(name).ask(Message("quit", {}))
 
     def close(self) -> None:
-        for line in self._lines.values():
-            line.close()
+        for connection in self._connections.values():
+            connection.close()
 
     def _update(self, groups: Collection[int], fields: Callable[[list[int]], dict[str, Any]]) -> list[Message]:
         cluster = self._cluster
@@ -41,9 +41,9 @@ class HelperConnections:
             concerned[f"relay {cluster.relay_of(group)}"].append(group)
         for number in range(cluster.servers if groups else 0):
             concerned[f"server {number}"] = list(groups)
-        return [self._line(name).ask(Message("membership", fields(own))) for name, own in concerned.items()]
+        return [self._connection(name).ask(Message("membership", fields(own))) for name, own in concerned.items()]
 
-    def _line(self, name: str) -> Connection:
-        if name not in self._lines:
-            self._lines[name] = Connection(self._cluster, name)
-        return self._lines[name]
+    def _connection(self, name: str) -> Connection:
+        if name not in self._connections:
+            self._connections[name] = Connection(self._cluster, name)
+        return self._connections[name]

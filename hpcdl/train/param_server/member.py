@@ -38,7 +38,7 @@ class Member:
         self._leave()
 
     def _leave(self) -> None:
-        self._coordinator.adjourn()
+        self._coordinator.shut_down()
         self._batches.close()
         self.strategy.servers.close()
 
@@ -54,7 +54,7 @@ def take_part(framework: Framework, setup: Setup, stop: StopRequest, cluster: Cl
         try:
             handover = coordinator.assemble() if must_assemble else None
             if member and handover:
-                member.strategy.failover.take_up(handover)
+                member.strategy.failover.restore(handover)
             else:
                 member = Member(framework, setup, stop, coordinator)
             member.run()

@@ -84,7 +84,7 @@ class Membership:
             self.chief = min(self.members - self.newcomers)
         self._has_changed = True
 
-    def put_to_work(self, group: int, *, training: bool) -> None:
+    def note_round(self, group: int, *, training: bool) -> None:
         """Notes that a group was given a round. Its first of training, and of validation, may need compiling."""
         if training not in self._has_done[group]:
             self._has_done[group].add(training)

@@ -30,14 +30,14 @@ class OwnDataDispatcher(Dispatcher):
     def begin_again(self, groups: Iterable[int]) -> None:
         super().begin_again(groups)
         for group in self._members:
-            self._retire_if_done(group)
+            self._uncount_if_done(group)
 
     def finish(self, group: int) -> None:
         count = self._real(self._working.get(group, range(0)))
         self.finished[group] += count
         self._left -= count
         super().finish(group)
-        self._retire_if_done(group)
+        self._uncount_if_done(group)
 
     def pause(self) -> None:
         if self.sync_interval.end > 1:  # or no step lies between its start and its end
@@ -59,7 +59,7 @@ class OwnDataDispatcher(Dispatcher):
         together = max(self._members) + 1
         return {group: self._turn(group, together=together, peers=len(self._members)) for group in self._members}
 
-    def _as_they_come(self, asking: int | None) -> dict[int, Turn]:
+    def _asynchronously(self, asking: int | None) -> dict[int, Turn]:
         self._release()
         turns = {}
         while self._ready and self._dispatched < self._pause_at:
@@ -85,7 +85,7 @@ class OwnDataDispatcher(Dispatcher):
     def _real(self, batches: range) -> int:
         return len(batches) if batches.start < self._each else 0
 
-    def _retire_if_done(self, group: int) -> None:
+    def _uncount_if_done(self, group: int) -> None:
         """Takes a group that is done out of the count of rounds, so that no other is held back for it."""
         if self.finished[group] == self._each:
             self._rounds.remove(group)

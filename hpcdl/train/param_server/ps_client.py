@@ -20,14 +20,14 @@ class ServerClient:
     ) -> None:
         """`first` is the number of the server that has the first share."""
         self._cluster, self._number = cluster, number = coordinator.cluster, coordinator.number
-        self._connect = coordinator.line
+        self._connect = coordinator.connection
         self._group, self._layout, self._shares = group, layout, dict(enumerate(shares, first))
         self._first = first
         servers = [f"server {server}" for server in self._shares]
         nearest = [f"relay {cluster.relay_of(number)}"] * len(shares) if cluster.relays else servers
-        self._lines = [self._connect(name) for name in nearest] if group.leads else []
+        self._connections = [self._connect(name) for name in nearest] if group.leads else []
         self._asked = list(self._shares) if group.leads else []
-        self._direct: list[Connection] = []
+        self._to_servers: list[Connection] = []
         self.news: dict[str, Any] = {"updates": 0, "scalars": {}}
         """What the first server said with its last answer: its count of updates, and scalars such as the loss scale."""
 
@@ -48,17 +48,17 @@ class ServerClient:
         return self._collect([Message("push", fields | {"server": n}, self._parts(buffers, n)) for n in self._asked])
 
     def close(self) -> None:
-        for line in (*self._lines, *self._direct):
-            line.close()
+        for connection in (*self._connections, *self._to_servers):
+            connection.close()
 
     def _collect(self, requests: list[Message]) -> list[np.ndarray]:
         # Groups begin with different servers, so that they do not all queue at the first.
         order = sorted(range(len(requests)), key=lambda server: (server - self._number) % len(requests))
         for server in order:
-            self._lines[server].send(requests[server])
+            self._connections[server].send(requests[server])
         buffers, news = self._layout.empty(), self.news
         for server in order:
-            answer = self._lines[server].receive()
+            answer = self._connections[server].receive()
             news = answer.fields if server == 0 else news
             for part, array in zip(self._parts(buffers, self._first + server), answer.arrays, strict=True):
                 part[:] = array
@@ -73,7 +73,7 @@ class ServerClient:
     # The rest does nothing except on the chief.
 
     def set_up(self) -> None:
-        self._direct = [self._connect(f"server {n}") for n in self._shares] if self._group.chief else []
+        self._to_servers = [self._connect(f"server {n}") for n in self._shares] if self._group.chief else []
         setups = [
             Message(
                 "setup",
@@ -84,13 +84,15 @@ class ServerClient:
         ]
         self._ask_each(setups)
         for relay in range(self._cluster.relays if self._group.chief else 0):
-            line = self._connect(f"relay {relay}")
+            connection = self._connect(f"relay {relay}")
             for setup in setups:
-                line.ask(Message("setup", setup.fields))
-            line.close()
+                connection.ask(Message("setup", setup.fields))
+            connection.close()
 
     def put(self, buffers: Sequence[np.ndarray]) -> None:
-        self._ask_each([Message("put", {"server": n}, self._parts(buffers, n)) for n in self._shares if self._direct])
+        self._ask_each(
+            [Message("put", {"server": n}, self._parts(buffers, n)) for n in self._shares if self._to_servers]
+        )
 
     def get_optimizer(self, *, only_settings: bool) -> dict[str, np.ndarray]:
         """The optimizer's variables, put together from the servers' pieces.
@@ -99,7 +101,7 @@ class ServerClient:
         """
         values: dict[str, np.ndarray] = {}
         request = Message("get optimizer", {"only_settings": only_settings})
-        for answer in reversed(self._ask_each([request] * len(self._direct))):
+        for answer in reversed(self._ask_each([request] * len(self._to_servers))):
             for name, piece in answer.named.items():
                 start, shape = answer.fields[name]
                 if name not in values or piece.size == math.prod(shape):
@@ -112,12 +114,12 @@ class ServerClient:
             return values[name] if stop - start == values[name].size else np.ravel(values[name])[start:stop]
 
         offer = Message("offer optimizer", {"shapes": {name: value.shape for name, value in values.items()}})
-        wanted = [answer.fields for answer in self._ask_each([offer] * len(self._direct))]
+        wanted = [answer.fields for answer in self._ask_each([offer] * len(self._to_servers))]
         self._ask_each(
             [Message("put optimizer", {}, named={n: piece(n, *at) for n, at in own.items()}) for own in wanted]
         )
 
     def _ask_each(self, requests: list[Message]) -> list[Message]:
-        for line, request in zip(self._direct, requests, strict=False):
-            line.send(request)
-        return [line.receive() for line in self._direct]
+        for connection, request in zip(self._to_servers, requests, strict=False):
+            connection.send(request)
+        return [connection.receive() for connection in self._to_servers]

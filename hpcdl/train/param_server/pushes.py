@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from hpcdl.train.param_server.batch_dispatcher import Index
-from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
+from hpcdl.train.param_server.rpc import Listener, Malformed, Message, RequestFields
 
 Rule = Literal["optimizer", "decay", "add", "blend", "elastic"]
 """What a server does with the mean m of a push, to its values x:
@@ -21,7 +21,7 @@ elastic    the same, but the answer is x as it was before
 """
 
 
-class WeightPiece(Fields):
+class WeightPiece(RequestFields):
     """A range of the items of a flattened weight."""
 
     name: str
@@ -29,7 +29,7 @@ class WeightPiece(Fields):
     stop: Index
 
 
-class Span(Fields):
+class Span(RequestFields):
     """One array on a server, which holds consecutive pieces of the model's weights."""
 
     rule: Rule
@@ -41,14 +41,14 @@ class Span(Fields):
         return sum(piece.stop - piece.start for piece in self.pieces)
 
 
-class ServerSetup(Fields):
+class ServerSetup(RequestFields):
     """Tells a server which spans it holds."""
 
     server: Index
     spans: list[Span]
 
 
-class Pull(Fields):
+class Pull(RequestFields):
     """A request for a server's values."""
 
     server: Index
@@ -68,7 +68,7 @@ class Push(Pull):
     """Weights that had no gradient, and that the optimizer must therefore leave as they are."""
 
 
-class MembershipUpdate(Fields):
+class MembershipUpdate(RequestFields):
     """What has changed since the coordinator's last update. The answer names the `silent` that wait for a round."""
 
     lost: list[Annotated[list[Index], Field(min_length=2, max_length=2)]] = Field(default=[])
@@ -90,7 +90,7 @@ def check_arrays(arrays: Sequence[np.ndarray], spans: Sequence[Span]) -> None:
         raise Malformed("its arrays do not have the types of this server's weights")
 
 
-class Gathering:
+class PendingPushes:
     """The pushes for one server that wait to be merged."""
 
     def __init__(self, groups: Sequence[int]) -> None:

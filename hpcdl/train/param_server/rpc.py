@@ -18,8 +18,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hpcdl.errors import HpcdlError
 from hpcdl.store.address import own_address
-from hpcdl.train import narrow
-from hpcdl.train.param_server.cluster_spec import PATIENCE, ClusterSpec
+from hpcdl.train import dtypes
+from hpcdl.train.param_server.cluster_spec import WAIT_TIMEOUT, ClusterSpec
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _TYPES = {*_NUMBERS, "bool", "bfloat16", "float16", "float32", "float64", "compl
 _LINGER_MS = 5000
 _TICK_MS = 50
 _LOGGED_REFUSALS = 10
-_SLICE = 60
+_RECEIVE_SECONDS = 60
 """The seconds of one attempt to receive. A wait is counted in these, so that a suspended job loses only one."""
 
 
@@ -36,13 +36,13 @@ class Malformed(Exception):
     """A request is refused. It is raised before the request has changed anything."""
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
     """The base of the fields of a request, which are checked strictly."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
-F = TypeVar("F", bound=Fields)
+F = TypeVar("F", bound=RequestFields)
 
 
 class Speaker(NamedTuple):
@@ -90,7 +90,7 @@ class Message:
             kind, fields, pairs = header["kind"], header["fields"], zip(frames[1:], header["types"], strict=True)
             if not _TYPES.issuperset(header["types"]):
                 raise ValueError
-            arrays = [np.frombuffer(frame.buffer, narrow.dtype_named(name)) for frame, name in pairs]
+            arrays = [np.frombuffer(frame.buffer, dtypes.dtype_named(name)) for frame, name in pairs]
             named = {str(name): arrays.pop().reshape(shape) for name, shape in reversed(header.get("named", []))}
             speaker = Speaker(*map(operator.index, header["speaker"])) if header.get("speaker") else None
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -111,7 +111,7 @@ class Connection:
     def __init__(self, cluster: ClusterSpec, name: str, speaker: Speaker | None = None) -> None:
         self.name, self._speaker, self.patience = name, speaker, cluster.patience
         self.socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
-        options = {zmq.LINGER: 0, zmq.SNDTIMEO: int(PATIENCE * 1000), zmq.RCVTIMEO: _SLICE * 1000}
+        options = {zmq.LINGER: 0, zmq.SNDTIMEO: int(WAIT_TIMEOUT * 1000), zmq.RCVTIMEO: _RECEIVE_SECONDS * 1000}
         for option, value in options.items():
             self.socket.set(option, value)
         self.socket.set(zmq.PLAIN_USERNAME, b"hpcdl")
@@ -122,7 +122,7 @@ class Connection:
         self.socket.send_multipart(message.frames(self._speaker), copy=False)
 
     def receive(self) -> Message:
-        for _ in range(math.ceil(self.patience / _SLICE)):
+        for _ in range(math.ceil(self.patience / _RECEIVE_SECONDS)):
             with suppress(zmq.Again):
                 reply = Message.of(self.socket.recv_multipart(copy=False))
                 break
@@ -151,9 +151,9 @@ class Listener:
         self.incarnations = [0] * cluster.groups
         """The present incarnation of each group. What its earlier launches still send is refused."""
         self._context = zmq.Context()
-        gate = self._context.socket(zmq.REP)
-        gate.bind("inproc://zeromq.zap.01")
-        threading.Thread(target=_keep_gate, args=(gate, password(cluster, name)), daemon=True).start()
+        zap = self._context.socket(zmq.REP)
+        zap.bind("inproc://zeromq.zap.01")
+        threading.Thread(target=_authenticate, args=(zap, password(cluster, name)), daemon=True).start()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.plain_server = True
         self._socket.zap_domain = b"hpcdl"
@@ -170,12 +170,14 @@ class Listener:
     def serve(
         self,
         handlers: Mapping[str, Callable[[Message], None]],
-        lines: Mapping[Connection, Callable[[], None]] | None = None,
+        connections: Mapping[Connection, Callable[[], None]] | None = None,
         tick: Callable[[], object] = bool,
     ) -> None:
-        """Handles requests until it is told to quit, or its parent process is gone. `lines` are watched for answers."""
+        """Handles requests until it is told to quit, or its parent process is gone. It also watches `connections`."""
         handlers = {**handlers, "quit": self._quit}
-        actions = {self._socket: lambda: self._take(handlers)} | {line.socket: f for line, f in (lines or {}).items()}
+        actions = {self._socket: lambda: self._take(handlers)} | {
+            connection.socket: f for connection, f in (connections or {}).items()
+        }
         poller, parent = zmq.Poller(), os.getppid()
         for watched in actions:
             poller.register(watched, zmq.POLLIN)
@@ -210,17 +212,17 @@ class Listener:
             self.reply(sender.bytes, {"cause": str(problem)}, kind="refused")
 
     def _quit(self, message: Message) -> None:
-        message.parse(Fields)
+        message.parse(RequestFields)
         self.close()
         self.reply(message.sender, {})
 
 
-def _keep_gate(gate: zmq.Socket, expected: bytes) -> None:
+def _authenticate(zap: zmq.Socket, expected: bytes) -> None:
     """Answers ZeroMQ's questions on who may connect (the ZAP protocol)."""
     try:
         while True:
-            version, number, _, _, _, mechanism, *credentials = gate.recv_multipart()
+            version, number, _, _, _, mechanism, *credentials = zap.recv_multipart()
             admitted = mechanism == b"PLAIN" and hmac.compare_digest(credentials[-1], expected)
-            gate.send_multipart([version, number, b"200" if admitted else b"400", b"", b"", b""])
+            zap.send_multipart([version, number, b"200" if admitted else b"400", b"", b"", b""])
     except zmq.ContextTerminated:
-        gate.close(0)
+        zap.close(0)

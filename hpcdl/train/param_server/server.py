@@ -9,17 +9,17 @@ from hpcdl.faults import fault_point
 from hpcdl.train.framework import ShardOptimizer
 from hpcdl.train.param_server.batch_dispatcher import Index
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
-from hpcdl.train.param_server.pushes import Gathering, MembershipUpdate, Pull, Push, ServerSetup, Span, check_arrays
-from hpcdl.train.param_server.rpc import Fields, Listener, Malformed, Message
+from hpcdl.train.param_server.pushes import MembershipUpdate, PendingPushes, Pull, Push, ServerSetup, Span, check_arrays
+from hpcdl.train.param_server.rpc import Listener, Malformed, Message, RequestFields
 
 
-class GetOptimizer(Fields):
+class GetOptimizer(RequestFields):
     """A request for a server's pieces of the optimizer's variables."""
 
     only_settings: bool
 
 
-class OfferOptimizer(Fields):
+class OfferOptimizer(RequestFields):
     """Asks a server which pieces of these variables it holds."""
 
     shapes: dict[str, list[Index]]
@@ -31,7 +31,7 @@ class Server:
     def __init__(self, cluster: ClusterSpec, listener: Listener, optimizer: ShardOptimizer | None) -> None:
         self._listener, self._optimizer = listener, optimizer
         self._spans: list[Span] = []
-        self._gathering = Gathering(range(cluster.groups))
+        self._pending = PendingPushes(range(cluster.groups))
         self._values: list[np.ndarray] = []
         """The spans' values. They are replaced and never changed, since an answer may still be being sent from them."""
         self._decays: dict[int, np.ndarray] = {}
@@ -64,7 +64,7 @@ class Server:
                 raise Malformed("this server has no optimizer")
             self._optimizer.take_on(optimized)
         self._spans, self._decays = setup.spans, dict(zip(decaying, decays, strict=True))
-        self._gathering.spans = self._spans
+        self._pending.spans = self._spans
 
     def _put(self, message: Message) -> None:
         message.parse(Pull)
@@ -81,20 +81,20 @@ class Server:
 
     def _push(self, message: Message) -> None:
         self._require_weights()
-        self._gathering.add(message.parse(Push), message)
+        self._pending.add(message.parse(Push), message)
         self._go_on()
 
     def _update_membership(self, message: Message) -> None:
         update = message.parse(MembershipUpdate)
         update.enforce(self._listener)
-        self._gathering.follow(update)
+        self._pending.follow(update)
         self._go_on()
-        self._listener.reply(message.sender, {"waiting": sorted(self._gathering.heard.intersection(update.silent))})
+        self._listener.reply(message.sender, {"waiting": sorted(self._pending.heard.intersection(update.silent))})
 
     def _go_on(self) -> None:
-        if not self._gathering.is_complete:
+        if not self._pending.is_complete:
             return
-        push, means, senders = self._gathering.take()
+        push, means, senders = self._pending.take()
         if push.weight:
             fault_point("server.update", server=push.server, update=self._updates + 1)
             answer = self._update(self._widened(means), push)
@@ -135,7 +135,7 @@ class Server:
 
     def _set(self, message: Message) -> None:
         assert self._optimizer
-        message.parse(Fields)
+        message.parse(RequestFields)
         self._optimizer.load_state(message.named)
         self._listener.reply(message.sender, {})
 

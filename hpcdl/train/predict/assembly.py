@@ -31,7 +31,7 @@ class _ArrayBlock(NamedTuple):
     leads: range
 
 
-class Assembly:
+class OutputAssembly:
     """The step's output as it grows in the work folder. The leader keeps the list of its files, and its state."""
 
     def __init__(self, work: Path, reporter: Reporter) -> None:

@@ -56,7 +56,7 @@ class CfFile:
         self._order = np.argsort(times) if self._by_time else np.arange(samples.total)
         origins = [dataset.origins(some) for dataset, some in zip(samples.datasets, self._indices, strict=True)]
         self._files, self._rows = (np.concatenate(each)[self._order] for each in zip(*origins, strict=True))
-        self._first = {"time" if self._by_time else self._free("sample"): samples.total}
+        self._first = {"time" if self._by_time else self._unique_name("sample"): samples.total}
         self._origins: list[str] = []
 
     def create(self, columns: Mapping[str, OutputColumn]) -> FileLayout:
@@ -80,10 +80,10 @@ class CfFile:
         rule = self._model.targets.get(target, {}).get("classes")
         class_axis = self._model.targets.get(target, {}).get("class_axis", -1)
         has_class_axis = rule == "argmax" and class_axis in (1, -1)
-        parts = {name if name in self._own_names else self._free(name): ""}
+        parts = {name if name in self._own_names else self._unique_name(name): ""}
         if geometry and without_ones(shape) == without_ones(geometry.shape):
             if rule is None and geometry.channels:
-                names = (self._free(f"{target}_{channel}{end}") for channel in geometry.channels)
+                names = (self._unique_name(f"{target}_{channel}{end}") for channel in geometry.channels)
                 parts = {each: geometry.units(at) for at, each in enumerate(names)}
             elif rule is None:
                 parts = dict.fromkeys(parts, geometry.units())
@@ -95,7 +95,7 @@ class CfFile:
             own = classes + own if come_first else own + classes
             own.dims = dict(zip(own.dims, shape, strict=True))
         else:
-            own = _Axes({self._free(f"{name}_axis{axis}"): length for axis, length in enumerate(shape)})
+            own = _Axes({self._unique_name(f"{name}_axis{axis}"): length for axis, length in enumerate(shape)})
         axes += own
         attributes: dict[str, Any] = {"coordinates": " ".join(axes.coordinates)}
         attributes |= {"_FillValue": np.nan} if column.dtype.kind == "f" else {}
@@ -112,18 +112,18 @@ class CfFile:
     def _ragged_axes(self, target: str, samples: _Axes, lengths: np.ndarray) -> _Axes:
         """The axes of a CF contiguous ragged array. It writes the variable that counts each sample's rows."""
         if (key := (target, "rows")) not in self._shared:
-            self._shared[key] = rows = self._free(f"{target}_row")
+            self._shared[key] = rows = self._unique_name(f"{target}_row")
             about = {"sample_dimension": rows, "long_name": f"number of the sample's rows along {rows}"}
-            self._put(self._free(f"{target}_count"), samples.dims, lengths[self._order], **about)
+            self._put(self._unique_name(f"{target}_count"), samples.dims, lengths[self._order], **about)
         return _Axes({self._shared[key]: int(lengths.sum())}, samples.coordinates)
 
     def _write_origins(self) -> list[str]:
         datasets, names = (
             self._samples.datasets,
-            [self._free(each) for each in ("split", "origin_file", "origin_index")],
+            [self._unique_name(each) for each in ("split", "origin_file", "origin_index")],
         )
         splits = np.repeat([each.split for each in datasets], self._samples.counts)[self._order]
-        files = self._free("files")
+        files = self._unique_name("files")
         self._put(files, {files: len(datasets[0].files)}, np.array(datasets[0].files))
         self._put(names[0], self._first, splits)
         self._put(names[1], self._first, self._files, long_name=f"number of the sample's file in {files}")
@@ -142,13 +142,13 @@ class CfFile:
                     "units": dataset.time_units or "",
                     "calendar": dataset.calendar or "",
                 }
-                time = self._free("time")
+                time = self._unique_name("time")
                 axes = _Axes({time: self._samples.total}) if self._by_time and not is_first else axes
                 self._put(time, axes.dims, self._times(shift)[self._order], **attributes)
                 axes.coordinates += [time] * (not self._by_time)
                 if self._steps and (rollout := self._rollout):
                     valid = np.stack([self._times(shift + lead * rollout.rows) for lead in range(self._steps)], axis=1)
-                    axes.coordinates.append(name := self._free("valid_time"))
+                    axes.coordinates.append(name := self._unique_name("valid_time"))
                     self._put(name, axes.dims | {"lead": self._steps}, valid[self._order], **attributes)
             self._leading[key] = axes + _Axes({"lead": self._steps} if self._steps else {})
         return self._leading[key]
@@ -188,7 +188,7 @@ class CfFile:
         units, role = geometry.coordinates[name]["units"], geometry.roles.get(name, "")
         key = (name, is_dimension, tuple(dims), units, values.dtype.str, values.tobytes())
         if key not in self._shared:
-            self._shared[key] = own = self._free(name)
+            self._shared[key] = own = self._unique_name(name)
             standard = role if role in ("latitude", "longitude") else ""
             self._put(own, {own: len(values)} if is_dimension else dims, values, units=units, standard_name=standard)
         return self._shared[key]
@@ -196,10 +196,10 @@ class CfFile:
     def _dimension(self, name: str, length: int, beside: Mapping[str, int] | None = None) -> str:
         """The name of a dimension without a coordinate."""
         if self._shared.get((name, length)) in (None, *(beside or {})):
-            self._shared[name, length] = self._free(name)
+            self._shared[name, length] = self._unique_name(name)
         return self._shared[name, length]
 
-    def _free(self, wanted: str) -> str:
+    def _unique_name(self, wanted: str) -> str:
         """Reserves a name: the wanted one, or else the first like it that is free."""
         wanted = re.sub(r"[^\w.-]+", "_", wanted).strip("_") or "_"
         names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))

@@ -22,7 +22,7 @@ from hpcdl.train.framework import Framework
 from hpcdl.train.group import Group
 from hpcdl.train.inputs import data_folder, first_samples
 from hpcdl.train.model_dataset import find_description, find_training_data
-from hpcdl.train.predict.assembly import Assembly
+from hpcdl.train.predict.assembly import OutputAssembly
 from hpcdl.train.predict.cf_file import CfFile
 from hpcdl.train.predict.climatology import Climatology
 from hpcdl.train.predict.forecaster import Arrays
@@ -72,7 +72,7 @@ class Prediction:
 
     def run(self) -> None:
         group, spec, total = self._group, self._spec, self._samples.total
-        assembly, folder = Assembly(self._work, self._reporter), self._work / "parts"
+        assembly, folder = OutputAssembly(self._work, self._reporter), self._work / "parts"
         store = store_in(assembly.folder, spec.format)
         parts = find_parts(folder, group)
         if not assembly.is_finished:
@@ -113,7 +113,7 @@ class Prediction:
             due, count, where = time.monotonic() + _REPORT_INTERVAL, 0, ""
             for lead, samples in work:
                 count += samples
-                if time.monotonic() >= due or reporter.has_news:
+                if time.monotonic() >= due or reporter.has_unshared_stop:
                     where = f", lead {lead + 1}" * bool(self._spec.rollout)
                     break
             else:

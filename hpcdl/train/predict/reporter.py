@@ -19,7 +19,7 @@ class Reporter:
         self._saved = False
 
     @property
-    def has_news(self) -> bool:
+    def has_unshared_stop(self) -> bool:
         """Whether this rank was asked to stop, and the others do not know yet."""
         return not self.stopping and self._stop.asked(leader=self.group.leads)
 
@@ -33,7 +33,7 @@ class Reporter:
 
     def report(self, text: str, *, flag: bool = False) -> bool:
         """Shows the progress, and shares any request to stop. All ranks call it. Returns whether any has set `flag`."""
-        stop, saved, flags = self.group.sum([self.has_news, self._saved, flag])
+        stop, saved, flags = self.group.sum([self.has_unshared_stop, self._saved, flag])
         self.stopping, self._saved = self.stopping or bool(stop), False
         self.progress.show(text, self.done)
         if saved:

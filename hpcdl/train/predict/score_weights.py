@@ -42,7 +42,7 @@ class ScoreWeights:
         return np.maximum(np.cos(angles), 0).reshape(layout)
 
 
-def lay_weights(dataset: Dataset, field: str, target: Geometry) -> tuple[int, ...]:
+def weights_layout(dataset: Dataset, field: str, target: Geometry) -> tuple[int, ...]:
     """The shape in which a field of weights broadcasts against the target.
 
     Weights with fewer axes than the target are for its first or its last ones, as in the losses.
@@ -74,7 +74,7 @@ def choose_weights(
     try:
         if field and field not in dataset.shapes:
             raise HpcdlError(f"the data lacks the field '{field}'")
-        layout = lay_weights(dataset, field, target) if field else ()
+        layout = weights_layout(dataset, field, target) if field else ()
     except HpcdlError as error:
         warnings.append(f"'{name}' is scored without the training's weights: {error}")
         field = None

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from hpcdl.control.key import Key
 from hpcdl.errors import HpcdlError
 
-_PATIENCE = 3600.0
-_SLICE = 0.2
+_TIMEOUT = 3600.0
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Mailbox:
 
 
 def _wait_for(key: Key, give_up: Callable[[], bool]) -> dict[str, Any]:
-    for _ in range(int(_PATIENCE / _SLICE)):
-        if (record := key.get(_SLICE)) is not None or give_up():
+    for _ in range(int(_TIMEOUT / _POLL_SECONDS)):
+        if (record := key.get(_POLL_SECONDS)) is not None or give_up():
             return record or {}
-    raise HpcdlError(f"the job's supervisor did not answer this trial within {_PATIENCE:.0f} s")
+    raise HpcdlError(f"the job's supervisor did not answer this trial within {_TIMEOUT:.0f} s")

@@ -21,24 +21,27 @@ class PruningHook(StopRequest):
         self.begin(Assignment(0, "", "", "", []))
 
     def begin(self, order: Assignment) -> None:
-        self._order, self._rungs, self._is_out = order, list(order.rungs), False
-        self.complaint = ""
+        self._order, self._rungs, self._is_pruned = order, list(order.rungs), False
+        self.metric_error = ""
         """Why the trial's metric cannot be used, or ""."""
 
-    def is_warned(self) -> bool:
+    def was_told_to_stop(self) -> bool:
         return super().asked(leader=True)
 
     def asked(self, *, leader: bool) -> bool:
-        return self._is_out or super().asked(leader=leader)
+        return self._is_pruned or super().asked(leader=leader)
 
     def after_epoch(self, history: list[dict[str, Any]]) -> None:
         fault_point("search.epoch", trial=self._order.trial, epoch=len(history))
         metric = self._order.metric
         numbers = [name for name, value in history[-1].items() if isinstance(value, int | float | None)]
         if metric and metric not in numbers:
-            self._is_out, self.complaint = True, f"the training has no number '{metric}'{suggest(metric, numbers)}"
+            self._is_pruned, self.metric_error = (
+                True,
+                f"the training has no number '{metric}'{suggest(metric, numbers)}",
+            )
         # A rung lies behind if the job ended before its verdict came.
-        while self._rungs and self._rungs[0] <= len(history) and not self._is_out:
+        while self._rungs and self._rungs[0] <= len(history) and not self._is_pruned:
             rung = self._rungs.pop(0)
             self._mailbox.send(TrialEvent("rung", [line.get(metric) for line in history[:rung]]))
-            self._is_out = not self._mailbox.verdict(rung, self.is_warned)
+            self._is_pruned = not self._mailbox.verdict(rung, self.was_told_to_stop)

@@ -32,7 +32,7 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
     # Or else collections would walk through all of the framework's objects, as it loads and after each trial.
     gc.freeze()
     gc.enable()
-    while order := group.broadcast(mailbox.next_order(pruning_hook.is_warned) if group.leads else None):
+    while order := group.broadcast(mailbox.next_order(pruning_hook.was_told_to_stop) if group.leads else None):
         with _printing_to(order.log if is_chief else None):
             try:
                 task = Task.read(Path(order.task))
@@ -48,7 +48,7 @@ def work(mailbox: Mailbox, pruning_hook: PruningHook, framework: str, device: st
         replace_worker = any(group.all_gather(worker_reset.needs_replacing))
         if is_chief:
             mailbox.send(replace(note, replace_worker=replace_worker))
-    return EXIT_STOPPED if group.broadcast(group.leads and pruning_hook.is_warned()) else 0
+    return EXIT_STOPPED if group.broadcast(group.leads and pruning_hook.was_told_to_stop()) else 0
 
 
 def _train(task: Task, pruning_hook: PruningHook, group: Group) -> TrialEvent | None:
@@ -63,8 +63,8 @@ def _train(task: Task, pruning_hook: PruningHook, group: Group) -> TrialEvent | 
         return TrialEvent("nan", message=str(error))
     if code == EXIT_RELAUNCH:
         return None
-    if pruning_hook.complaint:
-        return TrialEvent("no metric", message=pruning_hook.complaint)
+    if pruning_hook.metric_error:
+        return TrialEvent("no metric", message=pruning_hook.metric_error)
     return TrialEvent("stopped" if code == EXIT_STOPPED else "complete")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcdl.train import narrow
+from hpcdl.train import dtypes
 from hpcdl.train.context import Context
 from hpcdl.train.learner import OPTIMIZER, Divisibility, LoadedBatch
 from hpcdl.train.param_server.batch_dispatcher import Turn
@@ -42,7 +42,7 @@ class Downpour(ParameterServerStrategy):
                 # What the batch added to a moving average, so that no group undoes what the others have added.
                 outgoing[place] = values - self.layout.decays[place] * self._received[place]
             elif self._spec.gradient_compression != "none":
-                outgoing[place] = values.astype(narrow.bfloat16())
+                outgoing[place] = values.astype(dtypes.bfloat16())
         share = 1 / self._groups
         self._take(self.servers.push(outgoing, turn.together, weight=self._samples, share=share, unused=unused))
 

@@ -133,7 +133,7 @@ def _deferring() -> bool:
     initializer = keras.initializers.RandomUniform(seed=1)
     with meta_variables.deferred() as pending:
         variable = keras.Variable(initializer, (2,), name="trial")
-    with meta_variables.standing_in([(variable, tf.ones(2))]):
+    with meta_variables.substituting([(variable, tf.ones(2))]):
         stood_in = np.array_equal(variable + 1, [2, 2])
     return len(pending) == 1 and stood_in and np.array_equal(tf.abs(variable.value), abs(initializer((2,))))
 

@@ -16,7 +16,7 @@ from hpcdl.frameworks.keras.backend import Tensor, Variable, keras, tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable  # isort: skip
 
 
-class Elsewhere(Protocol):
+class RemoteAccess(Protocol):
     """Reads and writes the values of absent variables, on the rank that has them."""
 
     def read(self, variable: Variable) -> Tensor: ...
@@ -70,8 +70,8 @@ class _Absent(ResourceVariable):
 
     def _read_variable_op(self, *arguments: Any, **options: Any) -> Tensor:
         if tf.executing_eagerly():
-            return self.elsewhere.read(self)
-        self.elsewhere.traced(self)
+            return self.remote.read(self)
+        self.remote.traced(self)
         return ResourceVariable._read_variable_op(self, *arguments, **options)
 
     def sparse_read(self, indices: Tensor, name: str | None = None) -> Tensor:
@@ -79,10 +79,10 @@ class _Absent(ResourceVariable):
 
     def assign(self, value: Any, *arguments: Any, **options: Any) -> Any:
         if not tf.executing_eagerly():
-            self.elsewhere.traced(self)
+            self.remote.traced(self)
             return ResourceVariable.assign(self, value, *arguments, **options)
         tensor = tf.ensure_shape(tf.convert_to_tensor(value, self.dtype), self.shape)
-        self.elsewhere.write(self, backend.view(tensor))
+        self.remote.write(self, backend.view(tensor))
         return self
 
 
@@ -141,9 +141,9 @@ def fill(stored: Variable) -> None:
         stored.assign(stored.first_value())
 
 
-def give_up(stored: Variable, elsewhere: Elsewhere) -> None:
+def make_absent(stored: Variable, remote: RemoteAccess) -> None:
     """Frees what memory the variable has, and makes it absent."""
-    stored.__dict__.update(_handle=empty(stored.shape, stored.dtype, "absent").handle, elsewhere=elsewhere)
+    stored.__dict__.update(_handle=empty(stored.shape, stored.dtype, "absent").handle, remote=remote)
     stored.__class__ = _Absent
 
 
@@ -156,7 +156,7 @@ def is_absent(stored: Variable) -> bool:
 
 
 @contextmanager
-def standing_in(pairs: Sequence[tuple[Variable, Tensor]]) -> Iterator[None]:
+def substituting(pairs: Sequence[tuple[Variable, Tensor]]) -> Iterator[None]:
     """A block in which layers find each tensor in the place of its Keras variable."""
     before = [variable._value for variable, _ in pairs]
     for variable, tensor in pairs:

@@ -9,14 +9,14 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.internals import guard, layers, meta_variables
-from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, fill, taking, wire
+from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, explaining_shapes, fill, wire
 from hpcdl.frameworks.keras.pipeline import tracing
 from hpcdl.frameworks.keras.pipeline.graph import Graph
 from hpcdl.spec.train import TrainSpec
 
 
 @dataclass(frozen=True)
-class Built:
+class MetaModel:
     """A model whose weights and optimizer's variables are still pending, with its graph."""
 
     model: Any
@@ -25,7 +25,7 @@ class Built:
     optimizer_copied_weights: bool
 
 
-def build_meta(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share) -> Built:
+def build_meta(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: Share) -> MetaModel:
     guard.check_training(spec)
     guard.check_pipeline()
     graphs = []
@@ -33,7 +33,7 @@ def build_meta(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: 
     def first_call(model: Any, inputs: Any, samples: Share) -> Any:
         x = fill(inputs, samples.arrays)
         graphs.append(graph := tracing.graph_of(model, x, spec.model))
-        with taking(inputs, samples):
+        with explaining_shapes(inputs, samples):
             layers.check_shapes(graph.functional, keras.tree.map_structure(backend.as_tensor, x))
             graph.enter(x)
         return graph.arranged(graph.functional.outputs)
@@ -51,4 +51,4 @@ def build_meta(spec: TrainSpec, shapes: Mapping[str, tuple[int, ...]], samples: 
     for stored in pending:
         if id(stored) not in large:
             meta_variables.fill(stored)
-    return Built(model, graphs[0], wiring, not all(map(meta_variables.is_pending, untouched)))
+    return MetaModel(model, graphs[0], wiring, not all(map(meta_variables.is_pending, untouched)))

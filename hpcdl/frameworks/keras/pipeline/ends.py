@@ -13,7 +13,7 @@ from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
 from hpcdl.frameworks.keras.replica import Data, Replica, compute_loss, update_metrics
 
 
-class Ends:
+class PipelineEnds:
     """Prepares the first stage's input, and works out the loss from the last stage's output.
 
     Only the first stage reads data. The targets travel with the inputs, so they always belong to them.
@@ -51,10 +51,10 @@ class Ends:
         return keras.tree.pack_sequence_as(self._fields, [final.get(f"data {number}") for number in range(count)])
 
 
-class Uncut(Replica):
+class UncutModel(Replica):
     """The whole model on one rank, for trials on a few samples. It holds one layer's weights at a time."""
 
-    def __init__(self, graph: Graph, ends: Ends) -> None:
+    def __init__(self, graph: Graph, ends: PipelineEnds) -> None:
         super().__init__(graph.model, "eager", lambda own: own)
         self.variables = []
         self._ends, self._all = ends, Segment(graph, 0, len(graph.calls))

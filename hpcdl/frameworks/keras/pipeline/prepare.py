@@ -13,13 +13,13 @@ from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 from hpcdl.frameworks.keras.internals import access, layers, meta_variables, updates
 from hpcdl.frameworks.keras.model import Wiring, load_init
 from hpcdl.frameworks.keras.pipeline import cuts
-from hpcdl.frameworks.keras.pipeline.building import Built, build_meta
-from hpcdl.frameworks.keras.pipeline.ends import Ends, Uncut
+from hpcdl.frameworks.keras.pipeline.building import MetaModel, build_meta
+from hpcdl.frameworks.keras.pipeline.ends import PipelineEnds, UncutModel
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
-from hpcdl.frameworks.keras.pipeline.remote import Remote
+from hpcdl.frameworks.keras.pipeline.remote import RemoteVariables
 from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
 from hpcdl.frameworks.keras.pipeline.stage import Stage
-from hpcdl.frameworks.keras.pipeline.state import SpreadState
+from hpcdl.frameworks.keras.pipeline.state import PipelineState
 from hpcdl.frameworks.keras.prepare import Prepared, example_share
 from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
@@ -75,13 +75,13 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
         return cuts.balanced(graph, pieces[0].data[0], spec.stages, len(pieces), group.node_of_rank.count(0))
 
     places = _choose_cuts(built, spec, group, task, (setup.choices or {}).get("cuts"), balance)
-    remote, ends = Remote(mesh), Ends(graph, wiring)
+    remote, ends = RemoteVariables(mesh), PipelineEnds(graph, wiring)
     owners = np.searchsorted(places, [graph.span(weight)[0] for weight in graph.weights], side="right")
     remote.distribute([*map(backend.storage, graph.weights)], owners.tolist())
     if spec.init:
         load_init(model, spec.init, group, remote.whole())
 
-    uncut, trial = Uncut(graph, ends), wiring.batch(samples)
+    uncut, trial = UncutModel(graph, ends), wiring.batch(samples)
     outside, count = _try_whole(uncut, ends, trial, mesh, remote)
     if spec.xla is True:
         backend.start_xla()
@@ -92,10 +92,10 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
         if data.validation:
             stage.trace_evaluation(example)
         stage.trace_training(example)
-    state = _spread_state(stage, mesh, remote, outside, [*used.values()], global_seed)
+    state = _pipeline_state(stage, mesh, remote, outside, [*used.values()], global_seed)
 
     warnings: list[str] = []
-    with probes.undone(state.everything()), state.whole():
+    with probes.restoring(state.everything()), state.whole():
         if group.chief:
             probes.check_masks(uncut, wiring, samples, state)
             warnings = _warnings(uncut, trial, state, microbatches)
@@ -104,7 +104,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     return Prepared(data, own_wiring, stage, state, warnings, per_sample, places)
 
 
-def _check(built: Built, spec: TrainSpec) -> None:
+def _check(built: MetaModel, spec: TrainSpec) -> None:
     model = built.model
     precision.check_policy(model, spec)
     if model.run_eagerly:
@@ -123,7 +123,7 @@ def _check(built: Built, spec: TrainSpec) -> None:
 
 
 def _choose_cuts(
-    built: Built,
+    built: MetaModel,
     spec: TrainSpec,
     group: MpiGroup,
     task: Task,
@@ -148,7 +148,9 @@ def _choose_cuts(
     return chosen
 
 
-def _try_whole(uncut: Uncut, ends: Ends, trial: Batch, mesh: Mesh, remote: Remote) -> tuple[list[Variable], flop.Count]:
+def _try_whole(
+    uncut: UncutModel, ends: PipelineEnds, trial: Batch, mesh: Mesh, remote: RemoteVariables
+) -> tuple[list[Variable], flop.FlopCount]:
     """Builds the losses and metrics on every rank, and finds the variables that they and the learning rate read."""
     model = uncut.model
     held = [v for v in map(backend.storage, model.variables) if not meta_variables.is_absent(v)]
@@ -157,22 +159,27 @@ def _try_whole(uncut: Uncut, ends: Ends, trial: Batch, mesh: Mesh, remote: Remot
         ends.update_metrics(final, ends.loss(final, False))
         return keras.ops.convert_to_tensor(model.optimizer.learning_rate)
 
-    with probes.undone(held):
+    with probes.restoring(held):
         with flop.counting(model) as count, remote.whole():
             if mesh.group.leads:
                 uncut.trace_evaluation(trial)
         arrays = mesh.group.broadcast({key: np.asarray(tensor) for key, tensor in uncut.final.items()})
         final = {key: backend.as_tensor(array) for key, array in arrays.items()}
-        with access.watching(reads=True) as used, remote.pretending():
+        with access.watching(reads=True) as used, remote.absent_as_zeros():
             finish(final)
             backend.trace(backend.compiled(finish, "graph"), final)  # not every eager read can be watched
     model.reset_metrics()
     return list(used.values()), count
 
 
-def _spread_state(
-    stage: Stage, mesh: Mesh, remote: Remote, outside: list[Variable], used: list[Variable], global_seed: Variable
-) -> SpreadState:
+def _pipeline_state(
+    stage: Stage,
+    mesh: Mesh,
+    remote: RemoteVariables,
+    outside: list[Variable],
+    used: list[Variable],
+    global_seed: Variable,
+) -> PipelineState:
     """Places the optimizer's variables on the stages, and returns the training's state.
 
     `outside` are the variables that all ranks alike found outside the layers, and `used` those that this stage reads.
@@ -183,7 +190,7 @@ def _spread_state(
     for slot in update.common:
         meta_variables.fill(slot)
     draws = any(mesh.chain.all_gather(any(variable is global_seed for variable in used)))
-    state = SpreadState(model, [*outside, *[global_seed] * draws], mesh, remote)
+    state = PipelineState(model, [*outside, *[global_seed] * draws], mesh, remote)
     state.note_drawing(used)
     known = set(map(id, [*state.everything(), *stage.sums]))
     strangers = [variable.name.removesuffix(":0") for variable in used if id(variable) not in known]
@@ -197,7 +204,7 @@ def _spread_state(
     return state
 
 
-def _warnings(uncut: Uncut, trial: Batch, state: SpreadState, microbatches: Microbatches) -> list[str]:
+def _warnings(uncut: UncutModel, trial: Batch, state: PipelineState, microbatches: Microbatches) -> list[str]:
     so = "it is worked out on each micro-batch, and the result depends on their number"
     warnings = probes.check_splitting(uncut, trial, state, so=so)
     norms = (layer for layer in layers.all_layers(uncut.model) if isinstance(layer, keras.layers.BatchNormalization))

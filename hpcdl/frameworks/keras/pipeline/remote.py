@@ -13,7 +13,7 @@ from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.state import flatten, unflatten
 
 
-class Remote:
+class RemoteVariables:
     """Fetches and assigns the variables that other stages hold."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -23,7 +23,7 @@ class Remote:
         """The stage of each variable and its number in `_variables`, by its id."""
         self.common: list[Variable] = []
         """Small variables that every stage has."""
-        self._serving = self._pretending = False
+        self._serving = self._reads_zeros = False
 
     def distribute(self, variables: Sequence[Variable], stages: Sequence[int]) -> None:
         """Gives each variable memory in its stage, and none elsewhere."""
@@ -31,7 +31,7 @@ class Remote:
             self._places[id(variable)] = stage, len(self._variables)
             self._variables.append(variable)
             if stage != self._mesh.stage:
-                meta_variables.give_up(variable, self)
+                meta_variables.make_absent(variable, self)
         for variable in variables:
             meta_variables.fill(variable)
 
@@ -55,11 +55,11 @@ class Remote:
         mesh.flush()
 
     @contextmanager
-    def pretending(self) -> Iterator[None]:
+    def absent_as_zeros(self) -> Iterator[None]:
         """A block in which absent variables read as zeros, and what is assigned to them is dropped."""
-        self._pretending = True
+        self._reads_zeros = True
         yield
-        self._pretending = False
+        self._reads_zeros = False
 
     def _serve(self) -> None:
         while True:
@@ -73,14 +73,14 @@ class Remote:
                 self._mesh.send(0, None, {"value": backend.snapshot(self._variables[number])})
 
     def read(self, variable: Variable) -> Tensor:
-        if self._pretending:
+        if self._reads_zeros:
             return backend.tf.zeros(variable.shape, variable.dtype)
         stage, number = self._place(variable)
         self._mesh.send(stage, number)
         return self._mesh.receive(stage)[1]["value"]
 
     def write(self, variable: Variable, value: np.ndarray) -> None:
-        if not self._pretending:
+        if not self._reads_zeros:
             stage, number = self._place(variable)
             self._mesh.send(stage, number, {"value": value})
             self._mesh.flush()
@@ -91,7 +91,7 @@ class Remote:
                 "a callback compiles the whole model, as model.predict and model.evaluate do, but with partitions no "
                 "rank has all of it. Call model(x), which fetches the weights one by one, or use a val split"
             )
-        if not self._pretending:
+        if not self._reads_zeros:
             raise self._misplaced(variable)
 
     def _place(self, variable: Variable) -> tuple[int, int]:

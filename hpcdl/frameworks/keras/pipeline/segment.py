@@ -46,7 +46,7 @@ class Segment:
         graph, values = self.graph, unpack(arrived)
         layers.clear_losses(graph.model)
         borrowed = [(weight, arrived[key]) for key, weight in self._borrowed.items()]
-        with meta_variables.standing_in(borrowed), layers.calling(training) as context:
+        with meta_variables.substituting(borrowed), layers.calling(training) as context:
             for number in range(self._start, self._stop):
                 call = graph.calls[number]
                 outputs = call.run([values[tensor] for tensor in call.inputs], context, phase)

@@ -13,11 +13,11 @@ from hpcdl.frameworks.keras.backend import Mode, Tensor, Variable, keras, tf
 from hpcdl.frameworks.keras.internals import access, meta_variables, passes
 from hpcdl.frameworks.keras.internals.passes import Backward, Passes
 from hpcdl.frameworks.keras.packing import Gradients, Packing
-from hpcdl.frameworks.keras.pipeline.ends import Ends
+from hpcdl.frameworks.keras.pipeline.ends import PipelineEnds
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.pipeline.schedule import one_forward_one_backward
 from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
-from hpcdl.frameworks.keras.pipeline.update import Update
+from hpcdl.frameworks.keras.pipeline.update import StageUpdate
 from hpcdl.frameworks.keras.replica import Batch, Replica
 
 ops = keras.ops
@@ -31,7 +31,7 @@ Shares = tuple[np.ndarray, np.ndarray | None]
 class Stage(Replica):
     """The compiled passes of one stage, and the messages to its neighbours."""
 
-    def __init__(self, segment: Segment, ends: Ends, mesh: Mesh, mode: Mode, split: Split) -> None:
+    def __init__(self, segment: Segment, ends: PipelineEnds, mesh: Mesh, mode: Mode, split: Split) -> None:
         super().__init__(segment.graph.model, mode, mesh.peers.sum)
         self.variables, self.stage = segment.trainable, mesh.stage
         self._segment, self._ends, self._mesh, self._split = segment, ends, mesh, split
@@ -46,7 +46,7 @@ class Stage(Replica):
         self._answering: list[str] = []
         self.sums: list[Variable] = []
         """The sums of the micro-batches' packed gradients. They have memory only during a step."""
-        self.update: Update
+        self.update: StageUpdate
 
     def trace_evaluation(self, example: Batch) -> None:
         backend.trace(self._evaluate, self._traced_arrival(example, False), (example.fraction, None))
@@ -60,7 +60,7 @@ class Stage(Replica):
             mesh.send(mesh.stage - 1, self._answering)
             mesh.flush()
         self._has_divisors[True] = any(mesh.chain.all_gather(self._divisor_count[True]))
-        self.update = Update(self.model.optimizer, self.variables, self.packing, mesh, self.mode)
+        self.update = StageUpdate(self.model.optimizer, self.variables, self.packing, mesh, self.mode)
 
     @property
     def loss_is_mean_over_samples(self) -> bool:
@@ -251,7 +251,7 @@ class Stage(Replica):
         """Adds dense gradients to `sums`, so that each is freed as soon as it is made. Returns the sparse ones."""
         if is_first := not hasattr(self, "packing"):
             self.packing = Packing(self.variables, gradients, [weight for weight, _ in statistics])
-        with meta_variables.standing_in(statistics):
+        with meta_variables.substituting(statistics):
             dense, sparse = self.packing.pack(gradients, fraction)
         if is_first:
             with tf.init_scope():

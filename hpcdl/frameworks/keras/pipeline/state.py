@@ -10,8 +10,8 @@ from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, Variable
 from hpcdl.frameworks.keras.internals import meta_variables
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
-from hpcdl.frameworks.keras.pipeline.remote import Remote
-from hpcdl.frameworks.keras.state import State, flatten, unflatten
+from hpcdl.frameworks.keras.pipeline.remote import RemoteVariables
+from hpcdl.frameworks.keras.state import TrainingState, flatten, unflatten
 
 _STAGE_STRIDE = 7_919
 
@@ -26,13 +26,13 @@ class _Fetched:
         return backend.view(backend.snapshot(self._variable))
 
 
-class SpreadState(State):
+class PipelineState(TrainingState):
     """The state of one stage.
 
     `shared` lists the whole model's variables, absent ones too, and all stages have all metrics.
     """
 
-    def __init__(self, model: Any, used: Iterable[Variable], mesh: Mesh, remote: Remote) -> None:
+    def __init__(self, model: Any, used: Iterable[Variable], mesh: Mesh, remote: RemoteVariables) -> None:
         super().__init__(model, used, mesh.peers)
         self._mesh, self._remote = mesh, remote
         self._drawing = np.zeros((mesh.stages, len(self._random)), bool)
@@ -88,7 +88,7 @@ class SpreadState(State):
         else:
             unflatten(self.metrics, metrics.sum(axis=0) * (mesh.last and peers.leads))
             super().seed_from(random[0])
-        self._part_seeds()
+        self._separate_seeds()
 
     def seeds(self) -> np.ndarray:
         """The random states, each from the first stage that draws from it."""
@@ -97,9 +97,9 @@ class SpreadState(State):
 
     def seed_from(self, leaders: np.ndarray) -> None:
         super().seed_from(leaders)
-        self._part_seeds()
+        self._separate_seeds()
 
-    def _part_seeds(self) -> None:
+    def _separate_seeds(self) -> None:
         """Gives different seeds to the stages that draw from one random state."""
         states = flatten(self._random).reshape(-1, 2)
         states[:, 0] += self._drawing[: self._mesh.stage].sum(axis=0) * _STAGE_STRIDE

@@ -14,7 +14,7 @@ from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.state import flatten, unflatten
 
 
-class Update:
+class StageUpdate:
     """Updates one stage.
 
     Each rank has the whole optimizer as meta variables, and fills those that its update touches.

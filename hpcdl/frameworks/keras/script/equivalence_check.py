@@ -15,7 +15,7 @@ from hpcdl.frameworks.keras.internals.layers import all_layers, takes_training
 from hpcdl.frameworks.keras.patching import wrapping
 from hpcdl.frameworks.keras.script.batches import ScriptBatch, ScriptShare
 from hpcdl.frameworks.keras.script.ranks import Ranks
-from hpcdl.frameworks.keras.script.sharing import Known, SharedPass, Term
+from hpcdl.frameworks.keras.script.sharing import SharedPass, StepVariables, Term
 
 _HALF = 4
 _SAME = 1e-4
@@ -53,7 +53,7 @@ def is_all_keras(model: Any) -> bool:
 
 
 @contextmanager
-def undone(*, still: bool = False) -> Iterator[None]:
+def restoring(*, still: bool = False) -> Iterator[None]:
     """A block that runs eagerly, and whose writes to variables are taken back.
 
     If `still`, all samples get one fixed noise.
@@ -102,7 +102,7 @@ def undone(*, still: bool = False) -> Iterator[None]:
 class EquivalenceCheck:
     """Compares a step on a few samples with the same step on two halves of them."""
 
-    def __init__(self, perform: Perform, model: Any, known: Known, ranks: Ranks) -> None:
+    def __init__(self, perform: Perform, model: Any, known: StepVariables, ranks: Ranks) -> None:
         self._perform, self._known, self._ranks = perform, known, ranks
         types = {layer.compute_dtype for layer in all_layers(model)}
         self._rounding = _ROUNDING_IN_16_BITS if types & {"float16", "bfloat16"} else _ROUNDING
@@ -114,7 +114,7 @@ class EquivalenceCheck:
             return
         whole = batch.share(0, 2 * half, 2 * half)
         try:
-            with undone(still=True):
+            with restoring(still=True):
                 first, again = self._try(whole), self._try(whole)
             halves = [self._try_once(batch.share(start, start + half, half)) for start in (0, half)]
         except Exception:
@@ -171,7 +171,7 @@ class EquivalenceCheck:
         return abs(one - other) > self._rounding * max(abs(one), abs(other)) + 1e-6
 
     def _try_once(self, share: ScriptShare, *, alone: bool = True) -> _Outcome:
-        with undone(still=True):
+        with restoring(still=True):
             return self._try(share, alone=alone)
 
     def _try(self, share: ScriptShare, *, alone: bool = True) -> _Outcome:

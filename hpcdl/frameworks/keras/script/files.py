@@ -157,11 +157,11 @@ class Files:
     def _open_to_write(self, path: str, real: Callable[[], Any], scratch: Callable[[str], Any], reads: bool) -> Any:
         original = self._to_read(path) if reads else path
         with self.unshared():
-            stand_in = None if self._ranks.leads else scratch(original)
+            substitute = None if self._ranks.leads else scratch(original)
         opened = self._by_leader(path, real)
         if self._in_step_with_others:
             self._written.add(path)
-        return opened if self._ranks.leads else stand_in
+        return opened if self._ranks.leads else substitute
 
     def _copy(self, path: str, *, keep: bool) -> Any:
         """A nameless file for a rank's writes, since writers seek and read back. With `keep` it starts as a copy."""

@@ -18,7 +18,7 @@ from hpcdl.frameworks.keras.callbacks import plain_attributes
 from hpcdl.frameworks.keras.script.journal import Journal
 from hpcdl.frameworks.keras.script.ranks import Ranks
 from hpcdl.frameworks.keras.script.step import StepFunction
-from hpcdl.frameworks.keras.state import State
+from hpcdl.frameworks.keras.state import TrainingState
 from hpcdl.train import plain
 from hpcdl.train.checkpoint import Checkpoint, Position
 
@@ -36,7 +36,7 @@ class FitCall:
         self._finished = ranks.group.broadcast(self._checkpoint.position.epoch if self._checkpoint else 0)
         self._callbacks: list[Any] = []
         self._settings: dict[tuple[int, str], str] = {}
-        self._state: State | None = None
+        self._state: TrainingState | None = None
         self._epochs = self._epoch = self._samples = self._steps = 0
         self._started, self._first_batch = 0.0, ""
 
@@ -61,7 +61,7 @@ class FitCall:
         elif hook == "on_train_batch_end" and not self.replaying:
             self._agree_to_stop("the end of a batch")
 
-    def take_up(self, step: StepFunction, first_batch: int) -> None:
+    def attach(self, step: StepFunction, first_batch: int) -> None:
         """Connects the fit with its step function, once all variables exist. `first_batch` is a digest."""
         self._first_batch = f"{first_batch:x}"
         self.step, self._state = step, step.state()
@@ -98,7 +98,7 @@ class FitCall:
         if self._ranks.group.broadcast(is_last or self._journal.checkpoint_is_due()):
             self._save(self._state)
 
-    def _save(self, variables: State) -> None:
+    def _save(self, variables: TrainingState) -> None:
         assert self._journal
         arrays = variables.snapshot()
         checkpoint = None

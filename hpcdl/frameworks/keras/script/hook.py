@@ -16,7 +16,7 @@ from hpcdl.frameworks.keras.script.files import Files
 from hpcdl.frameworks.keras.script.fit import FitCall
 from hpcdl.frameworks.keras.script.journal import Journal
 from hpcdl.frameworks.keras.script.ranks import Ranks
-from hpcdl.frameworks.keras.script.sharing import Known, SharedPass
+from hpcdl.frameworks.keras.script.sharing import SharedPass, StepVariables
 from hpcdl.frameworks.keras.script.step import StepFunction
 
 _OWN_LOOP = (
@@ -34,7 +34,7 @@ class Hook:
         self.has_shared_work = False
         self.last_trained: Any = None
         self._exchange = Exchange(ranks.group)
-        self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[Any, StepVariables] = weakref.WeakKeyDictionary()
         self._metrics: weakref.WeakSet[Any] = weakref.WeakSet()
         self._differentiated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._fit: FitCall | None = None
@@ -65,7 +65,7 @@ class Hook:
         wrap(tf.GradientTape, "gradient", self._note_gradient)
         for kind in (*access.VARIABLE_KINDS, keras.Variable):
             for name in ("assign_sub", "assign_add"):
-                wrap(kind, name, self._nudge)
+                wrap(kind, name, self._refuse_manual_update)
         wrap(tf.compat.v1.train.Optimizer, "apply_gradients", refusing(_OWN_LOOP))
         wrap(*script_hooks.STRATEGY_SCOPE, self._enter_strategy)
         wrap_everywhere(keras.config.set_backend, "keras", refusing("it changes the Keras backend"))
@@ -120,7 +120,7 @@ class Hook:
 
     def _make_function(self, name: str, _: Function, model: Any, force: bool = False) -> Any:
         if force or getattr(model, name) is None:
-            known = self._known.setdefault(model, Known())
+            known = self._known.setdefault(model, StepVariables())
             step = StepFunction(model, known, self._exchange, self._ranks, training=name == "train_function")
             setattr(model, name, partial(self._execute, step))
         return getattr(model, name)
@@ -161,7 +161,7 @@ class Hook:
         with self._files.in_callback():
             step.prepare(batch, self._metrics)
             if fit and is_fits and fit.step is not step:
-                fit.take_up(step, batches.digest(data))
+                fit.attach(step, batches.digest(data))
             if fit and fit.replaying:
                 return {}
             logs = step.run(batch)
@@ -169,7 +169,7 @@ class Hook:
             with self._files.unshared():
                 fit.count(batch.rows)
         if journal:
-            journal.beat()
+            journal.show_batch()
         return logs
 
     def _skip(self, iterator: Iterator[Any]) -> dict[str, Any]:
@@ -189,7 +189,7 @@ class Hook:
             batches.draw(iterator)  # some datasets take their epoch's seed only now
         self._drawn += 1
         if self._journal:
-            self._journal.beat()
+            self._journal.show_batch()
         return {}
 
     def _note_epoch(self, enumerate_epoch: Function, epoch: Any) -> Any:
@@ -214,7 +214,7 @@ class Hook:
                 self._differentiated[id(backend.storage(source))] = backend.storage(source)
         return gradient(tape, target, sources, *rest, **options)
 
-    def _nudge(self, change: Function, variable: Any, *arguments: Any, **options: Any) -> Any:
+    def _refuse_manual_update(self, change: Function, variable: Any, *arguments: Any, **options: Any) -> Any:
         if (
             SharedPass.current is None
             and self._differentiated

@@ -38,7 +38,7 @@ class Journal:
         self._task, self._stop, self._ranks, self._files = task, stop, ranks, files
         stop.listen()
         self._progress = _Progress(task.progress if ranks.leads else None, 0)
-        self._text, self._done, self._beats = OWN_CODE, 0, 0
+        self._text, self._done, self._batches = OWN_CODE, 0, 0
         self._lines: list[dict[str, Any]] = []
         self._lines_saved = self._lines_written = 0
         self._whole: list[Path] = []
@@ -57,14 +57,14 @@ class Journal:
         self._lines_saved = len(self._lines)
 
     def show_epoch(self, fit: int, epoch: int, epochs: int) -> None:
-        self._text, self._done, self._beats = f"fit {fit}, epoch {epoch + 1}/{epochs}", epoch, 0
+        self._text, self._done, self._batches = f"fit {fit}, epoch {epoch + 1}/{epochs}", epoch, 0
         self._progress.count_to(epochs)
         self._progress.show(self._text, self._done)
 
-    def beat(self) -> None:
+    def show_batch(self) -> None:
         if self._text != OWN_CODE:
-            self._beats += 1
-            self._progress.show(f"{self._text}, batch {self._beats}", self._done)
+            self._batches += 1
+            self._progress.show(f"{self._text}, batch {self._batches}", self._done)
 
     def expect_compiling(self) -> None:
         if self._text != OWN_CODE:

@@ -15,7 +15,7 @@ from hpcdl.train.failure import users_frames
 from hpcdl.train.mpi_group import MpiGroup
 
 _EXACT_IN_SUMS = 2**36
-_LEADERS_TURN = 3.0
+_WAIT_FOR_LEADER = 3.0
 """The seconds that other ranks wait before they report a failure. Most happen on all, and the leader's is enough."""
 
 
@@ -75,13 +75,13 @@ class Ranks:
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else sys.argv[0]
         self.fail(f"error: {place} cannot run data-parallel: {reason}", EXIT_REFUSED)
 
-    def fail(self, last_words: str, code: int) -> NoReturn:
+    def fail(self, message: str, code: int) -> NoReturn:
         try:
             sys.stdout.flush()
             sys.stderr.flush()
             if not self.leads:
-                time.sleep(_LEADERS_TURN)
-            self._stderr.write(last_words and f"{last_words}\n")
+                time.sleep(_WAIT_FOR_LEADER)
+            self._stderr.write(message and f"{message}\n")
             self._stderr.flush()
         finally:
             # An orderly exit would wait in MPI for ranks that are waiting for this one.

@@ -20,7 +20,7 @@ Term = tuple[int, int]
 
 
 @dataclass
-class Known:
+class StepVariables:
     """What a model's steps were seen to touch. It adds up, since a script's own tf.function is seen only once."""
 
     metrics: dict[int, Any] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class SharedPass:
 
     current: "SharedPass | None" = None
 
-    def __init__(self, exchange: Exchange, known: Known, *, training: bool, updates: bool = True) -> None:
+    def __init__(self, exchange: Exchange, known: StepVariables, *, training: bool, updates: bool = True) -> None:
         """Without `updates`, optimizers are only built."""
         self._exchange, self._known, self._training, self._updates = exchange, known, training, updates
         self.gradients: list[Tensor] = []

@@ -14,14 +14,14 @@ from hpcdl.frameworks.keras.script import equivalence_check
 from hpcdl.frameworks.keras.script.batches import ScriptBatch, ScriptShare
 from hpcdl.frameworks.keras.script.exchange import Exchange
 from hpcdl.frameworks.keras.script.ranks import Ranks
-from hpcdl.frameworks.keras.script.sharing import Known, SharedPass, counters_of
-from hpcdl.frameworks.keras.state import State, seed_of_rank
+from hpcdl.frameworks.keras.script.sharing import SharedPass, StepVariables, counters_of
+from hpcdl.frameworks.keras.state import TrainingState, seed_of_rank
 
 
 class StepFunction:
     """Runs a model's own step on this rank's share of each batch."""
 
-    def __init__(self, model: Any, known: Known, exchange: Exchange, ranks: Ranks, *, training: bool) -> None:
+    def __init__(self, model: Any, known: StepVariables, exchange: Exchange, ranks: Ranks, *, training: bool) -> None:
         self.model, self.training = model, training
         self._known, self._exchange, self._ranks = known, exchange, ranks
         self._code = model.train_step if training else model.test_step
@@ -48,7 +48,7 @@ class StepFunction:
         self._agree_on_adapted_layers()
         is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
         if is_eager:
-            with equivalence_check.undone():
+            with equivalence_check.restoring():
                 self._perform(self._share(batch), True)
         elif ranks.size > 1 and not equivalence_check.is_all_keras(model):
             self._build(batch)
@@ -68,14 +68,14 @@ class StepFunction:
         self.has_run = True
         return self._function(share.data)
 
-    def state(self) -> State:
+    def state(self) -> TrainingState:
         """The step's variables. The metrics are equal on all ranks here, and so count among the other variables."""
         model = self.model
         optimizer = model.optimizer if self.training and model.optimizer else SimpleNamespace(variables=[])
         parts = SimpleNamespace(metrics_variables=[], weights=model.weights, optimizer=optimizer, variables=[])
         used = self._known.used.values() if self.training else ()
         generators = [variable for variable in model.variables if "seed_generator_state" in variable.name]
-        return State(parts, [*generators, *used], self._ranks.group)
+        return TrainingState(parts, [*generators, *used], self._ranks.group)
 
     def _agree_on_adapted_layers(self) -> None:
         """Makes adapted layers equal on all ranks, or refuses.
@@ -94,7 +94,7 @@ class StepFunction:
 
     def _build(self, batch: ScriptBatch) -> None:
         try:
-            with equivalence_check.undone():
+            with equivalence_check.restoring():
                 self._perform(batch.share(0, min(batch.rows, 2), min(batch.rows, 2)), True)
         except Exception:
             return  # the equivalence check meets the same, and says so
