@@ -88,18 +88,20 @@ def build():
 from pathlib import Path
 import numpy as np
 from hpcdl.data.feed import Share
-from hpcdl.frameworks.keras import make_predictor, model as models
+from hpcdl.frameworks.keras import make_predictor
+from hpcdl.frameworks.keras.model import build_model
+from hpcdl.frameworks.keras.wiring import describe_targets, wire
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.outputs import code_digest
 samples = Share({"x": np.ones((2, 3, 3)), "y": np.ones((2, 3))}, np.arange(2), 2)
 spec = TrainSpec(data="", model="model.py:build", inputs="x", targets=list("yyxyyyx"), epochs=1)
-model = models.build_model(spec, {})
-wiring = models.wire(model, spec, samples)
+model = build_model(spec, {})
+wiring = wire(model, spec, samples)
 data = wiring.batch(samples).data
 model.compute_loss(y=data.y, y_pred=model(data.x))
 model.save("model.keras")
 card = {"spec": spec.dump(), "code": code_digest(spec.model), "shapes": {}, "inputs": "x"}
-for each in make_predictor(Path(), card | {"targets": models.describe_targets(model, wiring)}, samples).targets:
+for each in make_predictor(Path(), card | {"targets": describe_targets(model, wiring)}, samples).targets:
     print(each["classes"], each["logits"], each.get("class_axis", -1))
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=540)

@@ -6,13 +6,13 @@ import numpy as np
 
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras, tf
-from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.pipeline.ends import PipelineEnds
 from hpcdl.frameworks.keras.pipeline.graph import Graph
 from hpcdl.frameworks.keras.pipeline.mesh import Mesh
 from hpcdl.frameworks.keras.pipeline.segment import Segment
 from hpcdl.frameworks.keras.pipeline.stage import Stage
 from hpcdl.frameworks.keras.replica import Batch, Data
+from hpcdl.frameworks.keras.wiring import Wiring
 
 layers, ops = keras.layers, keras.ops
 WIDTH = 3

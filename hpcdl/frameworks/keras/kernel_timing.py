@@ -16,11 +16,12 @@ from typing import Any
 import psutil
 
 from hpcdl.data.feed import Share
-from hpcdl.frameworks.keras import backend, kernels, probes, scaling
+from hpcdl.frameworks.keras import backend, kernels, probes, scaling, step_timing
 from hpcdl.frameworks.keras.internals import runtime
-from hpcdl.frameworks.keras.model import build_model, wire
+from hpcdl.frameworks.keras.model import build_model
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import TrainingState
+from hpcdl.frameworks.keras.wiring import wire
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.learner import Setup
 
@@ -47,7 +48,7 @@ class Workload:
     steps: int
 
 
-def choose(setup: Setup, work: Workload, timed: probes.Timed, state: TrainingState, preparing: float) -> None:
+def choose(setup: Setup, work: Workload, timed: step_timing.Timed, state: TrainingState, preparing: float) -> None:
     """Raises NeedsNewProcesses on all ranks of the chief's group if the other kernels are clearly faster.
 
     `preparing` are the seconds that this process took from its model's function to here.
@@ -72,13 +73,13 @@ def _other_is_faster(setup: Setup, work: Workload, replica: Replica, deadline: f
         log.info("there is no memory for a second model, so %s is not timed", kernels.SETTING)
         return False
     # Again, and on both sides of the child's time: it has the memory's bandwidth to itself, where the ranks shared it.
-    before = probes.seconds_per_step(replica, work.example)
+    before = step_timing.seconds_per_step(replica, work.example)
     other = _ask_child(work, not own, deadline)
     if not other or other["onednn"] == own:  # not every build of TensorFlow has both
         return False
-    seconds = {own: min(before, probes.seconds_per_step(replica, work.example)), not own: other.pop("seconds")}
+    seconds = {own: min(before, step_timing.seconds_per_step(replica, work.example)), not own: other.pop("seconds")}
     log.info("a step takes %.1f ms without oneDNN and %.1f ms with it", seconds[False] * 1e3, seconds[True] * 1e3)
-    if seconds[not own] >= probes.FASTER_BELOW * seconds[own]:
+    if seconds[not own] >= step_timing.FASTER_BELOW * seconds[own]:
         return False
     kernels.record(setup.task, other)
     log.info("the ranks start again, to load TensorFlow %s oneDNN", "without" if own else "with")
@@ -116,7 +117,7 @@ def time_in_child() -> None:
     Replica(model, "eager", lambda own: own).trace_evaluation(wiring.batch(work.samples))
     plain = Replica(model, "graph", lambda own: own, work.spec.accumulate)
     plain.trace_training(work.example)
-    replica, seconds = probes.faster_of(plain, work.example, work.steps, lambda own: [own])
+    replica, seconds = step_timing.faster_of(plain, work.example, work.steps, lambda own: [own])
     answer = {"xla": replica.mode == "xla", "onednn": runtime.uses_onednn(), "seconds": seconds}
     Path(sys.argv[1]).write_text(json.dumps(answer))
     os._exit(0)  # the interpreter would take seconds to unload TensorFlow

@@ -16,7 +16,7 @@ from hpcdl.frameworks.keras.callbacks import KerasCallbacks
 from hpcdl.frameworks.keras.device import device_in_use
 from hpcdl.frameworks.keras.flat import CompiledFlatWeights
 from hpcdl.frameworks.keras.internals import runtime
-from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms, describe_targets, misfits
+from hpcdl.frameworks.keras.model import MODEL_FILE, batch_norms
 from hpcdl.frameworks.keras.packing import Gradients, wire_type
 from hpcdl.frameworks.keras.pipeline import prepare as pipeline
 from hpcdl.frameworks.keras.prepare import prepare
@@ -25,6 +25,7 @@ from hpcdl.frameworks.keras.replica import Batch
 from hpcdl.frameworks.keras.sharding import ShardedUpdate, shardable
 from hpcdl.frameworks.keras.state import flatten, unflatten
 from hpcdl.frameworks.keras.variables import KerasVariables
+from hpcdl.frameworks.keras.wiring import describe_targets, misfits
 from hpcdl.spec.train import GRADIENT_STRATEGIES
 from hpcdl.store.atomic import sync
 from hpcdl.train.checkpoint import Position

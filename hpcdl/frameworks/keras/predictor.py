@@ -13,7 +13,8 @@ from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.device import device_in_use
 from hpcdl.frameworks.keras.internals.layers import is_probability
-from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, fill, first_call, load_weights, wire
+from hpcdl.frameworks.keras.model import MODEL_FILE, build_model, load_weights
+from hpcdl.frameworks.keras.wiring import fill, first_call, wire
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.outputs import code_digest
 

@@ -8,12 +8,13 @@ from typing import Any
 from hpcdl.data.collate import with_added_shapes
 from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
-from hpcdl.frameworks.keras import backend, flop, kernel_timing, losses, precision, probes, scaling
+from hpcdl.frameworks.keras import backend, flop, kernel_timing, losses, precision, probes, scaling, step_timing
 from hpcdl.frameworks.keras.backend import Mode
 from hpcdl.frameworks.keras.internals import access, guard
-from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, load_init, padded, wire
+from hpcdl.frameworks.keras.model import build_model, check_trainable, load_init
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import TrainingState
+from hpcdl.frameworks.keras.wiring import Wiring, padded, wire
 from hpcdl.train.epochs import Epochs
 from hpcdl.train.inputs import TrainingData, first_samples, first_steps, pick
 from hpcdl.train.learner import Setup
@@ -91,7 +92,7 @@ def prepare(setup: Setup, group: MpiGroup) -> Prepared:
     if xla is None and replica.mode == "graph":
         steps = epochs.steps_before(spec.epochs)
         with probes.restoring(state.everything()):
-            timed = probes.faster_of(replica, example, steps, group.all_gather)
+            timed = step_timing.faster_of(replica, example, steps, group.all_gather)
         work = kernel_timing.Workload(spec, dict(dataset.shapes), samples, example_of(1), data.samples, steps)
         kernel_timing.choose(setup, work, timed, state, time.monotonic() - started)
         replica = timed.replica

@@ -1,12 +1,10 @@
-"""Trial runs on a few samples before training, which check losses and metrics, and time a step with and without XLA."""
+"""Trial runs on a few samples before training, which check that losses and metrics can be shared and masked."""
 
-import logging
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +12,10 @@ from hpcdl.data.feed import Share
 from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Variable, keras
-from hpcdl.frameworks.keras.internals import compiled
-from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.replica import Batch, Replica
 from hpcdl.frameworks.keras.state import TrainingState, flatten, metric_logs, unflatten
+from hpcdl.frameworks.keras.wiring import Wiring
 
-log = logging.getLogger(__name__)
-
-_TOO_SHORT_FOR_XLA = 10.0
-"""Seconds of training that would not win back the time spent on compiling."""
-FASTER_BELOW = 0.9
-"""The share of a step's time that another way of computing it must stay below to count as faster."""
 _ON_EACH_RANK = "each rank works it out on its share, and the result depends on the number of ranks"
 
 
@@ -147,46 +138,3 @@ def _logs_of(eager: Replica, batch: Batch, state: TrainingState) -> dict:
 
 def _tolerance(model: Any) -> float:
     return 1e-3 if "16" not in keras.config.dtype_policy().name + model.dtype_policy.name else 3e-2
-
-
-class Timed(NamedTuple):
-    """A replica, with the time that it takes for a step."""
-
-    replica: Replica
-    seconds: float
-    """The time of its fastest step."""
-
-
-def faster_of(plain: Replica, example: Batch, steps: int, all_gather: Callable[[float], list[float]]) -> Timed:
-    """Times `plain` and its XLA version, and takes that if it is clearly faster. The slowest rank's time counts."""
-    plain_seconds = max(all_gather(seconds_per_step(plain, example)))
-    if plain_seconds * steps < _TOO_SHORT_FOR_XLA or not compiled.supports_xla(plain.model):
-        return Timed(plain, plain_seconds)
-    backend.start_xla()
-    xla = Replica(plain.model, "xla", plain.add_up, plain.accumulate, plain.advance)
-    try:
-        xla.trace_evaluation(example)
-        xla.trace_training(example)
-        seconds = seconds_per_step(xla, example)
-    except backend.CompileError:
-        seconds = float("inf")
-    xla_seconds = max(all_gather(seconds))
-    log.info("a step takes %.1f ms without XLA and %.1f ms with it", plain_seconds * 1e3, xla_seconds * 1e3)
-    return Timed(xla, xla_seconds) if xla_seconds < FASTER_BELOW * plain_seconds else Timed(plain, plain_seconds)
-
-
-def seconds_per_step(replica: Replica, example: Batch) -> float:
-    """Times a few steps, which change the variables, and returns the shortest."""
-    add_up, replica.add_up = replica.add_up, lambda own: own
-    times: list[float] = []
-    try:
-        while len(times) < 3 or (len(times) < 12 and sum(times[1:]) < 0.5):
-            started = time.perf_counter()
-            replica.apply(replica.gradients(example)[0])
-            backend.wait_for_device()
-            times.append(time.perf_counter() - started)
-        if replica.mode == "xla":
-            replica.evaluate(example)  # XLA must be able to compile this as well
-    finally:
-        replica.add_up = add_up
-    return min(times[1:])

@@ -12,8 +12,9 @@ from hpcdl.frameworks.keras import backend, optimizers, scaling
 from hpcdl.frameworks.keras.backend import Mode, Tensor, Variable, keras
 from hpcdl.frameworks.keras.flat import join, split
 from hpcdl.frameworks.keras.internals import access, meta_variables
-from hpcdl.frameworks.keras.model import build_model, check_trainable, wire
+from hpcdl.frameworks.keras.model import build_model, check_trainable
 from hpcdl.frameworks.keras.pipeline.building import build_meta
+from hpcdl.frameworks.keras.wiring import wire
 from hpcdl.spec.train import TrainSpec
 from hpcdl.train.inputs import epoch_samples, samples_for_server
 from hpcdl.train.learner import OPTIMIZER, WEIGHTS

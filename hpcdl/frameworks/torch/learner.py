@@ -21,9 +21,10 @@ from hpcdl.frameworks.torch.backend import Tensor, torch
 from hpcdl.frameworks.torch.callbacks import EpochSchedules
 from hpcdl.frameworks.torch.device import Device, own_device
 from hpcdl.frameworks.torch.device_batch import DeviceBatch, Microbatch
+from hpcdl.frameworks.torch.given_loss import GivenLoss
 from hpcdl.frameworks.torch.lightning import Trainer, own_method
 from hpcdl.frameworks.torch.model import load_weights, mode_switch, save_module, whole_tensors
-from hpcdl.frameworks.torch.objective import GivenLoss, Objective
+from hpcdl.frameworks.torch.objective import Objective
 from hpcdl.frameworks.torch.optimizer import Optimization
 from hpcdl.frameworks.torch.own_steps import OwnSteps
 from hpcdl.frameworks.torch.prepare import prepare_module, shard_module

@@ -9,9 +9,10 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import keras
 from hpcdl.frameworks.keras.internals import guard, layers, meta_variables
-from hpcdl.frameworks.keras.model import Wiring, build_model, check_trainable, explaining_shapes, fill, wire
+from hpcdl.frameworks.keras.model import build_model, check_trainable
 from hpcdl.frameworks.keras.pipeline import tracing
 from hpcdl.frameworks.keras.pipeline.graph import Graph
+from hpcdl.frameworks.keras.wiring import Wiring, explaining_shapes, fill, wire
 from hpcdl.spec.train import TrainSpec
 
 

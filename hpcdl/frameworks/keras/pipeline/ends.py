@@ -6,11 +6,11 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend
 from hpcdl.frameworks.keras.backend import Tensor, keras
 from hpcdl.frameworks.keras.internals import compiled, layers
-from hpcdl.frameworks.keras.model import Wiring
 from hpcdl.frameworks.keras.pipeline import segment
 from hpcdl.frameworks.keras.pipeline.graph import Graph
 from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
 from hpcdl.frameworks.keras.replica import Data, Replica, compute_loss, update_metrics
+from hpcdl.frameworks.keras.wiring import Wiring
 
 
 class PipelineEnds:

@@ -11,7 +11,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.frameworks.keras import backend, flop, optimizers, precision, probes, scaling
 from hpcdl.frameworks.keras.backend import Tensor, Variable, keras
 from hpcdl.frameworks.keras.internals import access, layers, meta_variables, updates
-from hpcdl.frameworks.keras.model import Wiring, load_init
+from hpcdl.frameworks.keras.model import load_init
 from hpcdl.frameworks.keras.pipeline import cuts
 from hpcdl.frameworks.keras.pipeline.building import MetaModel, build_meta
 from hpcdl.frameworks.keras.pipeline.ends import PipelineEnds, UncutModel
@@ -22,6 +22,7 @@ from hpcdl.frameworks.keras.pipeline.stage import Stage
 from hpcdl.frameworks.keras.pipeline.state import PipelineState
 from hpcdl.frameworks.keras.prepare import Prepared, example_share
 from hpcdl.frameworks.keras.replica import Batch
+from hpcdl.frameworks.keras.wiring import Wiring
 from hpcdl.spec.train import GRADIENT_STRATEGIES, TrainSpec
 from hpcdl.store.atomic import create_record, read_record, write_record
 from hpcdl.train.epochs import Epochs
