@@ -83,7 +83,7 @@ def test_the_training_ends_with_the_best_epochs_model_and_results(project, optio
         (HYBRID, "server.update", {"update": 76}, "resuming after step"),
         (HYBRID, "group.validation", {"rank": 0, "epoch": 2}, "takes over"),
         (HYBRID, "group.epoch", {"rank": 0, "epoch": 4}, "takes over"),
-        (HYBRID, "group.meeting", {"rank": 0, "way": "shutdown"}, "takes over after epoch 5"),
+        (HYBRID, "group.meeting", {"rank": 0, "way": "adjourn"}, "takes over after epoch 5"),
     ],
     ids=["rank", "server", "chief in the best epoch", "chief later", "chief at the end"],
 )

@@ -154,7 +154,7 @@ def test_the_chief_is_lost_at_the_start_in_between_and_at_the_end_and_the_other_
         training.wait_for_epochs(1)
         faults.arm(point, rank=2)
         training.let_back(partial(faults.fired, point), "has rejoined", count)
-    faults.arm("group.meeting", rank=0, way="shutdown")  # the outputs are written
+    faults.arm("group.meeting", rank=0, way="adjourn")  # the outputs are written
     samples = training.finish(restarts=4)
     assert faults.fired("group.meeting")
     assert "resuming" not in training.log() and training.log().count("takes over") == 2

@@ -40,7 +40,7 @@ class NextRequest(RequestFields):
 class MeetRequest(RequestFields):
     """A group's arrival at a collective of all groups."""
 
-    way: Literal["gather", "broadcast", "welcome", "shutdown"]
+    way: Literal["gather", "broadcast", "welcome", "adjourn"]
     value: Any
 
 
@@ -142,7 +142,7 @@ class Coordinator:
             return
         met, self._met = {group: self._waiting[group] for group in sorted(self._met)}, set()
         chief, way = met[membership.chief], self._way
-        if way == "shutdown":
+        if way == "adjourn":
             self._report()  # the supervisor waits for the members to end
         for group, one in met.items():
             if way == "gather":
@@ -151,7 +151,7 @@ class Coordinator:
                 self._answer(group, {"value": chief.fields["value"]}, None if one is chief else chief.named)
         if way == "welcome":
             membership.newcomers.clear()
-        elif way == "shutdown":
+        elif way == "adjourn":
             self._helpers.end_all()
             self._listener.close()
 

@@ -82,9 +82,9 @@ class CoordinatorClient:
         """Tells the coordinator that the groups which have come back now know the state of the training."""
         self._meet("welcome", None)
 
-    def shut_down(self) -> None:
+    def adjourn(self) -> None:
         """Holds the last meeting, after which the servers and relays end."""
-        self._meet("shutdown", None)
+        self._meet("adjourn", None)
         if self._connection:
             self._connection.close()
 

@@ -38,7 +38,7 @@ class Member:
         self._leave()
 
     def _leave(self) -> None:
-        self._coordinator.shut_down()
+        self._coordinator.adjourn()
         self._batches.close()
         self.strategy.servers.close()
 
