@@ -36,10 +36,7 @@ def main(description: str) -> int:
         with nodes.failing_together():
             _unpack(root, staged)
     except StagingStopped as stop:
-        if not str(stop):
-            return 0  # or the launcher would end the one that has the message
-        sys.stderr.write(f"{stop}\n")
-        return stop.code
+        return stop.report()
     sys.stderr.write(f"{summary}\n" if nodes.rank == 0 else "")
     return 0
 

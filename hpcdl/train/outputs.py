@@ -12,6 +12,7 @@ from hpcdl.errors import HpcdlError
 from hpcdl.spec.framework import framework_of
 from hpcdl.spec.train import field_names
 from hpcdl.store.atomic import read_record, replacing, write_record
+from hpcdl.store.json_files import METRICS_FILE
 from hpcdl.train import early_stopping
 from hpcdl.train.context import Context
 from hpcdl.train.model_dataset import keep_description, rows_of_targets
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 CARD_FILE = "model.json"
 """The model's card, which says how it was connected to its data. `predict` reads it."""
-METRICS_FILE = "metrics.jsonl"
 NOT_METRICS = {
     *("epoch", "learning_rate", "batch_size", "rollout", "loss_scale"),
     *("staleness_mean", "staleness_max", "group_samples"),

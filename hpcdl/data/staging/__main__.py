@@ -21,10 +21,7 @@ def main() -> int:
         nodes = Nodes(int(os.environ.get("WORLD_SIZE", "1")))
         summary = stage(nodes, arguments.source, Path(destination), arguments.capacity, arguments.whole)
     except StagingStopped as stop:
-        if not str(stop):
-            return 0  # or the launcher would end the rank that has the message
-        sys.stderr.write(f"{stop}\n")
-        return stop.code
+        return stop.report()
     sys.stderr.write(f"{summary}\n" if nodes.rank == 0 else "")
     return 0
 

@@ -30,6 +30,13 @@ class StagingStopped(Exception):
         super().__init__(message)
         self.code = code
 
+    def report(self) -> int:
+        """Prints the message, and returns this rank's exit code."""
+        if not str(self):
+            return 0  # or the launcher would end the rank that has the message
+        sys.stderr.write(f"{self}\n")
+        return self.code
+
 
 class Nodes:
     """The collectives among a staging's ranks, and the thread that ends a rank when its deadline has passed."""
