@@ -263,7 +263,7 @@ class TorchLearner(Learner):
 
     def _gradients(self) -> Arrays:
         parameters = self._optimization.parameters.items()
-        used = ((name, shards.local(p.grad)) for name, p in parameters if p.grad is not None)
+        used = ((name, dtensors.local(p.grad)) for name, p in parameters if p.grad is not None)
         return {f"{WEIGHTS}{name}": backend.as_array(gradient) for name, gradient in used}
 
     def _trial_piece(self, samples: Share) -> Microbatch:
