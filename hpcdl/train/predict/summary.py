@@ -10,6 +10,8 @@ from hpcdl.train.predict.lead_scores import FORECASTS
 
 log = logging.getLogger(__name__)
 
+_TARGETS_IN_STATUS = 3
+
 
 def log_results(results: Mapping[str, Any]) -> str:
     """Logs the results, and returns their line for `status`."""
@@ -24,6 +26,12 @@ def log_results(results: Mapping[str, Any]) -> str:
         if any(leads["starts"]):
             log.info("%s%s", "weighted " * (name in weights), "\n".join(_lead_table(name, leads)))
             summary += f"; {'weighted ' * (name in weights)}{_lead_summary(name, leads)}"
+    # An error over several splits would pass off the training's samples as a test.
+    if "leads" not in results and len(results["splits"]) == 1:
+        for name, each in list(errors.items())[:_TARGETS_IN_STATUS]:
+            label, error = ("RMSE", each["rmse"]) if "rmse" in each else ("accuracy", each["accuracy"])
+            if error is not None:
+                summary += f"; {'weighted ' * (name in weights)}{label} of {name} {error:.4g}"
     return summary
 
 
