@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup
 
-.PHONY: install demo docs lint test quick bench gpu-check examples containers lowest
+.PHONY: install demo docs lint test quick bench gpu-check examples containers guides lowest
 
 # Compiling is what pip does for a wheel. Without it, every start may compile the sources again.
 install: .venv/installed
@@ -50,6 +50,19 @@ examples: install .peers/pytorch/installed .peers/horovod
 # Trains on the test Slurm inside an Apptainer image that has another Python and no hpcdl. Needs micromamba.
 containers: install .peers/torch.sif
 	HPCDL_TEST_TORCH_IMAGE="$(CURDIR)/.peers/torch.sif" $(BIN)/pytest tests/sites/test_software_trainings.py
+
+# Follows the tutorial and the how-tos from a wheel, in a fresh environment. An extra is added only for the pages that name it.
+FRESH ?= $(CURDIR)/.peers/fresh
+FOLLOW = HPCDL_TEST_INSTALLATION="$(FRESH)" $(BIN)/pytest tests/test_guides.py
+guides: install .peers/apptainer
+	$(PYTHON) -m venv --clear "$(FRESH)"
+	"$(FRESH)/bin/pip" wheel --quiet --no-deps --wheel-dir "$(FRESH)" .
+	"$(FRESH)/bin/pip" install --quiet "$(FRESH)"/hpcdl-*.whl
+	$(FOLLOW) -k 'keras or container'
+	"$(FRESH)/bin/pip" install --quiet "$$(echo "$(FRESH)"/hpcdl-*.whl)[torch]" torch==2.13.0
+	$(FOLLOW) -k 'not (keras or container or graphs)'
+	"$(FRESH)/bin/pip" install --quiet "$$(echo "$(FRESH)"/hpcdl-*.whl)[atoms]"
+	$(FOLLOW) -k graphs
 
 # Installs the lowest versions that pyproject.toml allows, and runs the demo and the readers' tests on them.
 lowest:
