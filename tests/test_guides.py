@@ -103,7 +103,9 @@ def test_ensembles_and_searches(project):
 
 @slow
 def test_large_jobs(project):
-    follow("how-to/large-jobs.md", project.folder)
+    follow("how-to/large-jobs.md", project.folder, without=["On the cluster"])
+    recommended, trained = results(project, "trial", "size")["recommended"], results(project, "trial", "fit")
+    assert (trained["batch_size"], trained["epoch"]) == (recommended["batch_size"], recommended["epochs"])
 
 
 @slow
