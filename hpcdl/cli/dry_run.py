@@ -36,6 +36,9 @@ def show_dry_run(draft: Draft) -> None:
         print("\nNothing to do.")
     elif limited := [job_spec for job_spec in jobs.values() if job_spec.fit.walltime]:
         which = "" if len(limited) == len(jobs) else f" of the {len(limited)} with a walltime"
+        if unknown := [name for name in run.plan.targets if previews[name].action == "run" and name not in jobs]:
+            left_out = unknown[0] if len(unknown) == 1 else f"the {len(unknown)} whose jobs are not known yet"
+            which += f", not counting {left_out}"
         gpu_hours = sum(map(_gpu_hours, limited))
         cost = f"{_hours(sum(map(_node_hours, limited)))} node-hours"
         cost += f" and {_hours(gpu_hours)} GPU-hours" if gpu_hours else ""
