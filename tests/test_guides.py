@@ -79,15 +79,13 @@ def test_shared_gpu(project):
 
 @pytest.fixture
 def pytorch_image(project, tmp_path, monkeypatch):
-    """The image of `make containers`, or else a tiny one into which Apptainer mounts this Python without hpcdl."""
+    """A tiny image, into which Apptainer mounts this Python and its PyTorch, without hpcdl."""
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{find_apptainer().parent}")
     if APPTAINER_ARGS:
         monkeypatch.setenv("APPTAINER_USERNS", "1")
-    if not (image := os.environ.get("HPCDL_TEST_TORCH_IMAGE")):
-        venv = make_venv(tmp_path / "env", without=["keras", "mpi", "optuna", "parsl", "tensorflow", "typer"])
-        monkeypatch.setenv("APPTAINER_BIND", ",".join({f"{venv}:/opt/env", sys.prefix, sys.base_prefix, "/usr"}))
-        image = build_image(tmp_path)
-    (project.folder / "pytorch.sif").symlink_to(image)
+    venv = make_venv(tmp_path / "env", without=["keras", "mpi", "optuna", "parsl", "tensorflow", "typer"])
+    monkeypatch.setenv("APPTAINER_BIND", ",".join({f"{venv}:/opt/env", sys.prefix, sys.base_prefix, "/usr"}))
+    (project.folder / "pytorch.sif").symlink_to(build_image(tmp_path))
 
 
 @slow
