@@ -150,7 +150,7 @@ def test_a_checkpoint_knows_how_far_each_group_was_and_other_parts_are_warned_of
 def test_a_lost_nodes_shards_go_to_a_spare_and_then_to_the_nodes_that_are_left(project, write, slurm):
     train = "model: user.py:still, augment: user.py:slow_until_told, strategy: hybrid, groups: 3, servers: 1"
     write(fit=(f"{train}, epochs: 4, batch_size: 4, checkpoint_every: 9", "{nodes: 3, spare_nodes: 1, min_nodes: 2}"))
-    project.write("site.yaml", json.dumps({"extends": str(slurm.site), "storage": {"nvme": {"capacity": "0.9MB"}}}))
+    project.site(extends=str(slurm.site), heartbeat_timeout="20s", storage={"nvme": {"capacity": "0.9MB"}})
     project.run("dataset")
     driver = project.start("run", "w.yaml", "--site", "site.yaml")
     project.wait_for_file("training")
