@@ -22,9 +22,9 @@ from hpcdl.data.readers.base import (
     Unsupported,
     Variable,
     needs_extra,
-    tail_of,
 )
 from hpcdl.data.readers.text import Text
+from hpcdl.data.readers.truncation import tail_of
 from hpcdl.errors import HpcdlError
 
 with needs_extra("a trajectory of atoms", "atoms"):

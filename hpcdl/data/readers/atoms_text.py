@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hpcdl.data.readers.base import as_text, check_last_number
+from hpcdl.data.readers.base import as_text
+from hpcdl.data.readers.truncation import check_last_number
 from hpcdl.errors import HpcdlError
 
 _SMALLEST_STRETCH, _LARGEST_STRETCH, _FEWEST_STRETCHES = 1 << 13, 1 << 20, 128

@@ -17,11 +17,11 @@ from hpcdl.data.readers.base import (
     Region,
     Unsupported,
     Variable,
-    check_size,
     needs_extra,
     plain,
     plain_dtype,
 )
+from hpcdl.data.readers.truncation import check_size
 from hpcdl.errors import HpcdlError
 
 with needs_extra("FITS", "fits"):

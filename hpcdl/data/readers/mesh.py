@@ -17,20 +17,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from hpcdl.data.readers.base import (
-    Options,
-    Reader,
-    Region,
-    Unsupported,
-    Variable,
-    check_last_number,
-    in_memory,
-    needs_extra,
-    plain,
-    tail_of,
-)
+from hpcdl.data.readers.base import Options, Reader, Region, Unsupported, Variable, in_memory, needs_extra, plain
 from hpcdl.data.readers.gmsh_tags import pair_by_tags
 from hpcdl.data.readers.mesh_edges import edges_of
+from hpcdl.data.readers.truncation import check_last_number, tail_of
 from hpcdl.errors import HpcdlError
 
 with needs_extra("a mesh", "mesh"):

@@ -9,7 +9,8 @@ import netCDF4
 import numpy as np
 
 from hpcdl.data.readers import cf
-from hpcdl.data.readers.base import Options, Reader, Variable, check_size, plain, plain_dtype
+from hpcdl.data.readers.base import Options, Reader, Variable, plain, plain_dtype
+from hpcdl.data.readers.truncation import check_size
 from hpcdl.errors import HpcdlError
 
 _TYPE_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 8}

@@ -18,9 +18,9 @@ from hpcdl.data.readers.base import (
     needs_extra,
     plain,
     plain_dtype,
-    tail_of,
     time_unit,
 )
+from hpcdl.data.readers.truncation import tail_of
 from hpcdl.errors import HpcdlError
 
 with needs_extra("Parquet", "parquet"):

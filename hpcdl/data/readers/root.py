@@ -9,18 +9,8 @@ import awkward
 import numpy as np
 import uproot
 
-from hpcdl.data.readers.base import (
-    TEXT,
-    Options,
-    Ragged,
-    Reader,
-    Region,
-    Unsupported,
-    Variable,
-    check_size,
-    plain,
-    plain_dtype,
-)
+from hpcdl.data.readers.base import TEXT, Options, Ragged, Reader, Region, Unsupported, Variable, plain, plain_dtype
+from hpcdl.data.readers.truncation import check_size
 
 _TABLES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 
