@@ -48,6 +48,7 @@ def mistakes(dataset, folder):
         (mlp(loss=f"{CODE}:largest_error", weights="w"), "weights: the loss largest_error would ignore them"),
         (mlp(loss=None), "loss: Sequential has no training_step"),
         (mlp(targets="kind", loss="cross_entropy"), "'kind' has the class 2, but the model gives scores for 2 classes"),
+        (mlp(loss="binary_cross_entropy"), "binary_cross_entropy needs values from 0 to 1"),
         (spec_for(dataset, "Odd", precision="mixed_float16"), "cannot scale the loss of complex weights"),
         (
             own_step(dataset, "", targets="kind") | {"model": f"{LIGHTNING}:Unfreezing"},

@@ -23,6 +23,9 @@ from hpcdl.train.inputs import TrainingData
 
 _TORCH = Backend(torch, lambda values, other: torch.as_tensor(values, dtype=other.dtype, device=other.device))
 
+_ROUNDING = 1e-3
+"""How far a probability that was unpacked or interpolated may lie outside 0 to 1."""
+
 
 @dataclass(frozen=True)
 class _Term:
@@ -115,6 +118,8 @@ class GivenLoss(Objective):
                         f"targets: '{term.field}' has the class {largest:g}, but the model gives scores for {classes} "
                         "classes, which count from 0"
                     )
+                if term.loss.is_named and term.loss.name == "binary_cross_entropy" and not term.weights:
+                    _check_probabilities(term.field, target)
                 mask = values_of(fields[term.mask]) if term.mask else None
                 if (valid := term.loss.valid(target, mask, are_labels=bool(classes))) is not None:
                     counts[step, term.key] = int(np.count_nonzero(valid))
@@ -186,3 +191,13 @@ class GivenLoss(Objective):
                     self.sums.add(label + metric.name, total, count * factor, factor=factor, reduce=reduce)
                 else:
                     self.sums.add(label + metric.name, metric.mean(*compared), rows, factor=rows)
+
+
+def _check_probabilities(field: str, target: np.ndarray) -> None:
+    """PyTorch takes any number as a target of binary cross entropy, such as a -1 that stands for a missing label."""
+    for value in (target.min(initial=0), target.max(initial=0)):
+        if not -_ROUNDING <= value <= 1 + _ROUNDING and not np.isnan(value):
+            raise HpcdlError(
+                f"targets: '{field}' has the value {value:g}, and binary_cross_entropy needs values from 0 to 1. "
+                "Do not standardize this field, and leave out unknown labels with 'missing: mask' or with weights"
+            )
