@@ -7,7 +7,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from hpcdl.cli.app import app
 from tests.support import HPCDL
 
 HEAVY = {"tensorflow", "keras", "h5py", "parsl", "mpi4py", "numpy"}
@@ -37,6 +39,20 @@ def test_init_copies_an_example_and_overwrites_nothing(project):
     assert "# mine" in (project.folder / "ensemble/workflow.yaml").read_text()
     assert "did you mean 'climate_forecast'?" in project.cli("init", "climate", code=2)
     assert "π ≈ 3.1" in project.cli("run", "ensemble/workflow.yaml")
+
+
+def test_init_copies_subfolders_and_execute_bits_but_no_runs(tmp_path, monkeypatch):
+    shipped, copy = tmp_path / "shipped/demo", tmp_path / "copy"
+    modes = {"workflow.yaml": 0o444, "bin/solve": 0o555, "runs/demo/plan.json": 0o644, "bin/__pycache__/a.pyc": 0o644}
+    for name, mode in modes.items():
+        (shipped / name).parent.mkdir(parents=True, exist_ok=True)
+        (shipped / name).touch(mode)
+    monkeypatch.setattr("hpcdl.cli.init.shipped_folder", lambda name: shipped.parent)
+    CliRunner().invoke(app, ["init", "demo", str(copy)], catch_exceptions=False)
+    copied = {str(file.relative_to(copy)): file.stat().st_mode & 0o700 for file in copy.rglob("*") if file.is_file()}
+    assert copied == {"workflow.yaml": 0o600, "bin/solve": 0o700}
+    (copy / "workflow.yaml").unlink()
+    assert "bin/solve exists already" in str(CliRunner().invoke(app, ["init", "demo", str(copy)]).exception)
 
 
 def test_logs_of_attempts_and_following_them(project):
