@@ -50,8 +50,8 @@ class Period(Model):
     """The first date of the split, such as `2009`, `2009-01` or `2009-01-15T06`; or a number, where time is no date.
     Default: the start of the data."""
     until: Bound | None = None
-    """The last date of the split. All of it is included, so `2012` reaches to the end of that year. Default: the end of
-    the data."""
+    """The last date of the split. All of it is included: `2012` reaches to the end of that year, and `2009-01-15` to
+    the end of that day. Default: the end of the data."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -40,7 +40,7 @@ class BaseSearch(Model):
     """The number of trials, failed ones included. Required, unless `sampler` is `grid`. Default: the whole grid."""
     metric: str = "val_loss"
     """The name of the metric that trials are judged by, as it stands in `metrics.jsonl`. A trial's value is that of its
-    last epoch."""
+    last epoch, or of its best one if `train` has `early_stopping`."""
     goal: Literal["min", "max"] | None = None
     """Whether the best value is the smallest (`min`) or the largest (`max`). It must be given if the metric's name is
     like `accuracy` or `auc`. Default: `min`."""

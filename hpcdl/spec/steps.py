@@ -165,10 +165,11 @@ class CommandStep(Step):
     """A folder to [copy to the nodes](staging.md). The command gets the copy as `$(self.data)`. A change in the folder
     reruns the step."""
     cores: Count | None = None
-    """The cores of one command, item or trial, summed over its ranks. Default: an equal share of the job's cores."""
+    """The cores of one command, item or trial, summed over its ranks. Default: an equal share among those that run at
+    the same time."""
     gpus: Natural | None = None
-    """The GPUs of one command, item or trial, summed over its ranks. With `0` it sees no GPU. Default: one for each
-    rank, if the job has GPUs."""
+    """The GPUs of one command, item or trial, summed over its ranks. With `0` it sees no GPU. Default: with `ranks`,
+    one for each rank if the job has GPUs; without, all the step's GPUs on its node."""
     gpu_binding: Literal["own", "local_rank"] | None = None
     """[Which GPUs a rank sees](resources.md#which-gpu-a-rank-sees): only its own (`own`), or all of the command's on
     its node, as under `torchrun` (`local_rank`). Default: chosen by reading the command's Python code."""

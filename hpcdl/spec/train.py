@@ -103,8 +103,8 @@ class EarlyStoppingSpec(Model):
 
 class TrainSpec(Model):
     data: str
-    """A converted dataset. The model trains on its `train` split. If it has a split named `val`, `valid` or
-    `validation`, that is evaluated after each epoch."""
+    """The folder of a converted dataset, such as `$(steps.dataset.out)`. The model trains on its `train` split. If it
+    has a split named `val`, `valid` or `validation`, that is evaluated after each epoch."""
     model: CallableRef
     """The function or class that makes the model, as `file.py:name` or `package.module:name`. It returns a
     `torch.nn.Module` or a compiled Keras 3 model. If it has a parameter `shapes`, it gets the shape of one sample of
@@ -189,7 +189,7 @@ class TrainSpec(Model):
     groups: Count | None = None
     """The number of groups that the ranks are divided into. Nodes that are close in the network go together; with more
     groups than nodes, each node is divided. Under `sync` it only orders the nodes, and changes no result. Default: one
-    for each switch under `hybrid`, else one for each rank."""
+    for each switch under `hybrid`, one under `sync`, else one for each rank."""
     servers: Count | None = None
     """The number of parameter servers, each of which owns an equal slice of the weights. Not for `sync`. Default: one
     for each group or relay, but at most one for each node and 32 in all; 1 on a single machine."""
