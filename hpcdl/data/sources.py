@@ -4,11 +4,14 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpcdl.data.manifest import MANIFEST, STAGED, find_manifest, stored_files
 from hpcdl.errors import HpcdlError, MissingInput
 from hpcdl.spec import globs
-from hpcdl.spec.convert import ConvertSpec
+
+if TYPE_CHECKING:  # Pydantic would be a third of the time in which a staging process starts
+    from hpcdl.spec.convert import ConvertSpec
 
 
 def matches(pattern: str, base: Path) -> list[str]:
@@ -22,7 +25,7 @@ def like_folder(like: str, base: Path) -> Path:
     return base / os.path.expanduser(like)
 
 
-def source_files(spec: ConvertSpec, base: Path) -> list[str]:
+def source_files(spec: "ConvertSpec", base: Path) -> list[str]:
     """Lists every input once, companions and the manifest of `like` included. A Zarr store is a folder."""
     patterns = [entry.glob for entry in spec.files] + [field.files for field in spec.fields.values() if field.files]
     names = [name for pattern in dict.fromkeys(patterns) for name in matches(pattern, base)]
