@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup
 
 # Compiling is what pip does for a wheel. Without it, every start may compile the sources again.
 install: .venv/installed
-	@$(BIN)/python -m compileall -q hpcdl
+	@$(BIN)/python -m compileall -q hpcdl tests/startup tests/numpy_framework.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

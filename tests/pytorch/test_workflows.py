@@ -1,11 +1,13 @@
 """PyTorch models through the command line."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 
 import hpcdl
+from tests.conftest import STARTUP
 from tests.pytorch import plain
 from tests.pytorch.plain import CODE
 
@@ -40,7 +42,7 @@ def without(project, *packages):
         project.write(
             f"absent/{name}.py", f"{note}\nraise ModuleNotFoundError('No module named {name}', name={name!r})"
         )
-    return {"PYTHONPATH": str(project.folder / "absent")}
+    return {"PYTHONPATH": os.pathsep.join([str(project.folder / "absent"), STARTUP])}
 
 
 def results(project, step):

@@ -5,6 +5,7 @@ the `dev` extra brings them, so the frameworks are shown an environment without 
 """
 
 import gc
+import os
 import sys
 
 OPTIONAL = ("matplotlib", "pandas", "scipy")
@@ -29,9 +30,13 @@ def load(execute, module):
     hidden, was_collecting = [name for name in FRAMEWORKS[module.__name__] if name not in sys.modules], gc.isenabled()
     sys.modules.update(dict.fromkeys(hidden))
     gc.disable()
+    flags = sys.getdlopenflags()
+    if module.__name__ == "tensorflow":  # its libraries have very many functions, of which few are called
+        sys.setdlopenflags(flags & ~os.RTLD_NOW | os.RTLD_LAZY)
     try:
         execute(module)
     finally:
+        sys.setdlopenflags(flags)
         for name in hidden:
             del sys.modules[name]
         gc.freeze()

@@ -6,7 +6,7 @@ import pytest
 
 from hpcdl.train import checkpoint
 from hpcdl.train.task import EXIT_DISK_FULL, EXIT_STOPPED
-from tests.train.launches import Launch, largest_difference, read_weights, run_together, spec_for, user
+from tests.train.launches import HERE, Launch, largest_difference, read_weights, run_together, spec_for, user
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train_resume")]
 
@@ -148,9 +148,9 @@ def test_kills_a_full_disk_and_damage(runs, dataset, faults, tmp_path):
     assert len(list((work / "checkpoints").iterdir())) == 4
 
 
-def test_a_full_disk_has_its_own_exit_code(dataset, faults, tmp_path):
+def test_a_full_disk_has_its_own_exit_code(dataset, faults, tmp_path, numpy_learner):
     faults.arm("checkpoint.arrays", "disk_full")
-    launch = Launch.of(tmp_path, spec_for(dataset, "plain"))
+    launch = Launch.of(tmp_path, spec_for(dataset, "plain") | {"model": f"{HERE / 'numpy_code.py'}:wide"})
     assert launch.run(1).returncode == EXIT_DISK_FULL
     assert faults.fired("checkpoint.arrays")
     assert not list((launch.work / "checkpoints").iterdir())

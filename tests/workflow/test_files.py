@@ -171,10 +171,12 @@ def test_the_schema_accepts_the_examples_and_refuses_an_unknown_key(project):
     schema = json.loads(project.cli("schema"))
     examples = list(shipped_folder("workflows").glob("*/workflow.yaml"))
     assert examples
+    validator = jsonschema.validators.validator_for(schema)(schema)
+    validator.check_schema(schema)
     for example in examples:
-        jsonschema.validate(parse_document(example.read_text(), example.name).data, schema)
+        validator.validate(parse_document(example.read_text(), example.name).data)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(yaml.safe_load("steps: {a: {run: x, retrys: 1}}"), schema)
+        validator.validate(yaml.safe_load("steps: {a: {run: x, retrys: 1}}"))
 
 
 @pytest.mark.parametrize(
