@@ -1,4 +1,4 @@
-"""The calorimeter network of Kurth et al. 2017, and the particle LSTM of Anderson et al. 2017."""
+"""The calorimeter network of Kurth et al. 2017, and an LSTM on the jets, after Anderson et al. 2017."""
 
 import keras
 import numpy as np
@@ -14,7 +14,7 @@ def cnn(shapes, widths, learning_rate):
 
 def lstm(shapes, units, learning_rate):
     """Padding is 0 also after normalization, so the mask finds it."""
-    return _classifier([keras.Input(shapes["particles"]), layers.Masking(), layers.LSTM(units)], learning_rate)
+    return _classifier([keras.Input(shapes["jets"]), layers.Masking(), layers.LSTM(units)], learning_rate)
 
 
 def _classifier(stack, learning_rate):

@@ -1,40 +1,85 @@
-"""`simulate.py KIND SEED EVENTS FILE`: synthetic collisions as a ROOT tree, with the particles in order of momentum.
+"""`simulate.py KIND SEED EVENTS CELLS FILE [SETTING ...]`: proton collisions from Pythia 8, as a ROOT tree.
 
-Background has a few jets of very unequal momenta. Signal tends to have more, which are wider and more alike. Both have
-the same total momentum, drawn flat and weighted to a falling spectrum, so that sum cannot tell them apart.
+KIND is `signal`, a pair of gluinos that decay to ten quarks, or `background`, jets from the strong force. Collisions
+are made until EVENTS of them have passed the preselection. The calorimeter has CELLS by CELLS cells. Each SETTING is
+a further line for Pythia.
 """
 
 import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
 
 import awkward as ak
 import numpy as np
 import uproot
 
-kind, seed, events = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-is_signal = {"signal": 1, "background": 0}[kind]
-rng = np.random.default_rng([seed, is_signal])
+try:
+    import pythia8mc
+except ImportError:
+    sys.exit("This example's simulator is missing: pip install pythia8mc")
+
+import detector
+
+PROCESSES = {
+    "signal": [
+        "SUSY:gg2gluinogluino = on",
+        f"SLHA:file = {Path(__file__).with_name('gluino.slha')}",
+        "SLHA:verbose = 0",
+    ],
+    # Hard collisions are rare, so they are drawn more often than they happen, and get a smaller weight.
+    "background": [
+        "HardQCD:all = on",
+        "PhaseSpace:pTHatMin = 600",
+        "PhaseSpace:bias2Selection = on",
+        "PhaseSpace:bias2SelectionPow = 4",
+    ],
+}
+MAX_REJECTED = 10_000
 
 
-def collide(total):
-    jets = 4 + rng.poisson(1.5) if is_signal else 2 + rng.poisson(2)
-    shares = rng.dirichlet(np.full(jets, 3 if is_signal else 1.5))
-    jet = rng.choice(jets, 10 + rng.poisson(rng.uniform(15, 45) + 2 * jets), p=np.sqrt(shares) / np.sqrt(shares).sum())
-    pt = rng.exponential(size=len(jet)) * np.sqrt(shares[jet])
-    spread = rng.uniform(0.05, 0.25, jets)[jet] * (1.2 if is_signal else 1)
-    particles = {
-        "pt": pt * total / pt.sum(),
-        "eta": rng.normal(rng.normal(0, 1 if is_signal else 1.3, jets)[jet], spread),
-        "phi": (rng.normal(rng.uniform(0, 2 * np.pi, jets)[jet], spread) + np.pi) % (2 * np.pi) - np.pi,
-        "em": rng.beta(0.6, 0.9, len(jet)),
-        "charge": rng.choice([-1, 0, 1], len(jet)),
-    }
-    return {name: values[np.argsort(-pt)].astype("float32") for name, values in particles.items()}
+def start_pythia(settings: list[str]) -> pythia8mc.Pythia:
+    pythia = pythia8mc.Pythia("", False)
+    for setting in ["Beams:eCM = 13000", "Print:quiet = on", "Random:setSeed = on", *settings]:
+        if not pythia.readString(setting):
+            sys.exit(f"Pythia does not understand the setting {setting!r}")
+    if not pythia.init():
+        sys.exit("Pythia could not start with these settings")
+    return pythia
 
 
-totals = rng.uniform(800, 2000, events)
-collisions = list(map(collide, totals))
-counts = [len(each["pt"]) for each in collisions]
-columns = {name: ak.unflatten(np.concatenate([each[name] for each in collisions]), counts) for name in collisions[0]}
-branches = {"Particle": ak.zip(columns), "weight": (800 * 2000 / totals**2).astype("float32")}
-with uproot.recreate(sys.argv[4]) as file:
-    file.mktree("Events", {"Particle": branches["Particle"].type.content, "weight": "float32"}).extend(branches)
+def preselected(pythia: pythia8mc.Pythia, cells: int, rng: np.random.Generator) -> Iterator[dict]:
+    """Collisions with three large jets of over 200 GeV, one of them over 440 GeV, and over 2 TeV in small jets."""
+    true_jets, rejected = pythia8mc.SlowJet(-1, 1.0, 160, detector.ETA_LIMIT), 0
+    while (rejected := rejected + 1) <= MAX_REJECTED:
+        # Most of the background has only two jets, which is quicker to see before the detector.
+        if pythia.next() and true_jets.analyze(pythia.event) and true_jets.sizeJet() >= 3:
+            towers = detector.towers(pythia.event, cells, rng)
+            large = detector.jets(towers, radius=1.0, min_pt=200, max_eta=2.0)
+            small = detector.jets(towers, radius=0.4, min_pt=30, max_eta=2.5)
+            if len(large["pt"]) >= 3 and large["pt"][0] > 440 and small["pt"].sum() > 2000:
+                rejected = 0
+                yield {"Tower": towers, "Jet": small, "LargeJet": large, "weight": pythia.infoPython().weight()}
+    sys.exit(f"{MAX_REJECTED:,} collisions in a row failed in Pythia or in the preselection")
+
+
+def jagged(rows: list[detector.Columns]) -> ak.Array:
+    columns = {name: np.concatenate([row[name] for row in rows]).astype("float32") for name in rows[0]}
+    return ak.unflatten(ak.zip(columns), [len(row["pt"]) for row in rows])
+
+
+def main(kind: str, seed: str, count: str, cells: str, path: str, *settings: str) -> None:
+    number = 2 * int(seed) + (kind == "signal") + 1  # to Pythia, a seed of 0 means the time of day
+    pythia = start_pythia([*PROCESSES[kind], f"Random:seed = {number}", *settings])
+    events = list(islice(preselected(pythia, int(cells), np.random.default_rng(number)), int(count)))
+    branches = {name: jagged([event[name] for event in events]) for name in ("Tower", "Jet", "LargeJet")}
+    types = {name: branch.type.content for name, branch in branches.items()}
+    weights = np.array([event["weight"] for event in events])
+    with uproot.recreate(path) as file:
+        # With a mean weight of 1 in every file, signal and background count equally in training.
+        tree = file.mktree("Events", {**types, "weight": "float32"})
+        tree.extend({**branches, "weight": (weights / weights.mean()).astype("float32")})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

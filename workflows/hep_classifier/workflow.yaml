@@ -1,14 +1,16 @@
-# Signal or background, from a calorimeter image and from the list of particles. The collisions are synthetic.
+# Gluinos or ordinary jets, from a calorimeter image and from the list of jets. Needs `pip install pythia8mc`.
 name: hep_classifier
 params:
   files: 4                  # of each kind
-  events_per_file: 2500
-  pixels: 32
-  particles: 40             # the leading ones, for the LSTM
+  events_per_file: 1250
+  underlying_event: false   # true also simulates the protons' other collisions, which is slower
+  cells: 64                 # of the calorimeter, along each of eta and phi
+  pixels: 32                # of the image, along each side; it should divide `cells`
+  jets: 14                  # the LSTM sees so many of the hardest
   widths: [16, 32, 32]
   units: 20
   learning_rate: 0.003
-  epochs: 10
+  epochs: 16
   batch_size: 64            # of one group
   groups: 2
   seed: 0
@@ -19,12 +21,16 @@ params:
 steps:
   signal:
     foreach: &seeds {seed: {range: $(params.files)}}
-    run: python simulate.py signal $(item.seed) $(params.events_per_file) $(self.out)/events.root
+    run: >
+      python simulate.py signal $(item.seed) $(params.events_per_file) $(params.cells) $(self.out)/events.root
+      PartonLevel:MPI=$(params.underlying_event)
     resources: &data_job {nodes: $(params.data_nodes), walltime: $(params.walltime)}
 
   background:
     foreach: *seeds
-    run: python simulate.py background $(item.seed) $(params.events_per_file) $(self.out)/events.root
+    run: >
+      python simulate.py background $(item.seed) $(params.events_per_file) $(params.cells) $(self.out)/events.root
+      PartonLevel:MPI=$(params.underlying_event)
     resources: *data_job
 
   dataset:
@@ -33,20 +39,22 @@ steps:
         - {glob: $(steps.signal.out)/*/events.root, values: {signal: 1}}
         - {glob: $(steps.background.out)/*/events.root, values: {signal: 0}}
       fields:
-        all:
-          source: [Events/Particle_pt, Events/Particle_eta, Events/Particle_phi, Events/Particle_em, Events/Particle_charge]
+        towers:
+          source: [Events/Tower_pt, Events/Tower_eta, Events/Tower_phi, Events/Tower_em, Events/Tower_tracks]
           store: false
+        small_jets: {source: [Events/Jet_pt, Events/Jet_eta, Events/Jet_phi, Events/Jet_mass], store: false}
+        large_jets: {source: [Events/LargeJet_eta, Events/LargeJet_mass], store: false}
         image:
-          from: all
+          from: towers
           map: features.py:calorimeter
           args: {pixels: $(params.pixels)}
           normalize: [log1p, standardize]
           channel_axis: -1
-        particles: {from: all, map: features.py:sequence, pad: $(params.particles), normalize: standardize, channel_axis: -1}
-        cuts: {from: all, map: features.py:cut_variables}
+        jets: {from: small_jets, map: features.py:sequence, pad: $(params.jets), normalize: standardize, channel_axis: -1}
+        cuts: {from: [small_jets, large_jets], map: features.py:cut_variables}
         signal: {source: "@signal"}
         weight: {source: Events/weight}
-      split: {train: 0.75, val: 0.05, test: 0.2}
+      split: {train: 0.65, val: 0.05, test: 0.3}
       split_by: random      # events are independent, and each split needs both kinds
     resources: *data_job
 
@@ -73,7 +81,7 @@ steps:
       <<: *training
       model: model.py:lstm
       args: {units: $(params.units), learning_rate: $(params.learning_rate)}
-      inputs: particles
+      inputs: jets
       augment: null
       strategy: easgd
     resources: *training_job
