@@ -1,15 +1,16 @@
-"""`score.py DATASET WITH WITHOUT OUT`: mean average precision on the test maps, beside that of a fixed guess."""
+"""`score.py DATASET WITH WITHOUT OUT`: mean average precision on the test maps, for each seed and for a fixed guess."""
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 import hpcdl
 
-OVERLAPS, BOXES_PER_MAP = (0.1, 0.5), 20
+OVERLAPS = {"map_10": 0.1, "map_50": 0.5}
+BOXES_PER_MAP, MAPS_AT_ONCE = 20, 32
 
 
 def overlap(box, others):
@@ -44,37 +45,54 @@ def average_precision(found, truth, kind, least):
     return float(np.dot(np.maximum.accumulate(precision[::-1])[::-1], hits) / total)
 
 
-def true_boxes(dataset):
-    return dataset.take(range(len(dataset)), ["boxes"])["boxes"].astype(float)
-
-
-def main(dataset, with_unlabelled, without, out):
-    test = hpcdl.open_dataset(dataset, "test", raw=True)
-    truth = true_boxes(test)
-    labelled = (truth[..., 4] >= 0).any(axis=1)
-    truth, found = truth[labelled], {}
-    for name, folder in {"with_unlabelled": with_unlabelled, "labelled_only": without}.items():
-        with h5py.File(folder / "predictions.h5", locking=False) as file:
-            cells = file["boxes"][()]
-        cells = cells[labelled] if len(cells) == len(labelled) else cells
-        found[name] = [decode(each, test.shapes["image"][1] / cells.shape[1]) for each in cells]
-    known = true_boxes(hpcdl.open_dataset(dataset, raw=True)).reshape(-1, 5)
-    guess = known[known[:, 4] >= 0][:BOXES_PER_MAP]
-    found["fixed_guess"] = [np.column_stack([guess, -np.arange(len(guess))])] * len(truth)
-
+def mean_average_precision(found: list[np.ndarray], truth: np.ndarray) -> dict[str, float]:
     kinds = np.unique(truth[truth[..., 4] >= 0][:, 4])
-    results = {
-        name: {
-            f"map_{least:.0%}"[:-1]: np.mean([average_precision(boxes, truth, kind, least) for kind in kinds])
-            for least in OVERLAPS
-        }
-        for name, boxes in found.items()
+    return {
+        name: float(np.mean([average_precision(found, truth, kind, least) for kind in kinds]))
+        for name, least in OVERLAPS.items()
     }
-    (out / "results.json").write_text(json.dumps(results))
-    print(f"{f'mAP on {len(truth)} unseen maps':42}" + "".join(f"{f'IoU {least}':>9}" for least in OVERLAPS))
+
+
+def detect(member: Path, dataset: Path, numbers: np.ndarray) -> list[np.ndarray]:
+    """The boxes that one trained network finds on each of these test maps."""
+    model, maps, found = hpcdl.load_model(member), hpcdl.open_dataset(dataset, "test", raw=True), []
+    for start in range(0, len(numbers), MAPS_AT_ONCE):
+        cells = model.predict(maps.take(numbers[start : start + MAPS_AT_ONCE], ["image"]))["boxes"]
+        found += [decode(each, maps.shapes["image"][1] / len(each)) for each in cells]
+    return found
+
+
+def true_boxes(dataset: Path, split: str) -> np.ndarray:
+    maps = hpcdl.open_dataset(dataset, split, raw=True)
+    return maps.take(range(len(maps)), ["boxes"])["boxes"].astype(float)
+
+
+def main(dataset: Path, with_unlabelled: Path, without: Path, out: Path) -> None:
+    # The output for `boxes` is a grid of cells, and is meant to have another shape than its target.
+    warnings.filterwarnings("ignore", "the model gives the shape")
+    truth = true_boxes(dataset, "test")
+    labelled = np.flatnonzero((truth[..., 4] >= 0).any(axis=1))
+    found = {
+        name: [detect(member, dataset, labelled) for member in sorted(ensemble.glob("[0-9]*"))]
+        for name, ensemble in {"with_unlabelled": with_unlabelled, "labelled_only": without}.items()
+    }
+    known = true_boxes(dataset, "train").reshape(-1, 5)
+    guess = known[known[:, 4] >= 0][:BOXES_PER_MAP]
+    found["fixed_guess"] = [[np.column_stack([guess, -np.arange(len(guess))])] * len(labelled)]
+
+    results = {}
+    print(f"{f'mAP on {len(labelled)} unseen maps':42}" + "".join(f"{f'IoU {each}':26}" for each in OVERLAPS.values()))
     labels = ("trained with the unlabelled maps", "trained without them", "the first training boxes, on every map")
-    for label, scores in zip(labels, results.values(), strict=True):
-        print(f"  {label:40}" + "".join(f"{value:9.2f}" for value in scores.values()))
+    for label, (name, seeds) in zip(labels, found.items(), strict=True):
+        scores = [mean_average_precision(boxes, truth[labelled]) for boxes in seeds]
+        results[name] = {key: float(np.mean([each[key] for each in scores])) for key in OVERLAPS} | {"seeds": scores}
+        print(f"  {label:40}" + "".join(f"{summary([each[key] for each in scores]):26}" for key in OVERLAPS))
+    (out / "results.json").write_text(json.dumps(results))
+
+
+def summary(values: list[float]) -> str:
+    """The mean over the seeds, and their range if there are several."""
+    return f"{np.mean(values):.2f}" + (f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else "")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`simulate.py SEED MAPS HEIGHT WIDTH EVERY FILE`: synthetic weather maps, of which one in EVERY has boxes.
+"""`simulate.py SPLIT SEED MAPS HEIGHT WIDTH EVERY FILE`: synthetic weather maps, of which one in EVERY has boxes.
 
 The layout is ExtremeWeather's. A box is ymin, xmin, ymax, xmax and class, and unused rows hold -1.
 """
@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import weather
 
-seed, maps, height, width, every = map(int, sys.argv[1:6])
-rng = np.random.default_rng(seed)
+split, (seed, maps, height, width, every), path = sys.argv[1], map(int, sys.argv[2:7]), sys.argv[7]
+rng = np.random.default_rng([seed, ("train", "test").index(split)])
 
 
 def boxes_of(kind, mask):
@@ -21,7 +21,7 @@ def boxes_of(kind, mask):
         yield rows[0], part[0], rows[-1] + 1, part[-1] + 1, kind - 1
 
 
-with h5py.File(sys.argv[6], "w") as file:
+with h5py.File(path, "w") as file:
     images = file.create_dataset("images", (maps, len(weather.CLIMATE), height, width), "float32")
     boxes = np.full((maps, 15, 5), -1, "int16")
     for time in range(maps):

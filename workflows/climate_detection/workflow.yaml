@@ -1,43 +1,51 @@
 # Boxes around cyclones and atmospheric rivers, from maps of which few are labelled. The weather is synthetic.
 name: climate_detection
 params:
-  files: 20
-  maps_per_file: 48
-  labelled_every: 2
-  height: 64
-  width: 96
-  widths: [16, 32, 64]
+  files: 4
+  test_files: 1
+  maps_per_file: 192
+  labelled_every: 2         # one training map in so many has boxes; all test maps have
+  height: 32
+  width: 48
+  widths: [32, 32]
   kernel: 3
   classes: 2
-  learning_rate: 0.003
+  learning_rate: 0.005
   reconstruction_weight: 10
-  epochs: 30
+  epochs: 20
   batch_size: 16
   labelled_batch_size: 8    # batch_size over labelled_every, so that both trainings make as many updates
-  predict_batch_size: 8
   strategy: sync
   groups: 1
-  seed: 0
+  seeds: 3                  # how often each training is repeated
   nodes: 1                  # of each training
-  data_nodes: 1             # for simulating, converting and predicting
+  data_nodes: 1             # for simulating and converting
   walltime: 30m
 
 steps:
   simulate:
     foreach: {seed: {range: $(params.files)}}
     run: >
-      python simulate.py $(item.seed) $(params.maps_per_file) $(params.height) $(params.width)
+      python simulate.py train $(item.seed) $(params.maps_per_file) $(params.height) $(params.width)
       $(params.labelled_every) $(self.out)/maps.h5
     resources: &data_job {nodes: $(params.data_nodes), walltime: $(params.walltime)}
 
+  simulate_test:
+    foreach: {seed: {range: $(params.test_files)}}
+    run: >
+      python simulate.py test $(item.seed) $(params.maps_per_file) $(params.height) $(params.width)
+      1 $(self.out)/maps.h5
+    resources: *data_job
+
   all_maps:
     convert: &maps
-      files: $(steps.simulate.out)/*/maps.h5
+      files:
+        - {glob: $(steps.simulate.out)/*/maps.h5, split: train}
+        - {glob: $(steps.simulate_test.out)/*/maps.h5, split: test}
       fields:
         image: {source: images, normalize: standardize, channel_axis: 0}
         boxes: {source: boxes}
         labelled: {from: boxes, map: labels.py:is_labelled}
-      split: {train: 0.8, val: 0.05, test: 0.15}
     resources: *data_job
 
   labelled_maps:
@@ -45,6 +53,8 @@ steps:
     resources: *data_job
 
   with_unlabelled:
+    foreach: &seeds {seed: {range: $(params.seeds)}}
+    ranks: all
     train: &training
       data: $(steps.all_maps.out)
       model: model.py:build
@@ -61,7 +71,7 @@ steps:
       augment: model.py:spin
       epochs: $(params.epochs)
       batch_size: $(params.batch_size)
-      seed: $(params.seed)
+      seed: $(item.seed)
       strategy: $(params.strategy)
       groups: $(params.groups)
       lr_decay: cosine
@@ -69,6 +79,8 @@ steps:
     resources: &training_job {nodes: $(params.nodes), walltime: $(params.walltime)}
 
   labelled_only:
+    foreach: *seeds
+    ranks: all
     train:
       <<: *training
       data: $(steps.labelled_maps.out)
@@ -76,18 +88,7 @@ steps:
       batch_size: $(params.labelled_batch_size)
     resources: *training_job
 
-  detect_with:
-    predict: &test
-      model: $(steps.with_unlabelled.out)
-      data: $(steps.all_maps.out)
-      split: test
-      batch_size: $(params.predict_batch_size)
-    resources: *data_job
-
-  detect_without:
-    predict: {<<: *test, model: $(steps.labelled_only.out), data: $(steps.labelled_maps.out)}
-    resources: *data_job
-
   score:
-    run: python score.py $(steps.all_maps.out) $(steps.detect_with.out) $(steps.detect_without.out) $(self.out)
+    run: python score.py $(steps.all_maps.out) $(steps.with_unlabelled.out) $(steps.labelled_only.out) $(self.out)
     show: true
+    resources: {walltime: $(params.walltime)}
