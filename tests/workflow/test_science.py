@@ -2,38 +2,68 @@
 
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
 
 from tests.workflow.examples import WORKFLOWS, code, full_size, published_dry_run, scores, shapes_from_real_layout
 
-TINY = {
-    "climate_segmentation": "files=3 maps_per_file=4 height=32 width=48 channels=2 head_channels=4 nodes=1",
-    "climate_detection": "files=3 maps_per_file=8 height=32 width=48 widths=[4,4]",
-    "hep_classifier": "files=1 events_per_file=100 pixels=8 widths=[4] units=4 groups=1 nodes=1",
-}
-BASELINES = {
-    "climate_segmentation": "background_only",
-    "climate_detection": "fixed_guess",
-    "hep_classifier": "cut",
-}
+
+def flags(settings):
+    return [f"--set={each}" for each in settings.split()]
 
 
-def leaves(results):
-    return [leaf for value in results.values() for leaf in (leaves(value) if isinstance(value, dict) else [value])]
+def unscored_outputs(project):
+    results = [json.loads(file.read_text()) for file in project.dir.glob("steps/*/out/results.json")]
+    return sum("is not scored" in warning for each in results for warning in each.get("warnings", []))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TINY)
-def test_a_tiny_run_scores_itself_beside_a_baseline(project, name):
-    results = scores(project, name, *(f"--set={value}" for value in [*TINY[name].split(), "epochs=2"]))
-    assert BASELINES[name] in results
-    warnings = [
-        json.loads(file.read_text()).get("warnings", []) for file in project.dir.glob("steps/*/out/results.json")
-    ]
-    assert sum("is not scored" in each for some in warnings for each in some) == 2 * (name == "climate_detection")
-    assert len(results) > 1 and all(np.isfinite(score) and score <= 1 for score in leaves(results))
+def test_a_tiny_segmentation_beats_calling_every_pixel_background(project):
+    settings = "files=5 maps_per_file=40 height=32 width=48 channels=8 head_channels=8 rates=[2] nodes=1"
+    training = "epochs=12 batch_size=4 learning_rate=0.02 class_weights=[1,8,5]"
+    found = scores(project, "climate_segmentation", *flags(f"{settings} {training}"))
+    assert found["network"]["mean"] > found["background_only"]["mean"] + 0.1 and not unscored_outputs(project)
+
+
+@pytest.mark.slow
+def test_both_tiny_detectors_beat_a_fixed_guess(project):
+    settings = "files=1 test_files=1 maps_per_file=96 labelled_every=2 height=32 width=48 widths=[16,16] epochs=24"
+    training = "seeds=1 batch_size=8 labelled_batch_size=4 learning_rate=0.01"
+    found = scores(project, "climate_detection", *flags(f"{settings} {training}"))
+    for name in ("with_unlabelled", "labelled_only"):
+        assert found[name]["map_10"] > 2 * found["fixed_guess"]["map_10"] > 0
+
+
+@pytest.mark.slow
+def test_both_tiny_classifiers_beat_a_cut_on_the_total_momentum(project):
+    pytest.importorskip("pythia8mc")
+    settings = "files=1 events_per_file=150 pixels=16 widths=[8,8] units=8 groups=1 nodes=1"
+    found = scores(project, "hep_classifier", *flags(f"{settings} epochs=8 batch_size=16 learning_rate=0.01"))
+    assert min(found["cnn"]["auc"], found["lstm"]["auc"]) > max(found["total_pt"]["auc"], 0.5) + 0.1
+    assert found["signal_region"]["signal_kept"] > 0.2 and found["signal_region"]["background_kept"] < 0.05
+    assert not unscored_outputs(project)
+
+
+@pytest.mark.slow
+def test_a_tiny_search_and_its_large_batches_beat_the_mean(project):
+    project.cli("init", "search_and_scale", ".")
+    settings = "spectra=2000 trials=2 epochs=4 slots=1 nodes=1 large_batch=64"
+    project.cli("run", "workflow.yaml", "--dir", project.dir, *flags(settings))
+    losses = json.loads((project.out("compare") / "results.json").read_text())
+    assert losses["mean"] == pytest.approx(1, abs=0.1)  # the targets are standardized
+    assert max(losses["small"], losses["scaled"], losses["unscaled"]) < 0.6 * losses["mean"]
+
+
+@pytest.mark.slow
+def test_the_pytorch_script_beats_the_mean(project):
+    project.cli("init", "pytorch", ".")
+    project.cli("run", "workflow.yaml", "--dir", project.dir, f"--set=env={sys.prefix}", *flags("epochs=2 nodes=1"))
+    with np.load(project.out("spectra") / "spectra.npz") as arrays:
+        val, train = np.split(arrays["position"], [1024])
+    loss = json.loads((project.out("fit") / "results.json").read_text())["val_loss"]
+    assert loss < 0.1 * np.mean((val - train.mean()) ** 2)
 
 
 def emulated(project, *arguments):
@@ -106,9 +136,11 @@ def test_both_detectors_beat_a_fixed_guess(project):
 
 @full_size
 @pytest.mark.timeout(1600)
-def test_both_classifiers_beat_a_cut(project):
+def test_both_classifiers_beat_the_published_cuts(project):
+    pytest.importorskip("pythia8mc")
     found = scores(project, "hep_classifier")
-    assert min(found["cnn"], found["lstm"]) >= found["cut"] + 0.03
+    assert found["signal_region"]["background_kept"] < 0.02
+    assert min(found["cnn"]["signal_kept"], found["lstm"]["signal_kept"]) >= found["signal_region"]["signal_kept"] + 0.1
 
 
 @pytest.mark.parametrize(
@@ -142,7 +174,24 @@ def test_average_precision_counts_a_true_box_once():
     assert precision(found, truth, 1, 0.1) == 0
 
 
-def test_the_auc_weighs_events_and_halves_ties():
-    events = {"signal": np.array([1, 1, 0, 0]), "weight": np.array([1, 3, 2, 6])}
-    auc = code("hep_classifier/score.py")["auc"](np.array([[0.9], [0.5], [0.5], [0.7]]), events)
-    assert auc == pytest.approx((1 * 8 + 3 * 2 / 2) / (4 * 8))
+def test_the_classifiers_figures_weigh_events_and_halve_ties():
+    score, events = (
+        code("hep_classifier/score.py"),
+        {"signal": np.array([1, 1, 0, 0]), "weight": np.array([1, 3, 2, 6])},
+    )
+    assert score["auc"](np.array([0.9, 0.5, 0.5, 0.7]), events) == pytest.approx((1 * 8 + 3 * 2 / 2) / (4 * 8))
+    assert score["signal_kept"](np.array([0.9, 0.5, 0.5, 0.7]), events) == pytest.approx(1 / 4)
+    assert score["signal_kept"](np.zeros(4), events) == pytest.approx(0.01)
+
+
+def test_the_detector_finds_the_mass_of_a_pair_of_photons_and_misses_a_neutrino():
+    pytest.importorskip("pythia8mc")
+    detector = code("hep_classifier/detector.py")
+    pythia = detector["pythia8mc"].Pythia("", False)
+    pythia.event.init("", pythia.particleData)
+    for species, pt, phi in ((22, 400, 0.3), (22, 400, -0.3), (12, 900, 2)):
+        pythia.event.append(species, 1, 0, 0, pt * np.cos(phi), pt * np.sin(phi), 0, pt)
+    towers = detector["towers"](pythia.event, 256, np.random.default_rng(0))
+    assert list(towers["em"]) == [1, 1] and list(towers["tracks"]) == [0, 0]
+    assert detector["jets"](towers, 0.4, 30, 2.5)["pt"] == pytest.approx([400, 400], rel=0.03)
+    assert detector["jets"](towers, 1.0, 200, 2.0)["mass"] == pytest.approx([800 * np.sin(0.3)], rel=0.05)

@@ -57,5 +57,6 @@ steps:
     resources: {nodes: $(params.nodes), walltime: 20m}
 
   compare:
-    run: python compare.py $(steps.tune.out)/best $(steps.scaled.out) $(steps.unscaled.out) $(self.out)
+    run: >
+      python compare.py $(steps.dataset.out) $(steps.tune.out)/best $(steps.scaled.out) $(steps.unscaled.out) $(self.out)
     show: true
