@@ -35,7 +35,7 @@ class ScaleSpec(Model):
     max_batch_size: Count | None = None
     """The largest batch to consider, counted over all nodes. Default: the size of the train split."""
     steps: Annotated[Count, Field(ge=3)] = 20
-    """The training steps to time in each measurement. Quick steps are timed for a second, or 200 times."""
+    """The training steps to time in each measurement. Quick steps are timed for up to a second, or 200 times."""
     noise_after: Natural = 100
     """The training steps before the gradient noise scale is measured. At most a tenth of the training's are taken."""
     hybrid: bool = True

@@ -1,4 +1,4 @@
-"""A training across groups: which ranks form each group, and where servers and relays run."""
+"""Divides a training's ranks into groups, and places and starts its parameter servers and relays."""
 
 import dataclasses
 import itertools
@@ -24,6 +24,7 @@ _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
 
 
 def check_fit(spec: TrainSpec, ranks: int) -> None:
+    """Raises HpcdlError if so many ranks cannot form the training's stages, groups and relays."""
     has = f"the job has {ranks} rank{'s' * (ranks != 1)}"
     if ranks % spec.stages:
         raise HpcdlError(
@@ -41,7 +42,7 @@ def check_fit(spec: TrainSpec, ranks: int) -> None:
 
 
 def planned_groups(spec: TrainSpec, nodes: int, ranks_per_node: int) -> list[str]:
-    """A few words for a dry run, if there is anything to say."""
+    """How a dry run describes the training's groups and stages. The list is empty for plain `sync`."""
     if spec.stages > 1:
         replicas = nodes * ranks_per_node // spec.stages
         words = [f"{replicas:,} replica{'s' * (replicas != 1)} of {spec.stages} stages"]
@@ -73,7 +74,7 @@ def place_groups(job: Job, spec: TrainSpec) -> list[list[str]]:
 
 
 def _of_whole_replicas(placed: Sequence[Sequence[str]], ranks: int, spec: TrainSpec) -> list[list[str]]:
-    """As placed if that parts no replica, and else in even parts along the nodes."""
+    """A pipeline's groups: as `placed` if that splits no replica, or else about equally many replicas in each."""
     per_node, replicas = -(-ranks // sum(map(len, placed))), ranks // spec.stages
     groups = min(spec.groups or (len(placed) if spec.strategy == "hybrid" else replicas), replicas)
     sizes = [len(group) * per_node for group in placed]
@@ -84,6 +85,7 @@ def _of_whole_replicas(placed: Sequence[Sequence[str]], ranks: int, spec: TrainS
 
 
 def form_cluster(job: Job, spec: TrainSpec, groups: Sequence[Sequence[str]], folder: Path | None = None) -> ClusterSpec:
+    """Decides how many servers and relays these `groups` get, and writes the `ClusterSpec` that all processes read."""
     nodes = len({node for group in groups for node in group})
     relays = min(spec.relays or 0, len(groups))
     if relays < (spec.relays or 0):
@@ -104,7 +106,7 @@ def form_cluster(job: Job, spec: TrainSpec, groups: Sequence[Sequence[str]], fol
 
 
 def helper_nodes(cluster: ClusterSpec, node_of_rank: Sequence[str]) -> dict[str, list[str]]:
-    """Evenly spread, and away from the groups' leaders, whose links carry the groups' own traffic."""
+    """The node of each server and relay. They avoid the groups' leaders, whose links carry the groups' traffic."""
     nodes = list(dict.fromkeys(node_of_rank))
     return {
         "server": [nodes[((number + 1) * len(nodes) - 1) // cluster.servers] for number in range(cluster.servers)],
@@ -113,7 +115,7 @@ def helper_nodes(cluster: ClusterSpec, node_of_rank: Sequence[str]) -> dict[str,
 
 
 def describe(cluster: ClusterSpec, groups: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """What layout.json holds."""
+    """The content of layout.json: the nodes and ranks of each group, and the nodes of the servers and relays."""
     helpers = helper_nodes(cluster, [node for group in groups for node in group])
     nodes = [list(dict.fromkeys(group)) for group in groups]
     return {"groups": nodes, "ranks": cluster.group_sizes, "servers": helpers["server"], "relays": helpers["relay"]}
@@ -122,7 +124,10 @@ def describe(cluster: ClusterSpec, groups: Sequence[Sequence[str]]) -> dict[str,
 def run_groups(
     job: Job, cluster: ClusterSpec, command: Command, task: Path, tick: Callable[[], str | None]
 ) -> tuple[Exit, str]:
-    """How the training ended, or a failure that takes all groups back to a checkpoint; and whose exit that is."""
+    """Runs the groups and their servers until the training ends, or a failure takes all back to a checkpoint.
+
+    Returns the exit, and the name of what exited.
+    """
     job.raise_if_ending()
     with job.launches() as launches:
         helpers = start_helpers(launches, cluster, command, task, launches.node_of_rank)
@@ -137,6 +142,7 @@ def run_groups(
 def start_helpers(
     launches: Launches, cluster: ClusterSpec, command: Command, task: Path, node_of_rank: Sequence[str]
 ) -> dict[str, RunningCommand]:
+    """Starts the servers and relays, without GPUs. Each is returned under the name that error messages give it."""
     helpers = {}
     for role, nodes in helper_nodes(cluster, node_of_rank).items():
         for number, node in enumerate(nodes):

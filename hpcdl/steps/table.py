@@ -1,4 +1,4 @@
-"""Which class serves a kind of step."""
+"""Finds the class for each kind of step. Its module is imported only when a step of that kind is used."""
 
 import importlib
 from typing import Any

@@ -25,17 +25,20 @@ from hpcdl.train.task import EXIT_STOPPED, Task, rank_environment
 
 
 class OnRanks(Kind[S]):
+    """The base of the kinds whose work is done by the ranks of `python -m hpcdl.train`."""
+
     def demand(self, ranks: int) -> Demand:
         return Demand(ranks, gpus=None, ranks=ranks, keeps_cores=True)
 
     def dataset_files(self, name: str, key: str) -> Iterator[str]:
-        """The manifest holds the checksums of the shards, so it stands for them."""
+        """The files that identify a dataset: only its manifest, which holds the checksums of the shards."""
         for folder in self.existing(name, key):
             if not (self.path(folder) / MANIFEST).is_file():
                 raise MissingInput(f"{key}: {self.path(folder)} is not a converted dataset: it has no {MANIFEST}")
             yield f"{folder}/{MANIFEST}"
 
     def one_model(self, init: str, key: str) -> list[str]:
+        """The files that `init` names. An ensemble is refused, since a training starts from one model."""
         if not init.startswith("$(") and (members := members_in(self.path(init))):
             raise HpcdlError(f"{key}: {init} is an ensemble; name one of its members, as in {init}/{min(members)}")
         return self.existing(init, key)
@@ -45,7 +48,7 @@ class OnRanks(Kind[S]):
         return False
 
     def training_inputs(self, train: TrainSpec, key: str) -> Iterator[str]:
-        """The files of a training that stands under `key`."""
+        """The input files of a training. `key` is its place in the step, for error messages."""
         yield from self.dataset_files(train.data, f"{key}.data")
         if train.init:
             yield from self.one_model(train.init, f"{key}.init")
@@ -56,7 +59,10 @@ class OnRanks(Kind[S]):
     def rank_command(
         self, job: Job, task: Task, number: int, cluster: ClusterSpec | None, wanted: Mapping[str, str]
     ) -> tuple[Command, Path]:
-        """The command of the job's launch with this number, and its task's file. The ranks `wanted` some variables."""
+        """Writes the task of the job's launch with this `number`. Returns the ranks' command and the task's file.
+
+        `wanted` has the environment variables that the ranks of an earlier launch have asked for.
+        """
         attempt = job.folders.attempt
         task = replace(task, stop=job.control / "stop", cluster=cluster.folder if cluster else None, can_relaunch=True)
         task = replace(task, gpu_aware_mpi=job.site.gpu_aware_mpi, failure_interval=job.failure_interval)
@@ -79,7 +85,10 @@ class OnRanks(Kind[S]):
         spec: dict[str, Any],
         arrange: Callable[[Path], ClusterSpec | None],
     ) -> tuple[Path, str]:
-        """`arrange` places the ranks, anew for each launch."""
+        """Stages the data, and launches the ranks until they succeed. Returns the output folder and its summary.
+
+        `arrange` places the ranks before each launch, and returns the cluster if they train in groups.
+        """
         spec = self.with_absolute_paths(spec, ("data", "init") if kind == "train" else ("data", "model"))
         folders = job.folders
         out = folders.new_out()
@@ -119,6 +128,8 @@ class OnRanks(Kind[S]):
 
 
 class TrainKind(OnRanks[TrainStep]):
+    """A `train` step with one model."""
+
     outside_lineage = tuple(
         f"train.{key}"
         for key in ("epochs", "checkpoint_every", "servers", "relays", "partitions", "microbatches", "shard")
@@ -138,7 +149,10 @@ class TrainKind(OnRanks[TrainStep]):
         return self.path(self.step.train.data)
 
     def needs_all_data(self, job: Job) -> bool:
-        """A node that a replica only passes through reads nothing, and a rollout goes on into other nodes' samples."""
+        """The data cannot be shared out if a rollout needs other nodes' samples, or a pipeline spans nodes.
+
+        In such a pipeline, a node that has only middle stages reads no samples.
+        """
         spec = self.step.train
         nodes = sum(map(len, job.place(spec.groups or 1 if spec.strategy == "sync" else spec.groups)))
         return spec.rolls_out or job.ranks % (nodes * spec.stages) != 0
@@ -166,6 +180,8 @@ class TrainKind(OnRanks[TrainStep]):
 
 
 class PredictKind(OnRanks[PredictStep]):
+    """A `predict` step."""
+
     def inputs(self) -> Iterable[str]:
         yield from self.dataset_files(self.step.predict.data, "predict.data")
         yield from self.existing(self.step.predict.model, "predict.model")
@@ -174,7 +190,7 @@ class PredictKind(OnRanks[PredictStep]):
         return self.path(self.step.predict.data)
 
     def needs_all_data(self, job: Job) -> bool:
-        """A rollout reads later samples."""
+        """A rollout reads later samples, which might be in another node's part."""
         return bool(self.step.predict.rollout)
 
     def perform(self, job: Job) -> tuple[Path, str]:

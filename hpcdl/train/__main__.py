@@ -1,4 +1,4 @@
-"""`python -m hpcdl.train TASK.json [--standby]`: one rank of a train or predict step."""
+"""`python -m hpcdl.train TASK.json [--standby]`: one rank of a train, predict or scale step."""
 
 import sys
 from pathlib import Path

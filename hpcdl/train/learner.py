@@ -45,8 +45,9 @@ class Setup:
     task: Task
     group: Group
     groups: int = 1
+    """The number of groups in the training."""
     choices: Mapping[str, Any] | None = None
-    """The `Learner.choices` of the training that this one goes on with."""
+    """The `Learner.choices` of an earlier launch, which this one is to keep."""
 
     @property
     def is_sharded(self) -> bool:
@@ -63,8 +64,9 @@ class Weight:
     dtype: Literal["float32", "float64"]
     """The type in which it travels."""
     decay: float | None = None
-    """None if it has gradients. Otherwise the forward pass writes it, and each step keeps this part of it."""
+    """None if it has gradients. Otherwise it is a moving average, of which each forward pass keeps this fraction."""
     divisible: bool = True
+    """Whether parameter servers may each hold a piece of it."""
 
 
 class Variables(ABC):
@@ -72,11 +74,11 @@ class Variables(ABC):
 
     group: Group
     finite: Collection[str]
-    """Those in which an infinite value means that the training has diverged."""
+    """The variables in which an infinite value means that the training has diverged."""
 
     @abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of all that exist now. An optimizer may add some with its first update."""
+        """The shapes of all variables that exist now. An optimizer may add some with its first update."""
 
     @abstractmethod
     def read(self, names: Iterable[str]) -> Arrays:
@@ -84,7 +86,7 @@ class Variables(ABC):
 
     @abstractmethod
     def write(self, values: Mapping[str, np.ndarray]) -> None:
-        """On this rank alone. Each value is cast and reshaped to fit, and may be used again."""
+        """Sets variables on this rank alone. Each value is copied, and cast and reshaped to fit."""
 
     def broadcast(self, names: Sequence[str]) -> None:
         """Gives every rank the leader's values."""
@@ -103,7 +105,7 @@ class Variables(ABC):
         return False
 
     def describe(self, name: str) -> str:
-        """What the user calls it."""
+        """The name that the user's model gives a variable, for messages."""
         return name
 
     def holds(self, name: str) -> bool:
@@ -120,33 +122,33 @@ class Callbacks:
 
     def __init__(self) -> None:
         self.hooks: set[str] = set()
-        """Those that need to be called."""
+        """The names of the hooks that need to be called."""
         self.know_the_length = False
-        """The steps so far depend on the number of epochs, so a longer training cannot go on from this one."""
+        """Whether the steps so far depend on the number of epochs, so that a longer training cannot go on from them."""
         self.stop_training = self.stop_evaluating = False
 
     def attach(self, epochs: int, steps: int, *, resuming: bool) -> None:
-        """Before `on_train_begin`. `steps` are those of an epoch."""
+        """Tells the callbacks the `epochs` and the `steps` of each, before `on_train_begin`."""
 
     def count_steps(self, steps: int) -> None:
-        """Those of an epoch, which are fewer once the batch has grown."""
+        """Tells the callbacks the new number of steps in an epoch, once the batch has grown."""
 
     def call(self, hook: str, *arguments: Any) -> list[str]:
-        """Returns the variables that a hook for batches has changed."""
+        """Calls a hook of all callbacks. For a batch's hook, it returns the variables that they have changed."""
         return []
 
     def mark_start(self) -> None:
-        """After `on_train_begin`."""
+        """Notes the callbacks' state after `on_train_begin`, so that later changes can be told from it."""
 
     def become_chief(self, epochs: int, steps: int) -> None:
         """This group takes over from a lost chief: `attach` to `mark_start` again, without changing a variable."""
 
     def snapshot(self, *, with_start: bool = False) -> tuple[Any, Arrays]:
-        """On the chief: their state as JSON, and arrays whose names start with `callbacks/`."""
+        """On the chief: the callbacks' state as JSON, and arrays whose names start with `callbacks/`."""
         return None, {}
 
     def restore(self, saved: Any, arrays: Mapping[str, np.ndarray], source: str) -> None:
-        """On the chief: takes a `snapshot`. `source` is where it was found."""
+        """On the chief: puts the state of a `snapshot` back. `source` is where it was found."""
 
 
 class FlatWeights(ABC):
@@ -154,18 +156,18 @@ class FlatWeights(ABC):
 
     @abstractmethod
     def read(self) -> list[np.ndarray]:
-        """Later steps do not change them."""
+        """The weights' values. Later steps do not change these arrays."""
 
     @abstractmethod
     def write(self, flats: Sequence[np.ndarray], *, hand_over: bool) -> None:
-        """With `hand_over`, the arrays of weights with gradients may become the weights' own memory."""
+        """Sets the weights. With `hand_over`, the arrays of weights with gradients may become their own memory."""
 
     @abstractmethod
     def gradients(self) -> tuple[list[np.ndarray], list[str]]:
         """On the leader, in place of `step`: the gradients without loss scale, and the weights that were unused.
 
         A weight that the forward pass writes has its value there. Under `sync` all ranks call it, and each rank of a
-        sharded model gets its own rows.
+        sharded model gets its own rows; PyTorch's gradients then still carry the loss scale.
         """
 
 
@@ -184,21 +186,21 @@ class Learner(ABC):
     variables: Variables
     callbacks: Callbacks
     weights: list[Weight]
-    """Of this rank's stage."""
+    """The weights that training changes. In a pipeline, those of this rank's stage."""
     divisibility: Divisibility
     device: str
     warnings: list[str]
     choices: dict[str, Any]
-    """What it has chosen by timing, as JSON. A resumed training gets it back, so that its numbers stay the same."""
+    """What was chosen by timing, as JSON. A resumed training gets it back, so that its numbers stay the same."""
     flop: float | None = None
-    """To train on one sample, for one step of a rollout."""
+    """The floating-point operations to train on one sample, for one step of a rollout. None if unknown."""
     loss_is_mean_over_samples = True
     stage = 0
     """In a pipeline, which part of the model this rank has."""
 
     @property
     def loss_scale(self) -> float | None:
-        """As of the loss that `backward` returned last."""
+        """The dynamic loss scale that goes with the loss that `backward` returned last. None without one."""
         return None
 
     @abstractmethod
@@ -218,7 +220,7 @@ class Learner(ABC):
 
     @abstractmethod
     def step(self) -> None:
-        """Updates the weights with those gradients."""
+        """Updates the weights with the gradients of the latest `backward`."""
 
     @abstractmethod
     def flat_weights(self, buffers: Sequence[Sequence[Weight]]) -> FlatWeights:
@@ -230,7 +232,10 @@ class Learner(ABC):
 
     @abstractmethod
     def metrics(self, *, final: bool) -> dict[str, Any]:
-        """Over all ranks' samples since `begin`. In validation the names start with `val`. `final` ends the pass."""
+        """The metrics of all ranks' samples since `begin`. In validation their names start with `val`.
+
+        `final` says that the epoch's training, or its validation, is over.
+        """
 
     @abstractmethod
     def metric_sums(self) -> Arrays:
@@ -238,11 +243,11 @@ class Learner(ABC):
 
     @abstractmethod
     def set_metric_sums(self, sums: Mapping[str, np.ndarray]) -> None:
-        """On this rank alone. What is not given becomes zero."""
+        """Sets the `metric_sums` on this rank alone. Those that are not given become zero."""
 
     @abstractmethod
     def learning_rate(self) -> float | None:
-        """Of the latest update, if there is one rate."""
+        """The learning rate of the latest update. None if the weights have different ones."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -253,7 +258,7 @@ class Learner(ABC):
 
     @abstractmethod
     def load_state_dict(self, arrays: Mapping[str, Any], source: str) -> None:
-        """Takes the leader's `arrays`, which may come from any number of ranks. `source` is their file.
+        """Restores a checkpoint from the leader's `arrays`, saved by any number of ranks. `source` is their file.
 
         Every rank of a sharded model is given them, as `StoredArray`s.
         """
@@ -266,7 +271,7 @@ class Learner(ABC):
         """
 
     def finalize(self) -> None:  # noqa: B027
-        """After the last step and its checkpoint."""
+        """Finishes the model for its export, after the last step and its checkpoint."""
 
     def seeds(self) -> list[float]:
         """The leader's random state, if the other groups derive theirs from the chief's after a resume."""

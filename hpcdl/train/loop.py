@@ -26,6 +26,8 @@ _SMALLEST_LOSS_SCALE = 2.0**-24
 
 
 class Training:
+    """One rank's training loop. `batches` gives it the data, and `strategy` makes the updates."""
+
     def __init__(self, context: Context, batches: BatchSource, strategy: Strategy, stop: StopRequest) -> None:
         self.context, self.batches, self.strategy, self._stop = context, batches, strategy, stop
         self._spec, self._group, self._learner = context.spec, context.group, context.learner
@@ -44,10 +46,12 @@ class Training:
 
     @classmethod
     def in_one_group(cls, framework: Framework, setup: Setup, stop: StopRequest) -> "Training":
+        """The training of ranks that all sum their gradients, as under `sync`."""
         context = Context(framework, setup, setup.group.broadcast)
         return cls(context, AllBatches(context), Sync(context), stop)
 
     def run(self) -> None:
+        """Trains the remaining epochs and writes the model. Raises Stopped, after a checkpoint, if told to stop."""
         context = self.context
         while self._has_epochs_left:
             self._epoch(context.position.epoch)
@@ -69,6 +73,7 @@ class Training:
                 outputs.write_trained(context)
 
     def step(self, batch: LoadedBatch) -> None:
+        """Trains on one batch, and pauses the source of batches if a checkpoint or a stop is due."""
         context = self.context
         (epoch, step), number = context.position, context.steps_done + 1
         started, talked = time.perf_counter(), self._group.seconds
@@ -137,7 +142,7 @@ class Training:
         return dict(self.strategy.from_chief(self._learner.metrics(final=True)))
 
     def _settings_in_use(self) -> dict[str, Any]:
-        """In the epoch's last update, before callbacks set those of the next."""
+        """The learning rate and the like of the epoch's last update, before callbacks set those of the next."""
         self.strategy.fetch_optimizer(only_settings=True)
         rate, scale = self._learner.learning_rate(), self._learner.loss_scale
         settings = {"learning_rate": rate, "batch_size": self.context.batch_size, "loss_scale": scale}
@@ -200,7 +205,7 @@ class Training:
         return bool(is_over)
 
     def _check_weights(self, when: str) -> None:
-        """For those that no checkpoint has seen. One at a time, as a pipeline's leader has no room for all."""
+        """Refuses weights that are not finite. It reads one at a time, as a pipeline's leader has no room for all."""
         variables = self._learner.variables
         with variables.whole():
             for name in variables.shapes() if self.context.saves else ():
@@ -217,6 +222,7 @@ class Training:
         return due, self._stop.asked(leader=self._group.leads)
 
     def _save_or_stop(self, since: int) -> None:
+        """Saves a checkpoint if any rank finds one due or was told to stop. In the latter case it raises Stopped."""
         save, stop = self.strategy.agree(*map(bool, self._group.sum(self._wishes(since))))
         if save or stop:
             self._save()
@@ -266,7 +272,10 @@ def _without_val(logs: dict[str, Any]) -> dict[str, Any]:
 
 
 def divergence(loss: float, scale: float | None) -> str | None:
-    """What is wrong after a step, if anything. Overflows halve the loss scale, which tells rare ones from the rest."""
+    """Says how a training has diverged, judging by a step's loss and loss `scale`. None if it has not.
+
+    Under loss scaling an overflow now and then is normal. Each halves the scale, so only a tiny scale shows divergence.
+    """
     if not math.isfinite(loss) and (scale is None or scale < 1):
         return f"the loss is {loss}"
     is_hopeless = scale is not None and scale < _SMALLEST_LOSS_SCALE

@@ -19,7 +19,10 @@ EXIT_LOST_PEER = 128 + 13
 
 
 class NeedsNewProcesses(Exception):
-    """Raised on all ranks of a group, if the task `can_relaunch`: their framework is loaded with the wrong settings."""
+    """Asks for a launch with this `environment`, because the framework was loaded with other settings.
+
+    All ranks of a group raise it, and only if the task `can_relaunch`.
+    """
 
     def __init__(self, environment: dict[str, str]) -> None:
         super().__init__(environment)
@@ -28,16 +31,19 @@ class NeedsNewProcesses(Exception):
 
 @dataclass(frozen=True)
 class Task:
+    """The work of one launch, which the supervisor writes to a file and every rank reads."""
+
     kind: Literal["train", "predict"]
     spec: dict[str, Any]
     """The dump of a TrainSpec or PredictSpec, with absolute paths."""
     out: Path
     """An empty folder for this launch alone."""
     work: Path
-    """Outlives the launch: every launch of this training with this number of epochs keeps its checkpoints here."""
+    """The folder for checkpoints, which all launches of this training with this number of epochs share."""
     earlier: tuple[Path, ...] = ()
     """The `work` of the same training with other numbers of epochs. Only read."""
     progress: Key | None = None
+    """Where the chief reports its progress to the supervisor."""
     stop: Key | None = None
     """When this is set, the ranks save a checkpoint and exit with EXIT_STOPPED."""
     gpu_aware_mpi: bool = False
@@ -46,13 +52,14 @@ class Task:
     failure_interval: float = 86400.0
     """The seconds that the job can expect between two failures."""
     can_relaunch: bool = False
-    """Whoever starts the ranks does so again after EXIT_RELAUNCH."""
+    """Whether the ranks will be started again if they exit with EXIT_RELAUNCH."""
     kept_at: Path | None = None
     """Where the files of `out` end up, if that is not a folder beside it. Relative paths in them start there."""
     measure: dict[str, Any] | None = None
     """For a `scale` step: the dump of a `MeasurementRequest`. The ranks then time a few steps, and make no model."""
 
     def ask_for_environment(self, environment: dict[str, str]) -> None:
+        """Notes the variables that the next launch needs, before the ranks exit with EXIT_RELAUNCH."""
         write_record(self.out / _WANTED, {"environment": environment}, durable=False)
 
     def wanted_environment(self, code: int) -> dict[str, str] | None:
@@ -82,7 +89,7 @@ _PATHS = ("out", "work", "cluster", "kept_at")
 
 
 def rank_environment(ranks_on_machine: int, cores: int) -> dict[str, str]:
-    """Defaults that only work if set before a rank's process starts. `cores` are those that the ranks share."""
+    """Defaults for variables that a rank reads only as it starts. `cores` are those that a machine's ranks share."""
     environment = {
         # glibc keeps freed memory, or else every step would page its large tensors in again.
         "MALLOC_MMAP_MAX_": "0",

@@ -53,11 +53,11 @@ def timings(counts, all_reduce=ring, *, hidden=0.0, loading=0.0, noise=1e4, scat
     return Timings(sync, measurement(1, [SHARE], exchange))
 
 
-def predicted(timed, queues=(), train=(), **keys):
+def predicted(timed, queues=(), train=(), ranks_per_node=1, **keys):
     train = {"data": "d", "model": "m.py:f", "inputs": "x", "batch_size": SHARE, "epochs": EPOCHS, **dict(train)}
     spec = ScaleSpec.model_validate({"train": train, "nodes": list(timed.sync), "up_to": 4096, **keys})
     site = Site.model_validate({"name": "centre", "scheduler": "slurm", "queues": list(queues)})
-    return scale_results(spec, timed, site, 1, 0.0, [])
+    return scale_results(spec, timed, site, ranks_per_node, 0.0, [])
 
 
 def by_nodes(rows):
@@ -128,6 +128,42 @@ def test_without_a_noise_scale_or_under_a_limit_the_nodes_share_the_batch(timed,
     assert max(rows) == (32 if keys else 4096)
 
 
+def test_a_batch_that_the_ranks_cannot_share_evenly_is_kept_as_it_is():
+    keys = {"train": {"batch_size": 190}, "ranks_per_node": 6}
+    for timed, limit in ((timings([1, 2, 3]), {"max_batch_size": 190}), (timings([1, 2, 3], noise=100), {})):
+        rows = by_nodes(predicted(timed, **keys, **limit)["predictions"]["sync"])
+        assert {(rows[nodes]["batch_size"], rows[nodes]["epochs"]) for nodes in (1, 2, 3, 16)} == {(190, EPOCHS)}
+        assert rows[3]["step_seconds"] == pytest.approx(true_step(3, 11, ring), rel=1e-3)
+        assert rows[3]["efficiency"] == pytest.approx(0.17 / true_step(3, 11, ring) / 3, rel=1e-3)
+    rows = by_nodes(predicted(timings([1, 2, 3]), **keys)["predictions"]["sync"])
+    assert [rows[nodes]["batch_size"] for nodes in (1, 2)] == [190, 384]
+
+
+def test_no_job_has_fewer_updates_than_were_made_before_the_noise_scale_was_measured():
+    timed = timings([1, 2, 4], noise=SAMPLES)
+    assert predicted(timed)["predictions"]["sync"][-1]["epochs"] == 12
+    timed.sync[1].noise.after_steps = 200
+    last = predicted(timed)["predictions"]["sync"][-1]
+    assert last["epochs"] * SAMPLES / last["batch_size"] == 200
+
+
+@pytest.mark.parametrize("accumulate, nodes", [(1, 4), (2, 2), (8, 1)])
+def test_batch_normalization_keeps_eight_samples_in_a_forward_pass(accumulate, nodes):
+    timed, keys = timings([1, 2, 4], lambda nodes: 0.0), {"max_batch_size": SHARE, "max_cost": 9}
+    assert predicted(timed, **keys)["recommended"]["nodes"] == 32
+    timed.sync[1].has_statistics = True
+    results = predicted(timed, train={"accumulate": accumulate}, **keys)
+    assert results["recommended"]["nodes"] == nodes
+    assert "32 nodes would be quickest" in results["warnings"][0]
+
+
+@pytest.mark.parametrize("servers, groups", [(None, 16), (9, 8), (1, 4)])
+def test_hybrid_has_no_more_groups_than_servers_can_share_the_weights_or_than_were_timed(servers, groups):
+    timed = timings([1, 2, 4])
+    timed.sync[1].most_servers = servers
+    assert predicted(timed, train={"groups": 16})["predictions"]["hybrid"][-1]["groups"] == groups
+
+
 def test_the_quickest_job_within_the_cost_is_recommended():
     timed = timings([1, 2, 4], lambda nodes: ring(nodes) / 100, noise=8192)
     results = predicted(timed)
@@ -143,6 +179,9 @@ def test_the_recommended_job_fits_a_queue():
     queues = [{"name": "small", "nodes": [1, 16], "walltime": "30m"}, {"name": "large", "nodes": [512, 4096]}]
     chosen = predicted(timings([1, 2, 4], lambda nodes: ring(nodes) / 100, noise=8192), queues)["recommended"]
     assert (chosen["nodes"], chosen["walltime"], chosen["jobs"]) == (16, "30m", 3)
+    results = predicted(timings([1, 2, 4]), queues[1:])
+    assert results["recommended"]["nodes"] == 512
+    assert "is within max_cost" in results["warnings"][0]
 
 
 def test_hybrid_adds_the_exchange_and_the_leaders_broadcast():
@@ -159,6 +198,12 @@ def test_timings_that_the_fit_misses_or_that_scatter_are_warned_of():
     (warning,) = predicted(timings([1, 2, 4, 8], lambda nodes: float(nodes == 8)))["warnings"]
     assert "the fit is more than 15% off" in warning
     assert "varied widely" in predicted(timings([1, 2, 4], scatter=0.1))["warnings"][-1]
+
+
+def test_a_warning_that_only_several_ranks_give_is_shown_once():
+    timed = timings([1, 2, 4])
+    timed.sync[2].warnings = timed.sync[4].warnings = ["the loss cannot be divided"]
+    assert predicted(timed)["warnings"] == ["the loss cannot be divided"]
 
 
 @pytest.mark.parametrize("truth", [3, 100, 1000])

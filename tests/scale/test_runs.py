@@ -98,7 +98,7 @@ def test_a_killed_rank_and_a_time_limit_cost_only_the_unfinished_measurement(pro
     faults.arm("scale.step", "freeze", ranks=2, rank=0, step=2)
     driver = project.start("run", "w.yaml")
     frozen = project.wait_until_frozen()
-    (first,) = project.dir.glob("steps/size/versions/*/work/sync-1.json")
+    (first,) = project.dir.glob("steps/size/versions/*/work/sync-1x1.json")
     measured = first.read_text()
     faults.arm("scale.step", ranks=3, rank=1, step=2)
     project.warn("size", frozen)

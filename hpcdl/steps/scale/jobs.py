@@ -28,15 +28,21 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class JobLayout:
+    """How a job divides its batch."""
+
     nodes: int
+    batch: int
+    """The samples of a step, on all nodes together."""
     share: int
-    """The samples that each rank has in a step."""
+    """The most samples that a rank has in a step."""
     groups: int | None = None
     """None under `sync`."""
 
 
 @dataclass(frozen=True)
 class PredictedJob:
+    """The settings of a training on one number of nodes, and what it will take."""
+
     layout: JobLayout
     batch_size: int
     """As `train` takes it: under `hybrid`, of one group."""
@@ -51,13 +57,19 @@ class PredictedJob:
 
 
 class JobPredictor:
+    """Chooses the batch and the epochs for each number of nodes, and predicts that training from the timings."""
+
     def __init__(self, spec: ScaleSpec, timings: Timings, ranks_per_node: int, staging_seconds: float) -> None:
         self._spec, self._ranks_per_node, self._one = spec, ranks_per_node, timings.sync[1]
         self._start = staging_seconds + max(one.start_seconds for one in timings.sync.values())
         self.model, rng = StepModel(timings), np.random.default_rng(0)
         self._models = [self.model, *(StepModel(timings, rng) for _ in range(_DRAWS))]
-        self._alone = JobLayout(1, self.model.full_share)
-        self._first_batch = self._batch(self._alone)
+        self._known_steps: dict[JobLayout, np.ndarray] = {}
+        self._first_batch = spec.train.batch_sizes[1]
+        self._alone = JobLayout(1, self._first_batch, self.model.full_share)
+        # Groups that outnumber the servers queue up at them. The timings show that only for as many as were timed.
+        unqueued = max(self._one.most_servers or _MOST_GROUPS, timings.most_nodes)
+        self._most_groups = min(spec.train.groups or _DEFAULT_GROUPS, _MOST_GROUPS, unqueued)
         noise = self._one.noise
         self.noise_scale = noise.estimate if noise else 0.0
         """Without a measurement it is 0, which takes a larger batch to be of no use."""
@@ -74,20 +86,21 @@ class JobPredictor:
 
     @property
     def node_counts(self) -> list[int]:
-        """Those that were timed, the powers of two, and `up_to`; as far as each rank can have a sample."""
+        """The timed counts, the powers of two and `up_to`, as far as each rank can have a sample."""
         up_to = self._spec.up_to
         counts = sorted({*self._spec.nodes, *(2**power for power in range(up_to.bit_length())), up_to})
         return [nodes for nodes in counts if nodes * self._ranks_per_node <= self._largest_batch]
 
     def jobs(self, *, hybrid: bool) -> Iterator[PredictedJob]:
-        most_groups = min(self._spec.train.groups or _DEFAULT_GROUPS, _MOST_GROUPS)
         for nodes in self.node_counts:
-            groups = max(count for count in range(1, most_groups + 1) if nodes % count == 0)
+            groups = max(count for count in range(1, self._most_groups + 1) if nodes % count == 0)
             if not hybrid or groups > 1:
-                yield self._predict(JobLayout(nodes, self._share(nodes), groups if hybrid else None))
+                yield self._predict(self._layout(nodes, groups if hybrid else None))
 
-    def step_seconds(self, layout: JobLayout) -> Interval:
-        return _interval(self._steps(layout))
+    def full_step_seconds(self, nodes: int) -> Interval:
+        """A step under `sync` if each rank keeps the samples that it has on one node."""
+        share = self.model.full_share
+        return _interval(self._steps(JobLayout(nodes, nodes * self._ranks_per_node * share, share)))
 
     @property
     def _largest_batch(self) -> int:
@@ -95,27 +108,32 @@ class JobPredictor:
             min(self._spec.max_batch_size or self._one.train_samples, self._one.train_samples), self._first_batch
         )
 
-    def _share(self, nodes: int) -> int:
+    def _layout(self, nodes: int, groups: int | None) -> JobLayout:
         """The batch grows with the nodes until that stops paying. From there on the nodes share it."""
-        ranks = nodes * self._ranks_per_node
-        wanted = max(round(self.largest_useful_batch / ranks), math.ceil(self._first_batch / ranks))
-        return min(wanted, self.model.full_share, self._largest_batch // ranks)
-
-    def _batch(self, layout: JobLayout) -> int:
-        """Of all nodes together."""
-        return layout.nodes * self._ranks_per_node * layout.share
+        ranks, useful = nodes * self._ranks_per_node, self.largest_useful_batch
+        share = min(round(useful / ranks), self.model.full_share, self._largest_batch // ranks)
+        grown = ranks * share if nodes > 1 and useful > self._first_batch else 0
+        batch = max(grown, self._first_batch, ranks)
+        batch -= batch % (groups or 1)
+        return JobLayout(nodes, batch, math.ceil(batch / ranks), groups)
 
     def _epochs(self, layout: JobLayout) -> np.ndarray:
-        """To reach the loss of the first batch size: the samples needed grow as noise scale + batch size."""
-        growth = (self._noise_scales + self._batch(layout)) / (self._noise_scales + self._first_batch)
-        return np.maximum(np.ceil(self._spec.train.epochs * growth - _SPARED_EPOCH), self._spec.train.epochs)
+        """The epochs to reach the loss of the user's batch. The samples needed grow as noise scale + batch size."""
+        growth = (self._noise_scales + layout.batch) / (self._noise_scales + self._first_batch)
+        # The noise scale was smaller in the updates before its measurement, so a larger batch may save none of them.
+        early = self._one.noise.after_steps if self._one.noise else 0
+        fewest = max(self._spec.train.epochs, math.ceil(early / math.ceil(self._one.train_samples / layout.batch)))
+        return np.maximum(np.ceil(self._spec.train.epochs * growth - _SPARED_EPOCH), fewest)
 
     def _steps(self, layout: JobLayout) -> np.ndarray:
-        """This and the other arrays have the best fit's value, and then one for each random draw."""
-        return np.array([model.step(layout.nodes, layout.share, layout.groups) for model in self._models])
+        """A step's seconds. Like the other arrays, it has the best fit's value, and then one for each random draw."""
+        if layout not in self._known_steps:
+            steps = [model.step(layout.nodes, layout.share, layout.groups) for model in self._models]
+            self._known_steps[layout] = np.array(steps)
+        return self._known_steps[layout]
 
     def _walltimes(self, layout: JobLayout) -> np.ndarray:
-        batch = self._batch(layout)
+        batch = layout.batch
         training = math.ceil(self._one.train_samples / batch) * self._steps(layout)
         validation = math.ceil(self._one.validation_samples / batch) * self.model.validation(layout.share)
         return self._start + self._epochs(layout) * (training + validation)
@@ -124,10 +142,10 @@ class JobPredictor:
         steps, walltimes = self._steps(layout), self._walltimes(layout)
         return PredictedJob(
             layout,
-            batch_size=self._batch(layout) // (layout.groups or 1),
+            batch_size=layout.batch // (layout.groups or 1),
             epochs=int(self._epochs(layout)[0]),
             step_seconds=_interval(steps),
-            efficiency=_interval(layout.share / steps / (self._alone.share / self._steps(self._alone))),
+            efficiency=_interval(layout.batch / layout.nodes / steps / (self._first_batch / self._steps(self._alone))),
             walltime_seconds=_interval(walltimes),
             node_hours=_interval(layout.nodes * walltimes / 3600),
             cost=_interval(layout.nodes * walltimes / self._walltimes(self._alone)),

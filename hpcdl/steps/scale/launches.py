@@ -21,6 +21,8 @@ _TICK = 0.1
 
 
 class MeasuringLaunches:
+    """Makes the measurements of one job, each in a launch of its own."""
+
     def __init__(self, kind: OnRanks[Any], job: Job, train: TrainSpec, ranks_per_node: int, total: int) -> None:
         """`total` is the number of measurements that the step will ask for."""
         self._kind, self._job, self._ranks_per_node = kind, job, ranks_per_node
@@ -30,8 +32,8 @@ class MeasuringLaunches:
         job.folders.version.work.mkdir(exist_ok=True)
 
     def measure(self, strategy: str, nodes: int, request: MeasurementRequest) -> Measurement:
-        """One that an earlier job has made for the same training is taken as it is."""
-        folders, name = self._job.folders, f"{strategy}-{nodes}.json"
+        """Makes a measurement, unless an earlier job has made it for the same training and with as many ranks."""
+        folders, name = self._job.folders, f"{strategy}-{nodes}x{self._ranks_per_node}.json"
         stored = (read_record(version.work / name) for version in (folders.version, *folders.siblings))
         if not (record := next(filter(None, stored), None)):
             made: list[Measurement] = []
@@ -104,7 +106,7 @@ def _start_groups(launches: Launches, cluster: ClusterSpec, command: Command) ->
 def _wait(
     groups: list[RunningCommand], helpers: Mapping[str, RunningCommand], look: Callable[[], str | None]
 ) -> tuple[Exit, str]:
-    """Until all groups have ended well, or anything has not: a timing without one of its groups would be wrong.
+    """Waits until all groups have succeeded, or anything has failed: a timing without one group would be wrong.
 
     Gives the exit, and the helper's name if it is a helper's. `look` says when the ranks hang, which ends the wait.
     """

@@ -8,20 +8,22 @@ from hpcdl.cluster.queues import longest_walltime
 from hpcdl.spec.base import format_duration
 from hpcdl.spec.scale import ScaleSpec
 from hpcdl.spec.site import Site
-from hpcdl.steps.scale.jobs import Interval, JobLayout, JobPredictor, PredictedJob
+from hpcdl.steps.scale.jobs import Interval, JobPredictor, PredictedJob
 from hpcdl.steps.scale.step_model import StepModel, Timings
-from hpcdl.train.sizing.records import Seconds
+from hpcdl.train.sizing.records import Measurement, Seconds
 
 _WALLTIME_MARGIN = 1.25
 """Checkpoints are not timed, and a job stops up to a tenth of its walltime early."""
 _SHORTEST_WALLTIME = 300.0
 _LARGEST_MISFIT, _LARGEST_ERROR = 0.15, 0.1
+_FEWEST_FOR_STATISTICS = 8
+"""With fewer samples in a forward pass, batch normalization's statistics are so noisy that the model learns worse."""
 _FIGURES = ("step_seconds", "efficiency", "walltime_seconds", "node_hours", "cost")
 
 ASSUMPTIONS = [
     "The large job has the same kind of node, and as many ranks on each, as the job that was timed.",
     "The network is as fast between any nodes as between those that were timed, and other jobs do not slow it more.",
-    "Each node loads its samples as fast as it did here, from a staged copy or the file system's cache.",
+    "Staging and starting take as long as they did here, and each node loads its samples as fast.",
     "A batch of B needs (noise scale + B) / (noise scale + the first batch) times the epochs to reach the same loss, "
     "with a learning rate that suits it (lr_scaling). The noise scale usually grows in training, so this is cautious.",
     "Under hybrid, G groups learn as one batch G times as large would. Stale gradients can make that worse.",
@@ -38,12 +40,11 @@ def scale_results(
     model = predictor.model
     strategies = ["sync", "hybrid"] if timings.hybrid else ["sync"]
     jobs = {name: list(predictor.jobs(hybrid=name == "hybrid")) for name in strategies}
-    warnings = [*warnings, *one.warnings, *_doubts(timings, model, site)]
-    candidates = jobs["sync"][:1] + jobs[spec.train.strategy]
-    if not (offered := [job for job in candidates if _is_offered(site, job.layout.nodes, timings)]):
-        warnings.append(f"no queue of {site.name} takes any of the predicted numbers of nodes")
-    chosen = _quickest(offered or candidates, spec.max_cost)
-    full_shares = [JobLayout(nodes, model.full_share) for nodes in sorted({*predictor.node_counts, *spec.nodes})]
+    # Some of a learner's warnings, such as that a loss cannot be divided among ranks, come only with several ranks.
+    of_learner = dict.fromkeys(text for _, _, measurement in _launches(timings) for text in measurement.warnings)
+    warnings = [*warnings, *of_learner, *_doubts(timings, model, site)]
+    chosen, doubts = _choose(jobs["sync"][:1] + jobs[spec.train.strategy], spec, site, timings)
+    warnings += doubts
     return {
         "recommended": _recommendation(chosen, site, timings),
         "predictions": {name: [_row(job, timings) for job in own] for name, own in jobs.items()},
@@ -52,14 +53,32 @@ def scale_results(
         "measured": list(_measured(timings, ranks_per_node)),
         "fit": _fit(model, one.gradient_bytes),
         "weak_scaling": [
-            {"nodes": layout.nodes, **_with_ends("step_seconds", predictor.step_seconds(layout))}
-            for layout in full_shares
+            {"nodes": nodes, **_with_ends("step_seconds", predictor.full_step_seconds(nodes))}
+            for nodes in sorted({*predictor.node_counts, *spec.nodes})
         ],
         "ranks_per_node": ranks_per_node,
         "device": one.device,
         "assumptions": ASSUMPTIONS,
         **({"warnings": warnings} if warnings else {}),
     }
+
+
+def _choose(jobs: list[PredictedJob], spec: ScaleSpec, site: Site, timings: Timings) -> tuple[PredictedJob, list[str]]:
+    """The job to recommend, and warnings about it. The first of the `jobs` is that of one node."""
+    warnings, full_share = [], jobs[0].layout.share
+    if not (offered := [job for job in jobs if _is_offered(site, job.layout.nodes, timings)]):
+        warnings.append(f"no queue of {site.name} takes any of the predicted numbers of nodes")
+    chosen = _quickest(offered := offered or jobs, spec.max_cost)
+    fewest = min(_FEWEST_FOR_STATISTICS * spec.train.accumulate, full_share)
+    if timings.sync[1].has_statistics and chosen.layout.share < fewest:
+        warnings.append(
+            f"{_nodes(chosen.layout.nodes)} would be quickest, but leave each rank fewer than {fewest} samples, "
+            "which spoils batch normalization"
+        )
+        chosen = _quickest([job for job in offered if job.layout.share >= fewest] or offered[:1], spec.max_cost)
+    if chosen.cost.high > spec.max_cost:
+        warnings.append(f"no job that a queue of {site.name} takes is within max_cost, so the cheapest is recommended")
+    return chosen, warnings
 
 
 def _is_offered(site: Site, nodes: int, timings: Timings) -> bool:
@@ -74,8 +93,8 @@ def _quickest(jobs: list[PredictedJob], max_cost: float) -> PredictedJob:
 
 
 def _recommendation(job: PredictedJob, site: Site, timings: Timings) -> dict[str, Any]:
-    needed = max(job.walltime_seconds.high * _WALLTIME_MARGIN, _SHORTEST_WALLTIME)
-    walltime = min(math.ceil(needed / 60) * 60, longest_walltime(site, job.layout.nodes) or math.inf)
+    needed, longest = job.walltime_seconds.high * _WALLTIME_MARGIN, longest_walltime(site, job.layout.nodes)
+    walltime = min(max(math.ceil(needed / 60) * 60, _SHORTEST_WALLTIME), longest or math.inf)
     return {
         "nodes": job.layout.nodes,
         "batch_size": job.batch_size,
@@ -98,10 +117,15 @@ def _row(job: PredictedJob, timings: Timings) -> dict[str, Any]:
     return row
 
 
+def _launches(timings: Timings) -> Iterator[tuple[str, int, Measurement]]:
+    """Each measurement, after its strategy and its nodes."""
+    yield from (("sync", nodes, measurement) for nodes, measurement in sorted(timings.sync.items()))
+    if timings.hybrid:
+        yield "hybrid", timings.most_nodes, timings.hybrid
+
+
 def _measured(timings: Timings, ranks_per_node: int) -> Iterator[dict[str, Any]]:
-    launches = [("sync", nodes, measurement) for nodes, measurement in sorted(timings.sync.items())]
-    launches += [("hybrid", timings.most_nodes, timings.hybrid)] if timings.hybrid else []
-    for strategy, nodes, measurement in launches:
+    for strategy, nodes, measurement in _launches(timings):
         for timing in measurement.timings:
             row = {
                 "strategy": strategy,
@@ -140,9 +164,13 @@ def _doubts(timings: Timings, model: StepModel, site: Site) -> Iterator[str]:
         yield "the gradient noise scale needs at least four batches with finite gradients, so the batch is not grown"
     full = {nodes: measurement.timings[0] for nodes, measurement in sorted(timings.sync.items())}
     if misfits := [n for n, t in full.items() if abs(model.step(n, t.share) / t.step.mean - 1) > _LARGEST_MISFIT]:
-        yield f"the fit is more than {_LARGEST_MISFIT:.0%} off the timing with nodes: {misfits[-1]}; time more counts"
+        yield f"the fit is more than {_LARGEST_MISFIT:.0%} off the timing on {_nodes(misfits[-1])}; time more counts"
     if unsteady := [n for n, t in full.items() if _standard_error(t.step) > _LARGEST_ERROR * t.step.mean]:
-        yield f"the steps with nodes: {unsteady[-1]} varied widely; raise scale.steps"
+        yield f"the steps on {_nodes(unsteady[-1])} varied widely; raise scale.steps"
+
+
+def _nodes(count: int) -> str:
+    return f"{count:,} node{'s' * (count > 1)}"
 
 
 def _standard_error(seconds: Seconds) -> float:

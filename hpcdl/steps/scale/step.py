@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 
 _AFTER_MEASURING = ("nodes", "up_to", "max_cost", "max_batch_size", "hybrid")
 """Keys whose change leaves the finished measurements valid."""
-_HARDWARE = ("gpus", "cores", "ranks_per_node", "pool")
+_HARDWARE = ("gpus", "cores", "ranks_per_node", "pool", "queue")
 
 
 class ScaleKind(OnRanks[ScaleStep]):
+    """A `scale` step."""
+
     outside_lineage = tuple(f"scale.{key}" for key in _AFTER_MEASURING)
 
     @property
@@ -49,25 +51,28 @@ class ScaleKind(OnRanks[ScaleStep]):
         return {f"scale.{key}": str(getattr(self.step.scale, key)) for key in _AFTER_MEASURING}
 
     def identify(self, hashes: FileHashes) -> Identity:
-        """Unlike any other step's results, timings depend on the nodes."""
+        """Unlike any other step's results, timings depend on the nodes, and on where they read the data."""
         identity, resources = super().identify(hashes), self.step.resources.dump()
         hardware = {f"resources.{key}": str(resources[key]) for key in _HARDWARE if key in resources}
-        return identity.model_copy(update={"lineage": identity.lineage | hardware})
+        return identity.model_copy(update={"lineage": identity.lineage | hardware | {"stage": self.step.stage}})
 
     def perform(self, job: Job) -> tuple[Path, str]:
         spec, warnings = self.with_frozen_code().scale, []
         most, started = spec.nodes[-1], time.monotonic()
         job.stage(self.data(), whole=True)
         staging_seconds, ranks_per_node = time.monotonic() - started, job.ranks // most
-        launches = MeasuringLaunches(self, job, spec.train, ranks_per_node, len(spec.nodes) + spec.hybrid)
+        times_hybrid = spec.hybrid and not spec.train.shard
+        launches = MeasuringLaunches(self, job, spec.train, ranks_per_node, len(spec.nodes) + times_hybrid)
         shares = _shares(math.ceil(spec.train.batch_sizes[1] / ranks_per_node))
         first = MeasurementRequest(shares=shares, steps=spec.steps, noise_after=spec.noise_after, most_nodes=most)
-        later = MeasurementRequest(shares=sorted({shares[0], 1}, reverse=True), steps=spec.steps)
-        sync = {nodes: launches.measure("sync", nodes, later if nodes > 1 else first) for nodes in spec.nodes}
+        sync = {1: launches.measure("sync", 1, first)}
+        ends = sorted({shares[0], 1}, reverse=True)
+        later = MeasurementRequest(shares=ends, steps=spec.steps, choices=sync[1].choices)
+        sync |= {nodes: launches.measure("sync", nodes, later) for nodes in spec.nodes[1:]}
         hybrid = None
-        if spec.hybrid and not spec.train.shard:
+        if times_hybrid:
             try:
-                hybrid = launches.measure("hybrid", most, MeasurementRequest(shares=shares[:1], steps=spec.steps))
+                hybrid = launches.measure("hybrid", most, later.model_copy(update={"shares": shares[:1]}))
             except StepFailed as failure:
                 if spec.train.strategy == "hybrid" or failure.cause not in ("error", "exception", "oom"):
                     raise

@@ -21,6 +21,8 @@ _SMALL_SUMS_IN_A_STEP = 3
 
 @dataclass(frozen=True)
 class Timings:
+    """All measurements of a `scale` step."""
+
     sync: Mapping[int, Measurement]
     """By the number of nodes, which includes 1."""
     hybrid: Measurement | None
@@ -46,7 +48,7 @@ class AllReduceTime:
 
     @classmethod
     def fit(cls, seconds: Mapping[int, float], latency: float, rng: np.random.Generator | None) -> "AllReduceTime":
-        """To `seconds` by nodes. `latency` is the least `per_doubling`. `rng` draws what the timings leave open."""
+        """Fits the terms to `seconds` by nodes, with `per_doubling` at least `latency`. `rng` draws what is open."""
         counts = [nodes for nodes in seconds if not _is_uneven(nodes)] or list(seconds)
         latency = min(latency, *(max(seconds[nodes], 0) / math.log2(nodes) for nodes in counts))
         terms = np.array([[_copies(nodes), math.log2(nodes)] for nodes in counts])
@@ -67,7 +69,7 @@ class AllReduceTime:
 
 
 class StepModel:
-    """`share` is the number of samples that each rank has in a step."""
+    """The seconds of a step and of its parts. `share` is the number of samples that each rank has in a step."""
 
     def __init__(self, timings: Timings, rng: np.random.Generator | None = None) -> None:
         """With `rng`, the model is one random draw of those that fit the timings within their errors."""
@@ -104,12 +106,12 @@ class StepModel:
         """Seconds that the exchange with the parameter servers added to a step."""
 
     def loading(self, nodes: int, share: int) -> float:
-        """As it was timed on at least so many nodes, or else on the most: many readers may slow each other."""
+        """The loading time of the next timed count, or else of the largest: many readers may slow each other."""
         timed = min((count for count in self._loading if count >= nodes), default=self._timings.most_nodes)
         return self._loading[timed](share)
 
     def waiting(self, nodes: int, share: int) -> float:
-        """For the slowest node: the expected maximum of so many normal variables, by Blom's formula."""
+        """The wait for the slowest node: the expected maximum of so many normal variables, by Blom's formula."""
         return self._deviation(share) * NormalDist().inv_cdf((nodes - 0.375) / (nodes + 0.25))
 
     def communication(self, nodes: int, share: int) -> float:
@@ -118,7 +120,7 @@ class StepModel:
         return max(self.all_reduce(nodes) - self.overlap * fullness, 0) if nodes > 1 else 0.0
 
     def step(self, nodes: int, share: int, groups: int | None = None) -> float:
-        """Under `sync`; or with `groups`, the step of one group under `hybrid`."""
+        """A whole step under `sync`, or with `groups` that of one group under `hybrid`."""
         size = nodes // (groups or 1)
         busy = self.compute(share) + self.waiting(size, share) + self.communication(size, share)
         if groups:

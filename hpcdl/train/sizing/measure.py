@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from hpcdl.train.context import Context
 from hpcdl.train.control import Stopped, StopRequest
 from hpcdl.train.failure import NotFinite
 from hpcdl.train.framework import Framework
-from hpcdl.train.learner import LoadedBatch, Setup
+from hpcdl.train.learner import Learner, LoadedBatch, Setup
 from hpcdl.train.loop import divergence
 from hpcdl.train.param_server.batch_dispatcher import Turn
 from hpcdl.train.param_server.cluster_spec import ClusterSpec
@@ -43,10 +44,13 @@ _PRECISE_ENOUGH = 1.5
 
 
 def measure(framework: Framework, setup: Setup, stop: StopRequest, cluster: ClusterSpec | None, number: int) -> None:
-    """With a `cluster`, these ranks are its group `number`, and the steps are those of `hybrid`."""
+    """Measures what the task asks for, and writes the `Measurement`.
+
+    With a `cluster`, these ranks are its group `number`, and the steps are those of `hybrid`.
+    """
     request, group = MeasurementRequest.model_validate(setup.task.measure), setup.group
     coordinator = CoordinatorClient(cluster, number, group) if cluster else None
-    context = Context(framework, setup, lambda value: value)
+    context = Context(framework, replace(setup, choices=request.choices), lambda value: value)
     steps, data = _Steps(context, stop, coordinator), context.learner.data
     if (largest := request.shares[0] * group.size * request.most_nodes) > data.feed().samples:
         raise HpcdlError(
@@ -54,7 +58,9 @@ def measure(framework: Framework, setup: Setup, stop: StopRequest, cluster: Clus
             f"{data.feed().samples:,} samples; lower scale.nodes or scale.train.batch_size"
         )
     noise = None if request.noise_after is None else steps.measure_noise(request.shares[0], request.noise_after)
-    timings = [steps.time_training(share, request.steps) for share in request.shares]
+    # Quick steps are timed more often, but not beyond the training's length, at which a scheduler may refuse to go on.
+    spare = context.epochs.steps_before(setup.spec.epochs) // (2 * setup.groups * len(request.shares))
+    timings = [steps.time_training(share, request.steps, min(spare, _MOST_TIMED_STEPS)) for share in request.shares]
     if data.validation and group.on_one_node and not cluster:
         for timing in timings:
             timing.validation = steps.time_validation(data.validation, timing.share)
@@ -68,12 +74,23 @@ def measure(framework: Framework, setup: Setup, stop: StopRequest, cluster: Clus
         validation_samples=data.validation.samples if data.validation else 0,
         device=context.learner.device,
         warnings=context.learner.warnings,
+        choices=context.learner.choices,
+        has_statistics=any(weight.decay is not None for weight in context.learner.weights),
+        most_servers=_most_servers(context.learner),
         noise=noise,
     )
     if group.chief:
         write_record(setup.task.out / MEASUREMENT_FILE, measurement.model_dump())
     if coordinator:
         coordinator.adjourn()
+
+
+def _most_servers(learner: Learner) -> int | None:
+    """All weights over the largest part of them that one server must hold alone."""
+    if learner.divisibility == "model":
+        return 1
+    whole = [weight.size for weight in learner.weights if learner.divisibility == "tensor" or not weight.divisible]
+    return sum(weight.size for weight in learner.weights) // max(whole) if any(whole) else None
 
 
 class _Steps:
@@ -83,14 +100,16 @@ class _Steps:
         self._context, self._stop, self._coordinator = context, stop, coordinator
         self._learner, self._group, self._feed = context.learner, context.group, context.learner.data.feed()
         self._servers = Downpour(context, coordinator) if coordinator else None
-        self._passes = itertools.count(self._group.job_rank - self._group.rank, self._group.job_size)
-        """Each pass over the data has its own order, also among the groups."""
+        self._readers = itertools.count(self._group.job_rank - self._group.rank, self._group.job_size)
+        """Numbers the readers, so that each has its own order of the samples, also among the groups."""
         if self._servers:
             self._servers.replication.start()
         self._learner.begin(Position(), training=True)
 
-    def time_training(self, share: int, steps: int) -> StepTiming:
+    def time_training(self, share: int, steps: int, most_steps: int) -> StepTiming:
+        """Times `steps` steps, and up to `most_steps` if they are quick."""
         size = share * self._group.size
+        self._context.progress.expect("compiling")  # no step is reported while the loading is timed
         read = self._reader(self._feed, size)
         numbers = itertools.count()
         loading = _summary(_durations(lambda: read(next(numbers)), steps + 1)[1:])
@@ -106,7 +125,7 @@ class _Steps:
             started = time.perf_counter()
             batch = next(batches)
             loaded, done = time.perf_counter(), len(whole) + 1
-            is_short = done < steps or (sum(whole) < _SHORTEST_TIMING and done < _MOST_TIMED_STEPS)
+            is_short = done < steps or (sum(whole) < _SHORTEST_TIMING and done < most_steps)
             wants_more = self._train(batch, f"timing batches of {size:,}", is_short)[1]
             whole.append(time.perf_counter() - started)
             busy.append(whole[-1] - (loaded - started))
@@ -131,7 +150,7 @@ class _Steps:
         return statistics.fmean(_durations(evaluate, _UNTIMED_STEPS + _VALIDATION_STEPS)[_UNTIMED_STEPS:])
 
     def measure_noise(self, share: int, after: int) -> NoiseScale | None:
-        """None if the train split is too small for it."""
+        """Trains `after` steps, and estimates the noise scale. None if too few batches have finite gradients."""
         context, samples = self._context, self._feed.samples
         size = share * self._group.size
         after = min(after, context.epochs.steps_before(context.spec.epochs) // 10)
@@ -167,18 +186,19 @@ class _Steps:
 
     def _reader(self, feed: Feed, size: int) -> Callable[[int], Share]:
         """Gives full batches by their number, which goes on through any number of epochs."""
-        per_epoch, readers = feed.samples // size, {}
+        # Not drawn in `read`: the ranks must agree on the order, however far each one's thread has read ahead.
+        per_epoch, first_epoch, readers = feed.samples // size, next(self._readers) << 32, {}
 
         def read(number: int) -> Share:
             epoch, step = divmod(number, per_epoch)
             if epoch not in readers:
-                readers[epoch] = feed.reader(size, seed=self._context.spec.seed, epoch=next(self._passes))
+                readers[epoch] = feed.reader(size, seed=self._context.spec.seed, epoch=first_epoch + epoch)
             return readers[epoch](step)
 
         return read
 
     def _batches(self, feed: Feed, size: int) -> Iterator[LoadedBatch]:
-        """They are read one at a time. The loop reads many at once, which would hide slow loading from a short run."""
+        """Endless batches, read one by one. The loop reads many at once, which a short run would not notice."""
         self._context.progress.expect("compiling")
         read = self._reader(feed, size)
         loaded = map(self._learner.load, read_ahead(lambda number: [read(number)], range(sys.maxsize)))

@@ -27,7 +27,7 @@ class GradientSketcher:
         self._counted = {name for name in self._names if self._group.leads or variables.is_sharded(name, shapes[name])}
 
     def sketch(self) -> np.ndarray:
-        """Of the gradient of the latest `backward`. All ranks call it, in place of the learner's `step`."""
+        """Sketches the gradient of the latest `backward`. All ranks call it, in place of the learner's `step`."""
         gradients, unused = self._flat.gradients()
         counted, total = self._counted.difference(unused), np.zeros(_SKETCH_LENGTH)
         for number, (name, gradient) in enumerate(zip(self._names, gradients, strict=True)):

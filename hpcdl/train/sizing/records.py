@@ -1,11 +1,15 @@
 """What a `scale` step asks one launch to measure, and what the ranks answer. The supervisor imports this."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 MEASUREMENT_FILE = "measurement.json"
 
 
 class MeasurementRequest(BaseModel):
+    """What one launch is to measure."""
+
     shares: list[int]
     """The samples on each rank with which steps are timed, from the most to the fewest."""
     steps: int
@@ -13,6 +17,8 @@ class MeasurementRequest(BaseModel):
     """The steps to train before the gradient noise scale is measured. None if it is not."""
     most_nodes: int = 1
     """The first launch, on one node, makes sure that the data fills a batch on so many."""
+    choices: dict[str, Any] = {}
+    """The first launch's `Measurement.choices`. With other ones, a change in computing would pass for communication."""
 
 
 class Seconds(BaseModel):
@@ -49,6 +55,8 @@ class NoiseScale(BaseModel):
 
 
 class Measurement(BaseModel):
+    """What one launch has measured, and what it has found out about the model and the data."""
+
     timings: list[StepTiming]
     latency: float
     """Seconds to sum one number over the ranks."""
@@ -57,6 +65,12 @@ class Measurement(BaseModel):
     validation_samples: int
     device: str
     warnings: list[str]
+    choices: dict[str, Any] = {}
+    """What the learner has chosen by timing, such as whether to use XLA."""
+    has_statistics: bool = False
+    """Whether the forward pass writes weights, as batch normalization does."""
+    most_servers: int | None = None
+    """How many parameter servers can have equal shares of the weights. None if there is no limit."""
     noise: NoiseScale | None = None
     start_seconds: float = 0.0
     """From the launch to the end of the first step. The supervisor fills it in."""
