@@ -124,19 +124,21 @@ class Feed:
         """Yields this rank's shares of one epoch, from step number `start` on."""
         if start < 0:
             raise ValueError(f"an epoch has no step {start}")
-        steps, ds = range(start, self.steps(batch_size)), self._ds
-        read = self._reader(batch_size, seed, epoch, shuffle)
+        steps, together = range(start, self.steps(batch_size)), self.steps_per_read(batch_size)
+        read = self.bulk_reader(batch_size, seed, epoch, shuffle)
+        return read_ahead(lambda first: read(steps[first : first + together]), range(0, len(steps), together))
+
+    def steps_per_read(self, batch_size: int) -> int:
+        """The number of steps whose shares `epoch` reads at once."""
         fields = [*self._fields, *(list(self._chains.fields) * (self._chains.steps - 1) if self._chains else ())]
-        sample_bytes = sum(map(ds.sample_bytes, fields))
+        sample_bytes = sum(map(self._ds.sample_bytes, fields))
         rows = max(1, batch_size * self._held[self._node] // self.samples // self._peers)
         rows_per_read = 256 if self._augment else _SAMPLES_PER_READ
-        together = max(1, min(_BYTES_PER_READ // max(1, rows * sample_bytes), rows_per_read // rows, 256))
-
-        return read_ahead(lambda first: read(steps[first : first + together]), range(0, len(steps), together))
+        return max(1, min(_BYTES_PER_READ // max(1, rows * sample_bytes), rows_per_read // rows, 256))
 
     def reader(self, batch_size: int, *, seed: int = 0, epoch: int = 0, shuffle: bool = True) -> Callable[[int], Share]:
         """A function that reads the share of any step, for the same shares as `epoch` in any order."""
-        read = self._reader(batch_size, seed, epoch, shuffle)
+        read = self.bulk_reader(batch_size, seed, epoch, shuffle)
         return lambda step: read([step])[0]
 
     def unlike_samples(self) -> Share | None:
@@ -156,7 +158,10 @@ class Feed:
         indices = self._indices(np.arange(min(count, self._held[self._node])))
         return Share(self._load(indices, (0, 0)), indices, len(indices))
 
-    def _reader(self, batch_size: int, seed: int, epoch: int, shuffle: bool) -> Callable[[Sequence[int]], list[Share]]:
+    def bulk_reader(
+        self, batch_size: int, seed: int, epoch: int, shuffle: bool
+    ) -> Callable[[Sequence[int]], list[Share]]:
+        """A function that reads the shares of several steps at once."""
         order = Permutation(self._held[self._node], seed, epoch, self._node) if shuffle else None
 
         def read(steps: Sequence[int]) -> list[Share]:

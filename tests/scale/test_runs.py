@@ -70,6 +70,7 @@ def test_a_later_step_trains_as_recommended_and_a_wider_prediction_measures_noth
         ("sync", 2, 2),
         ("hybrid", 2, 16),
     ]
+    assert sum(row["steps"] for row in found["measured"][:3]) <= 231, "a scheduler may refuse steps beyond the end"
     assert found["fit"]["gradient_bytes"] == 4 * 21 * 20
     assert [(row["nodes"], row["extrapolated"]) for row in found["predictions"]["sync"]] == [
         (2**power, power > 1) for power in range(7)
@@ -91,6 +92,8 @@ def test_a_later_step_trains_as_recommended_and_a_wider_prediction_measures_noth
     assert "the site changed" in project.run("--dry-run", "--site", project.site())
     project.edit('"scale":', '"resources": {"ranks_per_node": 2}, "scale":')
     assert "resources.ranks_per_node is new" in project.run("--dry-run")
+    project.edit('"ranks_per_node": 2', '"queue": "a100"')
+    assert "resources.queue is new" in project.run("--dry-run")
 
 
 def test_a_killed_rank_and_a_time_limit_cost_only_the_unfinished_measurement(project, numpy_learner, faults):
@@ -134,7 +137,8 @@ def test_what_cannot_be_timed_is_named(project, numpy_learner, train, message):
 @pytest.mark.parametrize(
     "train",
     [
-        {"model": "models.py:torch_map", "loss": "mse", "optimizer": {"name": "SGD", "lr": 0}, "shard": ["Linear"]},
+        {"model": "models.py:torch_map", "loss": "mse", "optimizer": {"name": "SGD", "lr": 0}}
+        | {"shard": ["Linear"], "clip_norm": 1},
         {"model": "models.py:keras_map", "framework": "keras", "xla": False},
     ],
     ids=["torch", "keras"],
@@ -144,13 +148,16 @@ def test_the_noise_scale_is_right_when_no_rank_has_the_whole_gradient(project, t
     write(project, width=512, noise=0.0)
     project.run("dataset")
     spec = TRAIN | train | {"data": str(project.out("dataset")), "model": str(project.folder / train["model"])}
-    request = MeasurementRequest(shares=[16, 1], steps=3, noise_after=2)
+    request = MeasurementRequest(shares=[16, 1], steps=3, noise_after=2, choices={"onednn": False})
     launch = Launch.of(project.folder / "launch", spec, measure=request.model_dump())
     done = launch.run(2)
     assert done.returncode == 0, done.stdout
     measured = launch.record("out/measurement.json")
     assert measured["noise"]["estimate"] == pytest.approx(exact_noise_scale(project), rel=0.2)
     assert [timing["validation"] > 0 for timing in measured["timings"]] == [True, True]
+    assert measured["most_servers"] == (1 if "clip_norm" in train else None)
+    assert not measured["has_statistics"]
+    assert not measured["choices"].get("onednn")
 
 
 def test_one_job_on_slurm_times_every_count(project, numpy_learner, slurm):

@@ -165,7 +165,7 @@ def _doubts(timings: Timings, model: StepModel, site: Site) -> Iterator[str]:
     full = {nodes: measurement.timings[0] for nodes, measurement in sorted(timings.sync.items())}
     if misfits := [n for n, t in full.items() if abs(model.step(n, t.share) / t.step.mean - 1) > _LARGEST_MISFIT]:
         yield f"the fit is more than {_LARGEST_MISFIT:.0%} off the timing on {_nodes(misfits[-1])}; time more counts"
-    if unsteady := [n for n, t in full.items() if _standard_error(t.step) > _LARGEST_ERROR * t.step.mean]:
+    if unsteady := [n for n, t in full.items() if _standard_error(t.busy) > _LARGEST_ERROR * t.step.mean]:
         yield f"the steps on {_nodes(unsteady[-1])} varied widely; raise scale.steps"
 
 

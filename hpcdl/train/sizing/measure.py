@@ -37,6 +37,9 @@ from hpcdl.train.strategies.downpour import Downpour
 _UNTIMED_STEPS = 3
 """They compile, and use up what was read ahead."""
 _SHORTEST_TIMING, _MOST_TIMED_STEPS = 1.0, 200
+_MOST_STEPS_PER_READ, _FEWEST_READS = 20, 3
+_LONGEST_READ = 0.02
+"""The most seconds of loading in one read of several steps. Longer ones would hide slow loading from a short run."""
 _VALIDATION_STEPS = 5
 _NOISE_BATCHES = (32, 64, 128, 256)
 """After so many, the noise scale is estimated, and kept if its interval is no wider than `_PRECISE_ENOUGH`."""
@@ -110,12 +113,16 @@ class _Steps:
         """Times `steps` steps, and up to `most_steps` if they are quick."""
         size = share * self._group.size
         self._context.progress.expect("compiling")  # no step is reported while the loading is timed
-        read = self._reader(self._feed, size)
-        numbers = itertools.count()
-        loading = _summary(_durations(lambda: read(next(numbers)), steps + 1)[1:])
-        batches = self._batches(self._feed, size)
+        together = self._steps_per_read(self._feed, size)
+        read, numbers = self._reader(self._feed, size, together), itertools.count()
+        reads = _durations(lambda: read(next(numbers)), 1 + max(steps // together, _FEWEST_READS))[1:]
+        loading = _summary([seconds / together for seconds in reads])
+        together = max(min(together, int(_LONGEST_READ / loading.mean)), 1)
+        batches = self._batches(self._feed, size, together)
         for _ in range(_UNTIMED_STEPS):
             self._train(next(batches), "warming up")
+        for _ in range(_UNTIMED_STEPS * (together - 1)):  # the rest of what was read ahead
+            next(batches)
         if self._coordinator:
             self._coordinator.broadcast()  # all groups begin together
         whole: list[float] = []
@@ -138,7 +145,7 @@ class _Steps:
 
     def time_validation(self, feed: Feed, share: int) -> float:
         size = min(share * self._group.size, feed.samples)
-        batches = self._batches(feed, size)
+        batches = self._batches(feed, size, self._steps_per_read(feed, size))
 
         def evaluate() -> None:
             self._learner.evaluate(next(batches), Position())
@@ -184,24 +191,27 @@ class _Steps:
             estimate=estimate, low=low, high=high, after_steps=after, batches=len(sketches), batch_size=size
         )
 
-    def _reader(self, feed: Feed, size: int) -> Callable[[int], Share]:
-        """Gives full batches by their number, which goes on through any number of epochs."""
-        # Not drawn in `read`: the ranks must agree on the order, however far each one's thread has read ahead.
-        per_epoch, first_epoch, readers = feed.samples // size, next(self._readers) << 32, {}
+    def _steps_per_read(self, feed: Feed, size: int) -> int:
+        """The loop reads small batches many at a time, which is far quicker. A group under `hybrid` does not."""
+        return 1 if self._servers else min(feed.steps_per_read(size), _MOST_STEPS_PER_READ, feed.samples // size)
 
-        def read(number: int) -> Share:
-            epoch, step = divmod(number, per_epoch)
+    def _reader(self, feed: Feed, size: int, together: int) -> Callable[[int], list[Share]]:
+        """Gives `together` full batches for each number, through any number of epochs."""
+        # Not drawn in `read`: the ranks must agree on the order, however far each one's thread has read ahead.
+        per_epoch, first_epoch, readers = feed.samples // size // together, next(self._readers) << 32, {}
+
+        def read(number: int) -> list[Share]:
+            epoch, place = divmod(number, per_epoch)
             if epoch not in readers:
-                readers[epoch] = feed.reader(size, seed=self._context.spec.seed, epoch=first_epoch + epoch)
-            return readers[epoch](step)
+                readers[epoch] = feed.bulk_reader(size, self._context.spec.seed, first_epoch + epoch, shuffle=True)
+            return readers[epoch](range(place * together, (place + 1) * together))
 
         return read
 
-    def _batches(self, feed: Feed, size: int) -> Iterator[LoadedBatch]:
-        """Endless batches, read one by one. The loop reads many at once, which a short run would not notice."""
+    def _batches(self, feed: Feed, size: int, together: int = 1) -> Iterator[LoadedBatch]:
+        """Endless full batches, of which a thread reads `together` at a time."""
         self._context.progress.expect("compiling")
-        read = self._reader(feed, size)
-        loaded = map(self._learner.load, read_ahead(lambda number: [read(number)], range(sys.maxsize)))
+        loaded = map(self._learner.load, read_ahead(self._reader(feed, size, together), range(sys.maxsize)))
         return (batch for batch, _ in itertools.pairwise(loaded))
 
     def _train(self, batch: LoadedBatch, text: str, wants_more: bool = False) -> tuple[float, bool]:
