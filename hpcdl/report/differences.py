@@ -17,6 +17,8 @@ from hpcdl.store.json_files import RESULTS_FILE, read_json
 from hpcdl.store.secrets import Secrets
 
 _TIMING_KEYS = ("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds")
+_SCALE_TABLES = ("predictions", "measured", "weak_scaling", "assumptions")
+"""The parts of a `scale` step's results that are left to its report, as they would fill hundreds of rows."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class RunComparison:
         run = self.runs[number]
         try:
             results = read_json(run.view.folder.step(name).out / RESULTS_FILE)
+            if run.run.workflow.steps[name].kind == "scale" and isinstance(results, dict):
+                results = {key: value for key, value in results.items() if key not in _SCALE_TABLES}
             return dict(flatten(run.portable(results)))
         except FileNotFoundError:
             return {}

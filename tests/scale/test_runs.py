@@ -83,6 +83,9 @@ def test_a_later_step_trains_as_recommended_and_a_wider_prediction_measures_noth
     page = (project.dir / "report.html").read_text()
     assert all(text in page for text in ("Predictions for hybrid", "64*", 'class="area', found["assumptions"][0]))
 
+    compared = project.cli("compare", project.dir, project.dir)
+    assert "recommended.nodes" in compared and "predictions" not in compared
+
     project.edit('"up_to": 64', '"up_to": 100')
     assert "scale.up_to changed from 64 to 100" in project.run("size")
     wider = results(project)
@@ -148,7 +151,7 @@ def test_the_noise_scale_is_right_when_no_rank_has_the_whole_gradient(project, t
     write(project, width=512, noise=0.0)
     project.run("dataset")
     spec = TRAIN | train | {"data": str(project.out("dataset")), "model": str(project.folder / train["model"])}
-    request = MeasurementRequest(shares=[16, 1], steps=3, noise_after=2, choices={"onednn": False})
+    request = MeasurementRequest(shares=[16, 1], steps=3, noise_after=2, choices={"onednn": True})
     launch = Launch.of(project.folder / "launch", spec, measure=request.model_dump())
     done = launch.run(2)
     assert done.returncode == 0, done.stdout
@@ -157,7 +160,7 @@ def test_the_noise_scale_is_right_when_no_rank_has_the_whole_gradient(project, t
     assert [timing["validation"] > 0 for timing in measured["timings"]] == [True, True]
     assert measured["most_servers"] == (1 if "clip_norm" in train else None)
     assert not measured["has_statistics"]
-    assert not measured["choices"].get("onednn")
+    assert measured["choices"].get("onednn", "framework" not in train), "Keras keeps what the first launch chose"
 
 
 def test_one_job_on_slurm_times_every_count(project, numpy_learner, slurm):
