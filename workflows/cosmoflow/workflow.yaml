@@ -1,29 +1,34 @@
 # Three cosmological parameters from the density of dark matter, after CosmoFlow. The simulations are synthetic.
 name: cosmoflow
 params:
-  simulations: 128
+  simulations: 256
   particles: 64             # along one side
   box: 256                  # Mpc/h
+  mesh_factor: 2            # gravity's mesh has so many cells along a side for each particle
+  time_steps: 6
   bins: 64
   tile: 32
-  widths: [8, 16, 32]
-  dense: [32]
+  network: small            # or mlperf
+  widths: [16, 32, 32]
+  dense: [64]
   dropout: 0
-  learning_rate: 0.002
-  epochs: 12
-  batch_size: 8             # of one group
+  learning_rate: 0.003
+  epochs: 40
+  batch_size: 32            # of one group
   groups: 2
   seed: 0
   nodes: 2
   data_nodes: 1             # for simulating, converting and predicting
   simulation_cores: 1       # more of them leave each simulation more memory
   walltime: 30m
-  onednn: 0                 # TensorFlow's oneDNN kernels, which are slow on convolutions this narrow
+  onednn: 0                 # TensorFlow's oneDNN kernels, which are slow on narrow convolutions
 
 steps:
   simulate:
     foreach: {seed: {range: $(params.simulations)}}
-    run: python simulate.py $(item.seed) $(params.particles) $(params.box) $(self.out)/snapshot.h5
+    run: >-
+      python simulate.py $(item.seed) $(params.particles) $(params.mesh_factor) $(params.time_steps) $(params.box)
+      $(self.out)/snapshot.h5
     cores: $(params.simulation_cores)
     resources: &data_job {nodes: $(params.data_nodes), walltime: $(params.walltime)}
 
@@ -33,18 +38,17 @@ steps:
       fields:
         density:
           source: PartType1/Coordinates
-          grid: {bins: $(params.bins), box: Header@BoxSize, method: ngp}
+          grid: {bins: $(params.bins), box: Header@BoxSize, method: cic}
           tile: [$(params.tile), $(params.tile), $(params.tile)]
-          dtype: int16
           normalize: [log1p, standardize]
         cosmology: {source: [Header@Omega0, Header@Sigma8, Header@PrimordialIndex], normalize: standardize}
-      split: {train: 0.7, val: 0.05, test: 0.25}      # by simulation, never by tile
+      split: {train: 0.65, val: 0.1, test: 0.25}      # by simulation, never by tile
     resources: *data_job
 
   fit:
     train:
       data: $(steps.dataset.out)
-      model: model.py:build
+      model: model.py:$(params.network)
       args:
         widths: $(params.widths)
         dense: $(params.dense)
