@@ -1,11 +1,14 @@
 """What cannot be done right is refused or warned of by name, and a failing rank says why and leaves."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from hpcdl.data.dataset import open_dataset
 from hpcdl.train import checkpoint
 from hpcdl.train.task import EXIT_NOT_FINITE
+from tests.conftest import STARTUP
 from tests.train.launches import Launch, largest_difference, run_together, spec_for, user
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train_mistakes")]
@@ -35,6 +38,11 @@ def no_devices(kind=None):
 
 tf.test.is_built_with_gpu_support, tf.config.list_physical_devices = lambda: True, no_devices
 """
+
+
+def at_start(folder, code):
+    """With the folder as its PYTHONPATH, a Python runs the code as it starts, after the tests' own shortcuts."""
+    (folder / "sitecustomize.py").write_text(f"{Path(STARTUP, 'sitecustomize.py').read_text()}\n{code}")
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +143,7 @@ def test_a_last_step_that_overflows_the_weights_publishes_nothing(unvalidated, t
 
 @pytest.mark.parametrize("gpus", ["required", "present"])
 def test_gpus_that_tensorflow_does_not_find(unvalidated, tmp_path, gpus):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_DRIVER)
+    at_start(tmp_path, WITHOUT_DRIVER)
     auto, cpu = (Launch.of(tmp_path / kind, spec_for(unvalidated, "plain", device=kind)) for kind in ("auto", "cpu"))
     run_together(1, [auto, cpu], HPCDL_GPUS=gpus, PYTHONPATH=str(tmp_path))
     if gpus == "required":
@@ -158,6 +166,6 @@ def test_another_backend_or_keras_is_refused_by_name(dataset, tmp_path):
     launch = Launch.of(tmp_path, spec_for(dataset, "plain"))
     result = launch.run(1, KERAS_BACKEND="jax")
     assert result.returncode == 1 and "error: KERAS_BACKEND is jax" in result.stdout
-    (tmp_path / "sitecustomize.py").write_text("import keras\nkeras.__version__ = '2.15.0'")
+    at_start(tmp_path, "import keras\nkeras.__version__ = '2.15.0'")
     result = launch.run(1, PYTHONPATH=str(tmp_path))
     assert result.returncode == 1 and "need Keras 3, but found Keras 2.15.0" in result.stdout
