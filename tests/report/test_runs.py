@@ -32,6 +32,7 @@ def test_a_failed_run_shows_its_error_as_text(project, browser):
     assert browser.each("b, .broken") == []
 
 
+@pytest.mark.slow
 def test_live_cancelled_and_detached_runs_have_a_report(project):
     project.workflow(GATED)
     project.run("--detach")

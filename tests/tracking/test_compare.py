@@ -118,6 +118,7 @@ def test_hidden_values_are_told_apart_and_never_shown_also_to_a_colleague(projec
     assert "only their owner can read" in CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_a_result_stands_beside_what_made_it_whatever_the_workflow_says_now(project):
     write_solver(project)
     project.edit("steps:", "steps:\n  later: {run: exit $(params.solver.order), after: solve}")

@@ -229,6 +229,7 @@ def test_a_mistake_in_track_is_named(project, track, problem):
     assert "w.yaml:1" in str(raised.value) and "hunter22" not in str(raised.value) and not project.dir.exists()
 
 
+@pytest.mark.slow
 def test_sync_says_how_to_add_a_tracker_and_python_sends_too(project):
     needs("tensorboard")
     project.workflow("""steps:\n  a: {run: 'echo {\\"score\\":3} > $(self.out)/results.json'}""")

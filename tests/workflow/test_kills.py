@@ -36,14 +36,14 @@ def finished_items(project):
 @pytest.mark.parametrize(
     ("point", "details"),
     [
-        ("submit.before", {"step": "a"}),
+        pytest.param("submit.before", {"step": "a"}, marks=pytest.mark.slow),
         ("submit.after", {"step": "a"}),
-        ("job.claimed", {"step": "a"}),
+        pytest.param("job.claimed", {"step": "a"}, marks=pytest.mark.slow),
         ("item.kept", {"done": 3}),
-        ("job.performed", {"step": "a"}),
+        pytest.param("job.performed", {"step": "a"}, marks=pytest.mark.slow),
         ("job.after_result", {"step": "a"}),
-        ("engine.committed", {"step": "a"}),
-        ("submit.after", {"step": "b"}),
+        pytest.param("engine.committed", {"step": "a"}, marks=pytest.mark.slow),
+        pytest.param("submit.after", {"step": "b"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -77,6 +77,7 @@ def test_everything_is_killed_again_and_again_at_random_moments(project):
     assert_whole(project)
 
 
+@pytest.mark.slow
 def test_a_detached_run_outlives_its_supervisor(project, faults):
     project.workflow(WORKFLOW)
     faults.arm("item.kept", done=3)
@@ -90,6 +91,7 @@ def test_a_detached_run_outlives_its_supervisor(project, faults):
 SLEEPER = "steps:\n  a: {run: 'echo $$ >> pids; test -e again || sleep 600'}\n  b: {run: 'true', after: a}"
 
 
+@pytest.mark.slow
 def test_the_orphans_of_a_killed_job_end_before_the_next_attempt_starts(project):
     project.workflow(SLEEPER)
     project.start("run", "w.yaml")
@@ -102,7 +104,7 @@ def test_the_orphans_of_a_killed_job_end_before_the_next_attempt_starts(project)
     project.assert_nothing_left()
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "cancel"])
+@pytest.mark.parametrize("how", ["ctrl-c", pytest.param("cancel", marks=pytest.mark.slow)])
 def test_stopping_a_run_leaves_no_process_and_run_goes_on(project, how):
     project.workflow(SLEEPER)
     driver = project.start("run", "w.yaml")

@@ -243,6 +243,7 @@ def test_links_lead_where_they_did_when_they_are_copied_and_after_a_move(project
     assert contents(project, "bc") == before
 
 
+@pytest.mark.slow
 def test_a_job_also_checks_the_outputs_that_its_inputs_link_to(project):
     project.workflow("""
         steps:

@@ -61,8 +61,8 @@ def test_what_does_not_change_the_work_reruns_nothing(done):
 @pytest.mark.parametrize(
     ("file", "old", "new", "reason"),
     [
-        ("w.yaml", "n: 1", "n: 2", "params.n changed from 1 to 2"),
-        ("table.txt", "t", "u", "the file table.txt changed"),
+        pytest.param("w.yaml", "n: 1", "n: 2", "params.n changed from 1 to 2", marks=pytest.mark.slow),
+        pytest.param("table.txt", "t", "u", "the file table.txt changed", marks=pytest.mark.slow),
         ("lib/helper.py", "one", "other", "the file lib/helper.py changed"),
     ],
 )
