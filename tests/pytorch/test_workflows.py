@@ -10,6 +10,7 @@ import hpcdl
 from tests.conftest import STARTUP
 from tests.pytorch import plain
 from tests.pytorch.plain import CODE
+from tests.workflow.examples import error_of_the_untrained_demo
 
 WORKFLOW = """
 steps:
@@ -117,6 +118,7 @@ def test_the_demo_forecasts_in_pytorch(project, request, where):
     crowded = {"OMP_NUM_THREADS": "1"}  # the nodes share this machine's cores
     project.cli("run", "workflow.yaml", "--set", "framework=torch", "--site", site, "--dir", project.dir, env=crowded)
     assert results(project, "forecast")["errors"]["next"]["rmse"] <= 0.72 and (project.out("fit") / "model.pt").exists()
+    assert results(project, "forecast")["errors"]["next"]["rmse"] < 0.995 * error_of_the_untrained_demo(project)
     assert len(project.attempts("fit")[0]["nodes"]) == 2
 
 

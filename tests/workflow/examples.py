@@ -25,6 +25,13 @@ def scores(project, name, *arguments):
     return json.loads((project.out("score") / "results.json").read_text())
 
 
+def error_of_the_untrained_demo(project):
+    """The test RMSE of the mean of the past years, which is what the models of climate_forecast start as."""
+    test = hpcdl.open_dataset(project.out("dataset"), "test", raw=True)
+    maps = test.take(range(len(test)), ["past", "next"])
+    return float(((maps["past"].mean(axis=1, dtype=float) - maps["next"]) ** 2).mean() ** 0.5)
+
+
 def code(name):
     return runpy.run_path(str(WORKFLOWS / name))
 

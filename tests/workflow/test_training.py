@@ -9,6 +9,7 @@ import pytest
 from tests.clusters import wait_until
 from tests.support import send
 from tests.training import losses, weights, write_numpy_training
+from tests.workflow.examples import error_of_the_untrained_demo
 
 
 @pytest.mark.slow
@@ -17,6 +18,7 @@ def test_the_demo_beats_last_years_map_and_then_has_nothing_to_do(project):
     output = project.cli("run", "workflow.yaml", "--dir", project.dir)
     leads = json.loads((project.out("forecast") / "results.json").read_text())["leads"]["next"]
     assert leads["rmse"][0] <= 0.72 and leads["persistence"] == pytest.approx([0.808], abs=5e-4)
+    assert leads["rmse"][0] < 0.995 * error_of_the_untrained_demo(project)
     assert f"{leads['rmse'][0]:.3g} K" in output
     assert json.loads((project.out("fit") / "layout.json").read_text())["groups"] == [["n1", "n2"]]
     assert "Nothing to do" in project.cli("run", "workflow.yaml", "--dir", project.dir)
