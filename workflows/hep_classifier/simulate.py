@@ -8,7 +8,6 @@ a further line for Pythia.
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 import awkward as ak
 import numpy as np
@@ -24,7 +23,7 @@ import detector
 PROCESSES = {
     "signal": [
         "SUSY:gg2gluinogluino = on",
-        f"SLHA:file = {Path(__file__).with_name('gluino.slha')}",
+        "SLHA:file = gluino.slha",  # not the whole path, which Pythia would cut at a space
         "SLHA:verbose = 0",
     ],
     # Hard collisions are rare, so they are drawn more often than they happen, and get a smaller weight.

@@ -24,6 +24,7 @@ steps:
     run: >
       python simulate.py signal $(item.seed) $(params.events_per_file) $(params.cells) $(self.out)/events.root
       PartonLevel:MPI=$(params.underlying_event)
+    inputs: [gluino.slha]
     resources: &data_job {nodes: $(params.data_nodes), walltime: $(params.walltime)}
 
   background:
