@@ -58,7 +58,7 @@ methods = {
     "mean": ("the mean of the training set", np.broadcast_to(known_truth.mean(axis=0), truth.shape)),
 }
 results = {}
-print(f"R² on {simulation.max() + 1} unseen synthetic simulations")
+print(f"R² on {simulation.max() + 1} unseen simulations")
 print(f"{'':36}{'from one tile':>27}{'from all tiles':>27}\n{'':36}" + 2 * "".join(f"{n:>9}" for n in PARAMETERS))
 for name, (label, estimate) in methods.items():
     results[name], results[f"{name}_by_simulation"] = both = r2(estimate), r2(by_simulation(estimate))

@@ -1,4 +1,4 @@
-# Three cosmological parameters from the density of dark matter, after CosmoFlow. The simulations are synthetic.
+# Three cosmological parameters from the density of dark matter in N-body simulations, after CosmoFlow.
 name: cosmoflow
 params:
   simulations: 256
