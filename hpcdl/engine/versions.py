@@ -116,5 +116,6 @@ def _change(key: str, old: str | None, new: str | None, is_hidden: bool) -> str:
     if old is None:
         return f"{key} is new"
     if new is None:
-        return f"{key} is no longer used"
+        # A key that is set to its default is not stored, so it looks like one that was removed.
+        return f"{key} is no longer {'used' if is_hash or len(old) > 40 else old}"
     return f"{key} changed" if is_hash or len(old + new) > 60 else f"{key} changed from {old} to {new}"

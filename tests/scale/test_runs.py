@@ -92,6 +92,9 @@ def test_a_later_step_trains_as_recommended_and_a_wider_prediction_measures_noth
     assert wider["measured"] == found["measured"]
     assert wider["predictions"]["sync"][-1]["nodes"] == 100
 
+    project.edit('"steps": 3', '"steps": 20')
+    assert "scale.steps is no longer 3" in project.run("--dry-run")
+    project.edit('"steps": 20', '"steps": 3')
     assert "the site changed" in project.run("--dry-run", "--site", project.site())
     project.edit('"scale":', '"resources": {"ranks_per_node": 2}, "scale":')
     assert "resources.ranks_per_node is new" in project.run("--dry-run")
