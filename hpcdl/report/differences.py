@@ -12,13 +12,12 @@ from hpcdl.engine.provenance import HiddenValue, NoValue, Provenance, RunProvena
 from hpcdl.spec.foreach import describe_item
 from hpcdl.spec.repeat import Repeat
 from hpcdl.store.flatten import flatten
-from hpcdl.store.hashes import UNKNOWN, canonical, hash_file
+from hpcdl.store.hashes import UNKNOWN, canonical, hash_file, hash_value
 from hpcdl.store.json_files import RESULTS_FILE, read_json
 from hpcdl.store.secrets import Secrets
 
 _TIMING_KEYS = ("data_seconds", "compute_seconds", "communication_seconds", "waiting_seconds")
-_SCALE_TABLES = ("predictions", "measured", "weak_scaling", "assumptions")
-"""The parts of a `scale` step's results that are left to its report, as they would fill hundreds of rows."""
+_MOST_ROWS_OF_A_LIST = 40
 
 
 @dataclass(frozen=True)
@@ -112,9 +111,7 @@ class RunComparison:
         run = self.runs[number]
         try:
             results = read_json(run.view.folder.step(name).out / RESULTS_FILE)
-            if run.run.workflow.steps[name].kind == "scale" and isinstance(results, dict):
-                results = {key: value for key, value in results.items() if key not in _SCALE_TABLES}
-            return dict(flatten(run.portable(results)))
+            return dict(flatten(_without_long_tables(run.portable(results))))
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, RecursionError) as error:
@@ -133,6 +130,16 @@ def _rows(what: str, step: str | None, runs: Sequence[Mapping[str, Any] | None])
     for name in dict.fromkeys(name for run in runs for name in run or ()):
         values = [NoValue.UNKNOWN if run is None else run.get(name, NoValue.ABSENT) for run in runs]
         yield ComparedRow(what, step, name, values)
+
+
+def _without_long_tables(value: Any) -> Any:
+    """Results, with the length and a hash in place of each list of unnamed mappings that would fill many rows."""
+    if isinstance(value, dict):
+        return {key: _without_long_tables(inner) for key, inner in value.items()}
+    is_table = isinstance(value, list) and all(isinstance(entry, dict) and "name" not in entry for entry in value)
+    if is_table and sum(1 for _ in flatten(value)) > _MOST_ROWS_OF_A_LIST:
+        return f"{len(value):,} entries, hash {hash_value(value)[:8]}"
+    return value
 
 
 def _hidden_in_all(rows: Iterator[ComparedRow], hidden: set[str]) -> Iterator[ComparedRow]:

@@ -175,6 +175,18 @@ def test_the_order_of_named_entries_counts_and_no_result_of_a_command_is_left_ou
     }
 
 
+def test_a_long_table_in_the_results_is_one_row(project):
+    project.workflow("steps: {a: {run: cp given.json $(self.out)/results.json}}")
+    for name, last in (("a", 0), ("b", 1)):
+        points = [{"x": x} for x in (*range(40), last)]
+        project.write("given.json", json.dumps({"long": points, "short": points[-1:]}))
+        project.run("--dir", name)
+    results = rows(project.cli("compare", "a", "b", "--json"), "results")
+    first, second = results.pop(("a", "result", "long"))
+    assert first.startswith("41 entries") and first != second
+    assert results == {("a", "result", "short.0.x"): [0, 1]}
+
+
 def test_mistakes(project):
     assert "at least two" in project.cli("compare", ".", code=2)
     assert "nowhere is not a run directory" in project.cli("compare", "nowhere", ".", code=2)

@@ -16,7 +16,7 @@ import uproot
 try:
     import pythia8mc
 except ImportError:
-    sys.exit("This example's simulator is missing: pip install pythia8mc")
+    sys.exit("This example's simulator is missing: pip install --prefer-binary pythia8mc")
 
 import detector
 

@@ -1,4 +1,4 @@
-# Gluinos or ordinary jets, from a calorimeter image and from the list of jets. Needs `pip install pythia8mc`.
+# Gluinos or ordinary jets, from a calorimeter image and from the list of jets. Needs the package pythia8mc.
 name: hep_classifier
 params:
   files: 4                  # of each kind
