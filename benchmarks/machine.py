@@ -16,10 +16,11 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM
 
 
 def cpu() -> str:
-    """The cores that this process may use, as in `2 AMD EPYC`, and a choice of TensorFlow's kernels if one was made."""
+    """The cores that this process may use, as in `2 AMD EPYC`, with a choice of Python or of TensorFlow's kernels."""
     model = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     name = re.sub(r"\((R|TM)\)|@.*|\d+-Core|\b(CPU|Processor)\b", "", model[1]) if model else platform.machine()
     cores = " ".join([str(len(os.sched_getaffinity(0))), *name.split()])
+    cores += ", conda-forge's Python" * ("conda-forge" in sys.version)
     return f"{cores}, `{KERNELS}={os.environ[KERNELS]}`" if KERNELS in os.environ else cores
 
 
