@@ -10,8 +10,9 @@ PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup
 install: .venv/installed
 	@$(BIN)/python -m compileall -q hpcdl tests/startup tests/numpy_framework.py
 
+# A .venv that exists keeps its Python. Making it again with another would mix the two.
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	@$(BIN)/python -m compileall -qq -j0 .venv/lib || true  # some packages ship files that are not Python 3
 	@touch $@
