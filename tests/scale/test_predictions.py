@@ -68,8 +68,8 @@ def by_nodes(rows):
     "counts, all_reduce, hidden",
     [
         ([1, 2, 3], ring, 0),
-        ([1, 2, 3], halving, 0),
-        ([1, 3], ring, 0),
+        ([1, 2, 3, 4], halving, 0),
+        ([1, 3, 6], ring, 0),
         ([1, 2, 4], tree, 0),
         ([1, 2, 4], ring, 0.12),
         ([1, 2, 4, 8], lambda nodes: ring(nodes) + tree(nodes) / 5, 0.05),
@@ -102,11 +102,19 @@ def test_the_intervals_hold_the_truth_about_nine_times_in_ten():
     assert sum(hits) >= 31
 
 
-def test_two_nodes_cannot_rule_out_a_tree_and_four_can():
-    two, four = (by_nodes(predicted(timings(counts))["weak_scaling"])[4096] for counts in ([1, 2], [1, 2, 4]))
-    assert two["step_seconds"] == pytest.approx(true_step(4096, SHARE, ring), rel=1e-3)
-    assert two["step_seconds_high"] > 0.8 * true_step(4096, SHARE, tree)
-    assert four["step_seconds_high"] < 0.5 * true_step(4096, SHARE, tree)
+@pytest.mark.parametrize("counts", [[1, 2], [1, 2, 3]])
+def test_timings_that_fit_both_a_ring_and_a_tree_predict_midway_with_an_interval_from_one_to_the_other(counts):
+    rows = by_nodes(predicted(timings(counts, halving))["weak_scaling"])
+    for nodes in counts:
+        assert rows[nodes]["step_seconds"] == pytest.approx(true_step(nodes, SHARE, halving), rel=1e-3)
+    least, most = (true_step(4096, SHARE, all_reduce) for all_reduce in (ring, tree))
+    assert rows[4096]["step_seconds"] == pytest.approx((least + most) / 2, rel=1e-3)
+    assert rows[4096]["step_seconds_low"] < 1.25 * least and rows[4096]["step_seconds_high"] > 0.9 * most
+
+
+def test_four_nodes_rule_out_a_tree():
+    row = by_nodes(predicted(timings([1, 2, 4]))["weak_scaling"])[4096]
+    assert row["step_seconds_high"] < 0.5 * true_step(4096, SHARE, tree)
 
 
 def test_the_batch_grows_up_to_the_noise_scale_and_needs_more_epochs():

@@ -56,8 +56,11 @@ class AllReduceTime:
         alone = [np.where(np.arange(2) == term, rest @ terms / np.square(terms).sum(axis=0), 0) for term in range(2)]
         if len(counts) == 1:
             # One count cannot tell a ring, whose time levels off, from a tree, whose time grows with each doubling.
-            tree = rng.uniform() ** 2 if rng else 0.0
-            factors = (1 - tree) * alone[0] + tree * alone[1]
+            # The best guess lies midway, unless an uneven count above it was too quick for a tree.
+            ring, tree = (cls(float(own[0]), float(own[1]) + latency, 0.0) for own in alone)
+            limits = [(seconds[n] - ring(n)) / (tree(n) - ring(n)) for n in seconds if tree(n) > ring(n) + 1e-12]
+            part = max(min([1.0, *limits]), 0) * (rng.uniform() if rng else 0.5)
+            factors = (1 - part) * alone[0] + part * alone[1]
         else:
             choices = [both for both in (np.linalg.lstsq(terms, rest, rcond=None)[0], *alone) if both.min() >= 0]
             factors = min(choices, key=lambda both: float(np.square(terms @ both - rest).sum()))
