@@ -20,7 +20,7 @@ def cpu() -> str:
     model = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     name = re.sub(r"\((R|TM)\)|@.*|\d+-Core|\b(CPU|Processor)\b", "", model[1]) if model else platform.machine()
     cores = " ".join([str(len(os.sched_getaffinity(0))), *name.split()])
-    cores += ", conda-forge's Python" * ("conda-forge" in sys.version)
+    cores += ", conda's Python" * Path(sys.base_prefix, "conda-meta").is_dir()
     return f"{cores}, `{KERNELS}={os.environ[KERNELS]}`" if KERNELS in os.environ else cores
 
 
