@@ -5,7 +5,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from hpcdl.report.charts import ChartSeries, chart
-from hpcdl.report.markup import facts, figure, table, tag
+from hpcdl.report.markup import facts, figure, note, table, tag
 from hpcdl.report.wording import count, number
 from hpcdl.spec.base import format_duration
 
@@ -34,8 +34,8 @@ def scale_section(results: dict[str, Any]) -> Iterator[Element]:
     ]
     yield facts(entries)
     yield tag("div.figures", _figures(results))
-    yield tag("p.note", "Dashed lines and rows marked * are extrapolated. Shades and brackets are 90% intervals.")
-    yield tag("p.note", "The predictions assume:")
+    yield note("Dashed lines and rows marked * are extrapolated. Shades and brackets are 90% intervals.")
+    yield note("The predictions assume:")
     yield tag("ul.note", (tag("li", assumption) for assumption in results["assumptions"]))
 
 

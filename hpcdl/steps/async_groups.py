@@ -26,6 +26,15 @@ _STALL_TIME = 30.0
 """The seconds for the coordinator to name the group that holds up a training, before all groups count as hung."""
 
 
+def start_group(
+    launches: Launches, cluster: ClusterSpec, command: Command, group: int, incarnation: int = 0
+) -> RunningCommand:
+    """Starts the ranks of one of the cluster's groups, as an MPI world of their own."""
+    ranks = cluster.ranks_of(group)
+    env = {**command.env, GROUP_VARIABLE: str(group), INCARNATION_VARIABLE: str(incarnation)}
+    return launches.start(dataclasses.replace(command, env=env, first_rank=ranks.start), ranks)
+
+
 class AsyncGroups:
     """The launches of one training's groups, as the supervisor starts, watches and replaces them."""
 
@@ -81,10 +90,8 @@ class AsyncGroups:
         return self._status
 
     def _start(self, group: int) -> None:
-        ranks = self._cluster.ranks_of(group)
-        env = {**self._command.env, GROUP_VARIABLE: str(group), INCARNATION_VARIABLE: str(self._incarnations[group])}
-        own = dataclasses.replace(self._command, env=env, first_rank=ranks.start)
-        self._groups[group] = self._launches.start(own, ranks)
+        incarnation = self._incarnations[group]
+        self._groups[group] = start_group(self._launches, self._cluster, self._command, group, incarnation)
 
     def _mark_lost(self, groups: list[int]) -> None:
         for group in groups:

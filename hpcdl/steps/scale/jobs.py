@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcdl.spec.scale import ScaleSpec
 from hpcdl.steps.scale.step_model import StepModel, Timings
+from hpcdl.train.sizing.records import INTERVAL_IN_ERRORS
 
 _DRAWS = 200
 _SPARED_EPOCH = 0.1
@@ -75,7 +76,7 @@ class JobPredictor:
         """Without a measurement it is 0, which takes a larger batch to be of no use."""
         self._noise_scales = np.full(_DRAWS + 1, self.noise_scale)
         if noise:
-            normal = rng.normal(size=_DRAWS) / 1.645
+            normal = rng.normal(size=_DRAWS) / INTERVAL_IN_ERRORS
             self._noise_scales[1:] *= (
                 np.where(normal > 0, noise.high / noise.estimate, noise.estimate / noise.low) ** normal
             )

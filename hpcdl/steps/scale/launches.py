@@ -8,12 +8,12 @@ from typing import Any
 
 from hpcdl.spec.train import TrainSpec
 from hpcdl.steps import groups
-from hpcdl.steps.commands import Command, Exit
-from hpcdl.steps.job import Job, Launches, RunningCommand
+from hpcdl.steps.async_groups import start_group
+from hpcdl.steps.commands import Exit
+from hpcdl.steps.job import Job, RunningCommand
 from hpcdl.steps.ranks import ProgressWatch, Relaunch, run_with_restarts
 from hpcdl.steps.train import OnRanks
 from hpcdl.store.atomic import read_record, write_record
-from hpcdl.train.param_server.cluster_spec import GROUP_VARIABLE, ClusterSpec
 from hpcdl.train.sizing.records import MEASUREMENT_FILE, Measurement, MeasurementRequest
 from hpcdl.train.task import Task
 
@@ -80,7 +80,7 @@ class MeasuringLaunches:
             helpers = {}
             if cluster:
                 helpers = groups.start_helpers(launches, cluster, command, task_file, launches.node_of_rank)
-                running = _start_groups(launches, cluster, command)
+                running = [start_group(launches, cluster, command, group) for group in range(cluster.groups)]
             else:
                 running = [launches.start(command, range(nodes * self._ranks_per_node))]
             exit, subject = _wait(running, helpers, look)
@@ -93,14 +93,6 @@ class MeasuringLaunches:
         else:
             job.raise_if_ended_with_job(exit)
         return exit, subject or f"the timing of {title}"
-
-
-def _start_groups(launches: Launches, cluster: ClusterSpec, command: Command) -> list[RunningCommand]:
-    started = []
-    for number in range(cluster.groups):
-        ranks, env = cluster.ranks_of(number), {**command.env, GROUP_VARIABLE: str(number)}
-        started.append(launches.start(dataclasses.replace(command, env=env, first_rank=ranks.start), ranks))
-    return started
 
 
 def _wait(

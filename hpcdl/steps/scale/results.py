@@ -10,7 +10,7 @@ from hpcdl.spec.scale import ScaleSpec
 from hpcdl.spec.site import Site
 from hpcdl.steps.scale.jobs import Interval, JobPredictor, PredictedJob
 from hpcdl.steps.scale.step_model import StepModel, Timings
-from hpcdl.train.sizing.records import Measurement, Seconds
+from hpcdl.train.sizing.records import Measurement
 
 _WALLTIME_MARGIN = 1.25
 """Checkpoints are not timed, and a job stops up to a tenth of its walltime early."""
@@ -134,7 +134,7 @@ def _measured(timings: Timings, ranks_per_node: int) -> Iterator[dict[str, Any]]
                 "samples_per_rank": timing.share,
                 "steps": timing.step.count,
                 "step_seconds": timing.step.mean,
-                "step_seconds_error": _standard_error(timing.step),
+                "step_seconds_error": timing.step.standard_error,
                 "loading_seconds": timing.loading.mean,
                 "start_seconds": measurement.start_seconds,
             }
@@ -165,16 +165,12 @@ def _doubts(timings: Timings, model: StepModel, site: Site) -> Iterator[str]:
     full = {nodes: measurement.timings[0] for nodes, measurement in sorted(timings.sync.items())}
     if misfits := [n for n, t in full.items() if abs(model.step(n, t.share) / t.step.mean - 1) > _LARGEST_MISFIT]:
         yield f"the fit is more than {_LARGEST_MISFIT:.0%} off the timing on {_nodes(misfits[-1])}; time more counts"
-    if unsteady := [n for n, t in full.items() if _standard_error(t.busy) > _LARGEST_ERROR * t.step.mean]:
+    if unsteady := [n for n, t in full.items() if t.busy.standard_error > _LARGEST_ERROR * t.step.mean]:
         yield f"the steps on {_nodes(unsteady[-1])} varied widely; raise scale.steps"
 
 
 def _nodes(count: int) -> str:
     return f"{count:,} node{'s' * (count > 1)}"
-
-
-def _standard_error(seconds: Seconds) -> float:
-    return seconds.deviation / math.sqrt(seconds.count)
 
 
 def _with_ends(name: str, interval: Interval) -> dict[str, float]:

@@ -67,7 +67,7 @@ class AllReduceTime:
         even = cls(float(factors[0]), float(factors[1]) + latency, 0.0)
         if excess := [seconds[nodes] - even(nodes) for nodes in seconds if nodes not in counts]:
             return cls(even.transfer, even.per_doubling, max(fmean(excess), 0))
-        is_unmeasured = rng is not None and not _is_uneven(counts[0])
+        is_unmeasured = not _is_uneven(counts[0])
         return cls(even.transfer, even.per_doubling, rng.uniform(0, 2) * even.transfer if rng and is_unmeasured else 0)
 
 
@@ -78,7 +78,7 @@ class StepModel:
         """With `rng`, the model is one random draw of those that fit the timings within their errors."""
 
         def read(seconds: Seconds) -> float:
-            error = math.hypot(seconds.deviation / math.sqrt(seconds.count) / (seconds.mean or 1), _RUN_TO_RUN)
+            error = math.hypot(seconds.standard_error / (seconds.mean or 1), _RUN_TO_RUN)
             return seconds.mean * (math.exp(rng.normal(0, error)) if rng else 1)
 
         one, self._timings = timings.sync[1].timings, timings

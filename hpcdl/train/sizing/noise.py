@@ -10,9 +10,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from hpcdl.train.learner import Learner
+from hpcdl.train.sizing.records import INTERVAL_IN_ERRORS
 
 _SKETCH_LENGTH = 2**16
-_INTERVAL_IN_ERRORS = 1.645
 FEWEST_BATCHES = 4
 
 
@@ -62,6 +62,6 @@ def noise_scale(gradients: Iterable[np.ndarray], batch_size: int, samples: int) 
     variances, signals = moments(squares.sum() - squares, across.sum() - 2 * across, count - 1)
     inverse = float(np.minimum(signal, 1e6 * variance) / variance)
     inverses = np.minimum(signals, 1e6 * variances) / variances
-    margin = _INTERVAL_IN_ERRORS * math.sqrt(count - 1) * float(inverses.std())
+    margin = INTERVAL_IN_ERRORS * math.sqrt(count - 1) * float(inverses.std())
     estimate, low, high = (1 / max(value, 1 / samples) for value in (inverse, inverse + margin, inverse - margin))
     return estimate, low, high

@@ -1,10 +1,13 @@
 """What a `scale` step asks one launch to measure, and what the ranks answer. The supervisor imports this."""
 
+import math
 from typing import Any
 
 from pydantic import BaseModel
 
 MEASUREMENT_FILE = "measurement.json"
+INTERVAL_IN_ERRORS = 1.645
+"""The standard errors from an estimate to either end of its 90% interval."""
 
 
 class MeasurementRequest(BaseModel):
@@ -28,6 +31,10 @@ class Seconds(BaseModel):
     deviation: float
     """The standard deviation of one repetition."""
     count: int
+
+    @property
+    def standard_error(self) -> float:
+        return self.deviation / math.sqrt(self.count)
 
 
 class StepTiming(BaseModel):
