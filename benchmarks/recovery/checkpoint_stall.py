@@ -51,21 +51,24 @@ def on_rank(folder):
     from hpcdl.train.control import Stopped, StopRequest
     from hpcdl.train.learner import Setup
 
-    times, may_write = [], threading.Event()
+    starts, may_write = [], threading.Event()
 
     class Timed(loop.Training):
+        """The loop saves between two steps, so a step is timed from its start to that of the next."""
+
         def step(self, batch):
+            done = len(starts)
+            starts.append(time.perf_counter())
+            assert done < EVERY or self.context.saved_at == (0, done - done % EVERY), "no checkpoint was saved when due"
+            if len(starts) == EVERY * (SAVES + 2):
+                raise Stopped
             # What the writer takes from the steps beside it is counted apart.
-            if (len(times) + 1) % EVERY == 0:
+            if len(starts) % EVERY == 0:
                 may_write.clear()
                 self.context.saver._pool.submit(may_write.wait, 60)
-            started = time.perf_counter()
             super().step(batch)
-            times.append(time.perf_counter() - started)
-            if len(times) % EVERY:
+            if len(starts) % EVERY:
                 may_write.set()
-            if len(times) == EVERY * (SAVES + 2) - 1:
-                raise Stopped
 
     group = keras.world()
     keys = {"inputs": "x", "targets": "y", "batch_size": 16, "checkpoint_every": EVERY}
@@ -79,7 +82,7 @@ def on_rank(folder):
         size = sum(array.nbytes for array in variables.read(variables.shapes()).values())
     copy = copy_time(size)
     # A row is the step that saves and those up to the next one. The first row also grows the heap.
-    rows = np.reshape(times[2 * EVERY - 1 :], (SAVES, EVERY))
+    rows = np.reshape(np.diff(starts)[2 * EVERY - 1 :], (SAVES, EVERY))
     excess = rows - np.median(rows[:, -4:], axis=1, keepdims=True)
     stall, in_all = np.median(excess[:, :2].sum(axis=1)), np.median(excess.sum(axis=1))
     if group.chief:
