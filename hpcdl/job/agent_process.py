@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from hpcdl.cluster.processes import free_memory
 from hpcdl.control.client import ControlClient
 from hpcdl.job import rank_stub
 from hpcdl.job.binding import Binding
-from hpcdl.job.process import STUB, is_readable, python_hooks, watch_process
+from hpcdl.job.process import STUB, python_hooks, watch_process
 from hpcdl.job.stop_signal import StopSignal
 from hpcdl.steps.commands import Command, Exit, last_lines, log_tail
 
@@ -102,7 +103,7 @@ class AgentProcess:
             report(dataclasses.replace(exit, rank=rank, unexplained=unexplained))
 
     def code(self, seconds: float = 0) -> int | None:
-        if self._code is None and is_readable(self._line.fileno(), seconds):
+        if self._code is None and _is_readable(self._line.fileno(), seconds):
             try:
                 self._code, self._was_told_to_end = rank_stub.receive(self._line)[0]
             except (EOFError, OSError):
@@ -137,7 +138,7 @@ class AgentProcess:
                 stack.callback(stub.kill)
             # The supervisor gives the group up if its launcher takes too long.
             while not (self._launch.abandoned or self._stop_signal.ending.is_set() or (stub and stub.poll())):
-                if is_readable(listener.fileno(), 0.1):
+                if _is_readable(listener.fileno(), 0.1):
                     self._line = stack.enter_context(listener.accept()[0])
                     if rank_stub.is_same_user(self._line):
                         self._line.settimeout(_STUB_TIME)
@@ -251,3 +252,9 @@ class AgentProcess:
             label = b"" if self._number is None else b"[%d] " % self._number
             text = b"".join(label + line.rstrip(b"\r\n") + b"\n" for line in lines)
             self._supervisor.send("output", log=self._launch.command.log, text=text.decode("latin-1"))
+
+
+def _is_readable(descriptor: int, seconds: float) -> bool:
+    waiter = select.poll()
+    waiter.register(descriptor, select.POLLIN)
+    return bool(waiter.poll(seconds * 1000))

@@ -1,10 +1,10 @@
 """Watches one process group to its end, and leaves nothing of it behind."""
 
 import os
-import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -35,27 +35,21 @@ class GroupLeader(Protocol):
 
 
 class _Child:
+    """A thread waits for it: `Popen.wait` polls when it has a timeout, and conda's Python has no `os.pidfd_open`."""
+
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process, self.pid = process, process.pid
+        self._exited = threading.Event()
+        threading.Thread(target=self._await_exit, daemon=True).start()
 
     def code(self, seconds: float = 0) -> int | None:
-        if self._process.returncode is None and seconds:
-            try:
-                handle = os.pidfd_open(self.pid)
-            except (AttributeError, OSError):
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(seconds)
-            else:
-                # Popen.wait polls when it has a timeout, which would double the cost of a short item.
-                is_readable(handle, seconds)
-                os.close(handle)
+        self._exited.wait(seconds)
         return self._process.poll()
 
-
-def is_readable(descriptor: int, seconds: float) -> bool:
-    waiter = select.poll()
-    waiter.register(descriptor, select.POLLIN)
-    return bool(waiter.poll(seconds * 1000))
+    def _await_exit(self) -> None:
+        with suppress(ChildProcessError):  # `code` has already collected it
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        self._exited.set()
 
 
 def python_hooks(environ: Mapping[str, str]) -> dict[str, str]:
