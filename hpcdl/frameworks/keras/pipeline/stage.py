@@ -19,6 +19,7 @@ from hpcdl.frameworks.keras.pipeline.schedule import one_forward_one_backward
 from hpcdl.frameworks.keras.pipeline.segment import Crossing, Segment
 from hpcdl.frameworks.keras.pipeline.update import StageUpdate
 from hpcdl.frameworks.keras.replica import Batch, Replica
+from hpcdl.train import allocator
 
 ops = keras.ops
 Split = Callable[[Batch], list[Batch]]
@@ -71,6 +72,7 @@ class Stage(Replica):
         shares = self._all_shares(pieces, True)
         if not pieces:
             return self.packing.zeros(), 0.0
+        allocator.return_free_memory()  # the gaps that freed tensors leave in the heap can outgrow the stage itself
         for variable in self.sums:
             meta_variables.zero(variable)
         waiting: dict[int, Backward] = {}
