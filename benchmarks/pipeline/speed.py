@@ -65,8 +65,12 @@ def time_variants(options):
     started = {name: start(name, *variant) for name, variant in variants.items() if world.rank in variant[0]}
 
     times = {name: [] for name in variants}
+    first_uncut = next(name for name in variants if "stages" not in name)
     for _ in range(options.steps):
         for name in variants:
+            if name == first_uncut and name in started:
+                training, batch, _ = started[name]
+                training.step(batch)  # to page in the heap again, which the stages in this process have given back
             meet()
             own = None
             if name in started:
