@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,10 @@ def faults(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("faults")
     monkeypatch.setenv("HPCDL_FAULTS", str(folder))
     return Faults(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell's background job ignores SIGINT, and so would the commands that the tests interrupt."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
