@@ -14,6 +14,7 @@ from zmq.utils.monitor import recv_monitor_message
 from hpcdl.errors import HpcdlError
 from hpcdl.train.param_server.cluster_spec import COORDINATOR, ClusterSpec
 from hpcdl.train.param_server.rpc import Connection, Message, Speaker, password
+from tests.clusters import wait_until
 from tests.train.cluster_launches import cluster_launch
 
 SETUP = Message(
@@ -151,4 +152,5 @@ def test_a_round_ends_without_a_lost_group_and_its_old_launch_is_refused_everywh
     with pytest.raises(HpcdlError, match="group 1 has not been let in"):
         helpers.line(COORDINATOR, group=1, incarnation=1).ask(Message("next", NEXT))
     assert helpers.state() == (1, [4] * 4)
-    assert helpers.cluster.status().members == [0, 2]
+    # The status goes by way of the supervisor, so it can arrive after the answers.
+    wait_until(lambda: (status := helpers.cluster.status()) and status.members == [0, 2], "the status without group 1")
